@@ -1,0 +1,8 @@
+# SPDX-License-Identifier: GPL-2.0
+
+include $(src)/rust/rules.mk
+
+obj-m += rust_rdma_support.o
+$(call library,rdma_sys,rust/sys/lib)
+$(call library,rdma_support,rust/support/lib,rdma_sys)
+$(call module,rust_rdma_support,rust/sys/lib rust/support/lib $(addprefix rust/sys/,kernel verbs))

@@ -1,0 +1,62 @@
+# SPDX-License-Identifier: GPL-2.0
+# What kbuild lacks for modules made of several crates. A STEM is a source file without its suffix.
+
+# $(call crate,NAME,STEM,CRATES): compile STEM.rs as crate NAME, which may use CRATES.
+define crate-rules
+RUSTFLAGS_$2.o += --crate-name $1 -L $(obj) $(addprefix --extern ,$3)
+$(obj)/$2.o: $(foreach used,$3,$(obj)/$(stem-of-$(used)).o)
+endef
+crate = $(eval $(crate-rules))
+
+# $(call library,NAME,STEM,CRATES): the same, for a crate that later ones use.
+define library-rules
+$(crate-rules)
+stem-of-$1 := $2
+RUSTFLAGS_$2.o += --emit=metadata=$(obj)/lib$1.rmeta
+clean-files += lib$1.rmeta
+endef
+library = $(eval $(library-rules))
+
+# $(call module,NAME,STEMS): link STEMS into NAME.ko and export their symbols to other modules.
+define module-rules
+$1-y += $(addsuffix .o,$2) $1-exports.o
+$(obj)/$1-exports.c: $(foreach stem,$2,$(obj)/$(stem).o)
+targets += $1-exports.c
+endef
+module = $(eval $(module-rules))
+
+# $(call simple-module,NAME,STEM,CRATES): build NAME.ko from one crate that exports nothing.
+define simple-module-rules
+$(crate-rules)
+obj-m += $1.o
+$1-y += $2.o
+endef
+simple-module = $(eval $(simple-module-rules))
+
+# Generic and inline functions are compiled in the crate that calls them, so any symbol may be needed.
+quiet_cmd_exports = EXPORTS $@
+      cmd_exports = { echo '$(pound)include <linux/export.h>'; $(NM) -g --defined-only $(real-prereqs) | \
+	awk '$$3 ~ /^(_R|rust_rdma_)/ && $$3 !~ /__module_init/ \
+		{ print "extern int " $$3 "; EXPORT_SYMBOL_GPL(" $$3 ");" }'; } > $@
+
+$(obj)/%-exports.c: FORCE
+	$(call if_changed,exports)
+
+# libclang does not know all of gcc's options, so it gets only those that decide what a header means.
+bindgen_c_flags = -Wp,-MMD,$(depfile) -w -fno-builtin -D__BINDGEN__ -DMODULE -DKBUILD_MODNAME='"rdma_sys"' \
+	$(or $(CLANG_FLAGS),--target=$(shell $(CC) -dumpmachine)) $(NOSTDINC_FLAGS) $(LINUXINCLUDE) \
+	-include $(srctree)/include/linux/compiler_types.h \
+	$(filter -D% -O% -std=% -fms-% -fshort-wchar -funsigned-char,$(KBUILD_CPPFLAGS) $(KBUILD_CFLAGS))
+
+# A shim called rust_rdma_NAME appears in Rust as NAME, like the macro or inline that it stands for.
+quiet_cmd_bindgen = BINDGEN $@
+      cmd_bindgen = $(BINDGEN) $< $(shell grep -v '^$(pound)' $(<D)/bindgen_parameters) -o $@ -- $(bindgen_c_flags) && \
+	sed -Ei 's/pub fn rust_rdma_(\w+)/$(pound)[link_name = "rust_rdma_\1"] pub fn \1/' $@
+
+$(obj)/rust/sys/bindings.rs: $(src)/rust/sys/bindings.h $(src)/rust/sys/bindgen_parameters FORCE
+	@mkdir -p $(@D)
+	$(call if_changed_dep,bindgen)
+
+targets += rust/sys/bindings.rs
+$(obj)/rust/sys/lib.o: $(obj)/rust/sys/bindings.rs
+$(obj)/rust/sys/lib.o: export RDMA_BINDINGS = $(abspath $(obj))/rust/sys/bindings.rs

@@ -1,0 +1,29 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Safe wrappers for what Tandem needs and the `kernel` crate lacks. Each can go when the kernel
+//! gains its own, so modules outside this project should not depend on them.
+
+use kernel::prelude::*;
+
+pub mod lock;
+pub mod param;
+pub mod random;
+pub mod ratelimit;
+pub mod sysfs;
+pub mod text;
+pub mod worker;
+
+module! {
+    type: Support,
+    name: "rust_rdma_support",
+    description: "Bindings and kernel wrappers for the Rust RDMA modules",
+    license: "GPL",
+}
+
+struct Support;
+
+impl kernel::Module for Support {
+    fn init(_module: &'static ThisModule) -> Result<Self> {
+        Ok(Self)
+    }
+}

@@ -1,0 +1,97 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Module parameters that are text, and that show in `/sys/module/*/parameters/`.
+//!
+//! C header: [`include/linux/moduleparam.h`](srctree/include/linux/moduleparam.h)
+
+use core::cell::UnsafeCell;
+use kernel::{prelude::*, str::CString};
+use rdma_sys as sys;
+
+/// Declares text parameters, each as a `static` [`TextParam`] of the same name.
+///
+/// ```ignore
+/// text_params! {
+///     peer = "", "Whom to reach";
+/// }
+/// let peer = peer.value()?;
+/// ```
+#[macro_export]
+macro_rules! text_params {
+    ($($name:ident = $default:literal, $description:literal;)*) => {$(
+        #[allow(non_upper_case_globals)]
+        pub(crate) static $name: $crate::param::TextParam =
+            $crate::param::TextParam::new(::kernel::c_str!($default), {
+                use ::kernel::ModuleMetadata;
+                &<crate::LocalModule as ModuleMetadata>::THIS_MODULE
+            });
+
+        const _: () = {
+            #[link_section = "__param"]
+            #[used]
+            static ENTRY: $crate::param::Entry = $name.entry(::kernel::c_str!(stringify!($name)));
+
+            const INFO: &str = concat!("parm=", stringify!($name), ":", $description, "\0");
+            #[link_section = ".modinfo"]
+            #[used]
+            static MODINFO: [u8; INFO.len()] = *INFO.as_bytes().first_chunk().unwrap();
+        };
+    )*};
+}
+
+/// A read-only text parameter of at most 1024 bytes.
+///
+/// # Invariants
+///
+/// `value` points to a C string, and changes only under the parameter lock of `module`.
+pub struct TextParam {
+    value: UnsafeCell<*const c_char>,
+    module: *mut sys::module,
+}
+
+// SAFETY: `value` is only used under a lock, by the type invariant.
+unsafe impl Sync for TextParam {}
+
+#[doc(hidden)]
+#[repr(transparent)]
+pub struct Entry(sys::kernel_param);
+
+// SAFETY: Rust never looks inside.
+unsafe impl Sync for Entry {}
+
+impl TextParam {
+    #[doc(hidden)]
+    pub const fn new(default: &'static CStr, module: &ThisModule) -> Self {
+        // INVARIANT: `default` is a C string, and `param_ops_charp` is called under the lock.
+        Self {
+            value: UnsafeCell::new(kernel::str::as_char_ptr_in_const_context(default)),
+            module: module.as_ptr(),
+        }
+    }
+
+    #[doc(hidden)]
+    pub const fn entry(&'static self, name: &'static CStr) -> Entry {
+        Entry(sys::kernel_param {
+            name: kernel::str::as_char_ptr_in_const_context(name),
+            mod_: self.module,
+            ops: &raw const sys::param_ops_charp,
+            perm: 0o444,
+            level: -1,
+            flags: 0,
+            __bindgen_anon_1: sys::kernel_param__bindgen_ty_1 {
+                arg: self.value.get().cast(),
+            },
+        })
+    }
+
+    /// A copy of the value.
+    pub fn value(&self) -> Result<CString> {
+        // SAFETY: `module` is the module that holds this static.
+        unsafe { sys::kernel_param_lock(self.module) };
+        // SAFETY: By the type invariant it is a C string, which the lock keeps from changing.
+        let copy = CString::try_from(unsafe { CStr::from_char_ptr(*self.value.get()) });
+        // SAFETY: Locked above.
+        unsafe { sys::kernel_param_unlock(self.module) };
+        Ok(copy?)
+    }
+}

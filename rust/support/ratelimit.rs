@@ -1,0 +1,43 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Rate-limited logging.
+//!
+//! C header: [`include/linux/ratelimit.h`](srctree/include/linux/ratelimit.h)
+
+use kernel::{prelude::*, types::Opaque};
+use rdma_sys as sys;
+
+/// Lets ten lines through every five seconds, and logs how many it held back.
+///
+/// # Invariants
+///
+/// `state` is initialised.
+#[pin_data]
+pub struct RateLimit {
+    #[pin]
+    state: Opaque<sys::ratelimit_state>,
+    name: &'static CStr,
+}
+
+// SAFETY: The state has its own lock and belongs to no thread.
+unsafe impl Send for RateLimit {}
+// SAFETY: As above.
+unsafe impl Sync for RateLimit {}
+
+impl RateLimit {
+    /// `name` starts the line that counts what was held back.
+    pub fn new(name: &'static CStr) -> impl PinInit<Self> {
+        // INVARIANT: Initialised here.
+        pin_init!(Self {
+            // SAFETY: `slot` is writable.
+            state <- Opaque::ffi_init(|slot| unsafe { sys::ratelimit_default_init(slot) }),
+            name,
+        })
+    }
+
+    /// Whether a line may be logged now. It works in any context.
+    pub fn allows(&self) -> bool {
+        // SAFETY: `state` is initialised, by the type invariant, and `name` is a C string.
+        unsafe { sys::___ratelimit(self.state.get(), self.name.as_char_ptr()) != 0 }
+    }
+}

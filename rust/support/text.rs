@@ -1,0 +1,71 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Short strings that need no allocation.
+
+use core::{fmt, ops::Deref};
+
+/// Up to `N` bytes of text. What does not fit is cut off.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Text<const N: usize> {
+    bytes: [u8; N],
+    len: usize,
+}
+
+impl<const N: usize> Text<N> {
+    /// The empty text.
+    pub const EMPTY: Self = Self {
+        bytes: [0; N],
+        len: 0,
+    };
+
+    /// Formats `value`.
+    pub fn new(value: impl fmt::Display) -> Self {
+        let mut text = Self::EMPTY;
+        // Only a full buffer fails, and then the start is what we want.
+        let _ = fmt::write(&mut text, format_args!("{value}"));
+        text
+    }
+
+    /// The characters of a C array up to its first NUL, with escapes for unprintable ones.
+    pub fn from_c_array(array: &[u8]) -> Self {
+        let name = array.split(|&byte| byte == 0).next().unwrap_or_default();
+        Self::new(name.escape_ascii())
+    }
+}
+
+impl<const N: usize> fmt::Write for Text<N> {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        for character in text.chars() {
+            let end = self.len + character.len_utf8();
+            character.encode_utf8(self.bytes.get_mut(self.len..end).ok_or(fmt::Error)?);
+            self.len = end;
+        }
+        Ok(())
+    }
+}
+
+impl<const N: usize> Deref for Text<N> {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        core::str::from_utf8(&self.bytes[..self.len]).unwrap_or_default()
+    }
+}
+
+impl<const N: usize> fmt::Display for Text<N> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self)
+    }
+}
+
+impl<const N: usize> kernel::fmt::Display for Text<N> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self)
+    }
+}
+
+impl<const N: usize> fmt::Debug for Text<N> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (**self).fmt(f)
+    }
+}

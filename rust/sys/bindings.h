@@ -1,0 +1,49 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* The input of bindgen: the RDMA headers, and the shims for their macros and inline functions. */
+#ifndef RUST_RDMA_BINDINGS_H
+#define RUST_RDMA_BINDINGS_H
+
+#include <rdma/ib_addr.h>
+#include <rdma/ib_cache.h>
+#include <rdma/ib_cm.h>
+#include <rdma/ib_sa.h>
+#include <rdma/ib_verbs.h>
+
+/* kernel.c */
+void rust_rdma_spin_lock_bh(spinlock_t *lock);
+void rust_rdma_spin_unlock_bh(spinlock_t *lock);
+bool rust_rdma_spin_trylock_bh(spinlock_t *lock);
+bool rust_rdma_in_atomic_callback(void);
+void rust_rdma_ratelimit_default_init(struct ratelimit_state *state);
+void rust_rdma_timer_setup(struct timer_list *timer, void (*expired)(struct timer_list *));
+void rust_rdma_timer_arm(struct timer_list *timer, unsigned int ms);
+void rust_rdma_device_attr_init(struct device_attribute *attr,
+				ssize_t (*show)(struct device *, struct device_attribute *, char *),
+				ssize_t (*store)(struct device *, struct device_attribute *, const char *, size_t));
+void rust_rdma_kobj_attr_init(struct kobj_attribute *attr,
+			      ssize_t (*show)(struct kobject *, struct kobj_attribute *, char *),
+			      ssize_t (*store)(struct kobject *, struct kobj_attribute *, const char *, size_t));
+
+/* verbs.c */
+bool rust_rdma_rdma_protocol_ib(const struct ib_device *device, u32 port);
+bool rust_rdma_rdma_protocol_roce_udp_encap(const struct ib_device *device, u32 port);
+bool rust_rdma_rdma_is_grh_required(const struct ib_device *device, u32 port);
+struct ib_pd *rust_rdma_ib_alloc_pd(struct ib_device *device);
+void rust_rdma_ib_dealloc_pd(struct ib_pd *pd);
+struct ib_cq *rust_rdma_ib_alloc_cq_any(struct ib_device *device, void *context, int entries,
+					enum ib_poll_context poll);
+struct ib_qp *rust_rdma_ib_create_qp(struct ib_pd *pd, struct ib_qp_init_attr *attr);
+int rust_rdma_ib_destroy_qp(struct ib_qp *qp);
+int rust_rdma_ib_post_send(struct ib_qp *qp, const struct ib_send_wr *wr, const struct ib_send_wr **bad);
+int rust_rdma_ib_post_recv(struct ib_qp *qp, const struct ib_recv_wr *wr, const struct ib_recv_wr **bad);
+u64 rust_rdma_ib_dma_map_single(struct ib_device *device, void *memory, size_t size,
+				enum dma_data_direction direction);
+int rust_rdma_ib_dma_mapping_error(struct ib_device *device, u64 address);
+void rust_rdma_ib_dma_unmap_single(struct ib_device *device, u64 address, size_t size,
+				   enum dma_data_direction direction);
+void rust_rdma_ib_dma_sync_single_for_cpu(struct ib_device *device, u64 address, size_t size,
+					  enum dma_data_direction direction);
+void rust_rdma_ib_dma_sync_single_for_device(struct ib_device *device, u64 address, size_t size,
+					     enum dma_data_direction direction);
+
+#endif

@@ -1,0 +1,58 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Shims for the support crate. */
+#include "bindings.h"
+
+void rust_rdma_spin_lock_bh(spinlock_t *lock)
+{
+	spin_lock_bh(lock);
+}
+
+void rust_rdma_spin_unlock_bh(spinlock_t *lock)
+{
+	spin_unlock_bh(lock);
+}
+
+bool rust_rdma_spin_trylock_bh(spinlock_t *lock)
+{
+	return spin_trylock_bh(lock);
+}
+
+/* True in an interrupt, in a softirq and under spin_lock_bh(). */
+bool rust_rdma_in_atomic_callback(void)
+{
+	return in_interrupt();
+}
+
+void rust_rdma_ratelimit_default_init(struct ratelimit_state *state)
+{
+	ratelimit_default_init(state);
+}
+
+void rust_rdma_timer_setup(struct timer_list *timer, void (*expired)(struct timer_list *))
+{
+	timer_setup(timer, expired, 0);
+}
+
+void rust_rdma_timer_arm(struct timer_list *timer, unsigned int ms)
+{
+	mod_timer(timer, jiffies + msecs_to_jiffies(ms));
+}
+
+/* Whether show and store sit in a union or a struct depends on the configuration. */
+void rust_rdma_device_attr_init(struct device_attribute *attr,
+				ssize_t (*show)(struct device *, struct device_attribute *, char *),
+				ssize_t (*store)(struct device *, struct device_attribute *, const char *, size_t))
+{
+	sysfs_attr_init(&attr->attr);
+	attr->show = show;
+	attr->store = store;
+}
+
+void rust_rdma_kobj_attr_init(struct kobj_attribute *attr,
+			      ssize_t (*show)(struct kobject *, struct kobj_attribute *, char *),
+			      ssize_t (*store)(struct kobject *, struct kobj_attribute *, const char *, size_t))
+{
+	sysfs_attr_init(&attr->attr);
+	attr->show = show;
+	attr->store = store;
+}

@@ -1,0 +1,83 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Shims for the macros and inline functions of <rdma/ib_verbs.h>. */
+#include "bindings.h"
+
+bool rust_rdma_rdma_protocol_ib(const struct ib_device *device, u32 port)
+{
+	return rdma_protocol_ib(device, port);
+}
+
+bool rust_rdma_rdma_protocol_roce_udp_encap(const struct ib_device *device, u32 port)
+{
+	return rdma_protocol_roce_udp_encap(device, port);
+}
+
+bool rust_rdma_rdma_is_grh_required(const struct ib_device *device, u32 port)
+{
+	return rdma_is_grh_required(device, port);
+}
+
+struct ib_pd *rust_rdma_ib_alloc_pd(struct ib_device *device)
+{
+	return ib_alloc_pd(device, 0);
+}
+
+void rust_rdma_ib_dealloc_pd(struct ib_pd *pd)
+{
+	ib_dealloc_pd(pd);
+}
+
+struct ib_cq *rust_rdma_ib_alloc_cq_any(struct ib_device *device, void *context, int entries,
+					enum ib_poll_context poll)
+{
+	return ib_alloc_cq_any(device, context, entries, poll);
+}
+
+struct ib_qp *rust_rdma_ib_create_qp(struct ib_pd *pd, struct ib_qp_init_attr *attr)
+{
+	return ib_create_qp(pd, attr);
+}
+
+int rust_rdma_ib_destroy_qp(struct ib_qp *qp)
+{
+	return ib_destroy_qp(qp);
+}
+
+int rust_rdma_ib_post_send(struct ib_qp *qp, const struct ib_send_wr *wr, const struct ib_send_wr **bad)
+{
+	return ib_post_send(qp, wr, bad);
+}
+
+int rust_rdma_ib_post_recv(struct ib_qp *qp, const struct ib_recv_wr *wr, const struct ib_recv_wr **bad)
+{
+	return ib_post_recv(qp, wr, bad);
+}
+
+u64 rust_rdma_ib_dma_map_single(struct ib_device *device, void *memory, size_t size,
+				enum dma_data_direction direction)
+{
+	return ib_dma_map_single(device, memory, size, direction);
+}
+
+int rust_rdma_ib_dma_mapping_error(struct ib_device *device, u64 address)
+{
+	return ib_dma_mapping_error(device, address);
+}
+
+void rust_rdma_ib_dma_unmap_single(struct ib_device *device, u64 address, size_t size,
+				   enum dma_data_direction direction)
+{
+	ib_dma_unmap_single(device, address, size, direction);
+}
+
+void rust_rdma_ib_dma_sync_single_for_cpu(struct ib_device *device, u64 address, size_t size,
+					  enum dma_data_direction direction)
+{
+	ib_dma_sync_single_for_cpu(device, address, size, direction);
+}
+
+void rust_rdma_ib_dma_sync_single_for_device(struct ib_device *device, u64 address, size_t size,
+					     enum dma_data_direction direction)
+{
+	ib_dma_sync_single_for_device(device, address, size, direction);
+}
