@@ -17,6 +17,7 @@ use rdma_sys as sys;
 /// let peer = peer.value()?;
 /// ```
 #[macro_export]
+#[allow(clippy::crate_in_macro_def)] // The parameters belong to the calling module.
 macro_rules! text_params {
     ($($name:ident = $default:literal, $description:literal;)*) => {$(
         #[allow(non_upper_case_globals)]

@@ -112,8 +112,10 @@ impl<A> Table<A> {
         let mut list = KVec::with_capacity(groups.len() + 1, GFP_KERNEL)?;
 
         for group in groups {
-            let mut raw = sys::attribute_group::default();
-            raw.name = group.directory.map_or(ptr::null(), CStr::as_char_ptr);
+            let mut raw = sys::attribute_group {
+                name: group.directory.map_or(ptr::null(), CStr::as_char_ptr),
+                ..Default::default()
+            };
             raw.__bindgen_anon_2.attrs = attributes.as_mut_ptr().wrapping_add(attributes.len());
             list.push_within_capacity(raw_groups.as_ptr().wrapping_add(raw_groups.len()))?;
             raw_groups.push_within_capacity(raw)?;

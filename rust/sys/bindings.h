@@ -14,6 +14,7 @@ void rust_rdma_spin_lock_bh(spinlock_t *lock);
 void rust_rdma_spin_unlock_bh(spinlock_t *lock);
 bool rust_rdma_spin_trylock_bh(spinlock_t *lock);
 bool rust_rdma_in_atomic_callback(void);
+struct net *rust_rdma_dev_net_rcu(const struct net_device *netdev);
 void rust_rdma_ratelimit_default_init(struct ratelimit_state *state);
 void rust_rdma_timer_setup(struct timer_list *timer, void (*expired)(struct timer_list *));
 void rust_rdma_timer_arm(struct timer_list *timer, unsigned int ms);

@@ -23,6 +23,11 @@ bool rust_rdma_in_atomic_callback(void)
 	return in_interrupt();
 }
 
+struct net *rust_rdma_dev_net_rcu(const struct net_device *netdev)
+{
+	return dev_net_rcu(netdev);
+}
+
 void rust_rdma_ratelimit_default_init(struct ratelimit_state *state)
 {
 	ratelimit_default_init(state);
