@@ -6,3 +6,7 @@ obj-m += rust_rdma_support.o
 $(call library,rdma_sys,rust/sys/lib)
 $(call library,rdma_support,rust/support/lib,rdma_sys)
 $(call module,rust_rdma_support,rust/sys/lib rust/support/lib $(addprefix rust/sys/,kernel verbs))
+
+ifdef TANDEM_TESTS
+$(call simple-module,lab_fault,tests/modules/lab_fault)
+endif

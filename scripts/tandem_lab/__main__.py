@@ -1,0 +1,66 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The command line of scripts/lab."""
+
+import argparse
+import os
+import signal
+import sys
+
+from .config import KERNELS, Config
+from .errors import LabError
+from .fabric import FABRICS
+from .lab import Lab
+from .scripts import run_script
+from .shells import run_shells
+
+DESCRIPTION = """Boot guests joined by an RDMA fabric, with all that ib_tandem.ko depends on loaded. Run the bash
+file SCRIPT (or standard input, unless it is a terminal) as root on every node at once, or else open a shell on each.
+Scripts get $NODE, $MODULES, the shared folder $SHARED, and `barrier NAME`, which waits for all nodes."""
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "scripts/lab", usage="%(prog)s [options] [SCRIPT]", description=DESCRIPTION, allow_abbrev=False
+    )
+    parser.add_argument("--fabric", choices=FABRICS, default=Config.fabric, help="default: %(default)s")
+    parser.add_argument("--nodes", type=int, choices=(1, 2), default=Config.nodes, help="default: %(default)s")
+    parser.add_argument("--cables", type=int, choices=(1, 2), default=Config.cables, help="default: %(default)s")
+    parser.add_argument("--kernel", choices=KERNELS, default=Config.kernel, help="default: %(default)s")
+    clock = parser.add_mutually_exclusive_group()
+    clock.add_argument("--icount", action="store_true", help="one CPU, whose clock counts 1 ns per instruction")
+    clock.add_argument("--kvm", action="store_true", help="use KVM instead of software emulation")
+    parser.add_argument("--script-fd", type=int, help=argparse.SUPPRESS)
+    return parser.parse_args()
+
+
+def run(config: Config, script: bytes | None) -> list[str]:
+    config.build()
+    print(f"==> Booting {config.nodes} node(s): {config.kernel} kernel, {config.fabric} fabric", file=sys.stderr)
+    with Lab(config) as lab:
+        if script is None:
+            run_shells(lab)
+            return lab.warnings()
+        return run_script(lab, script) + lab.warnings()
+
+
+def main() -> int:
+    options = vars(parse_arguments())
+    descriptor = options.pop("script_fd")
+    try:
+        script = None
+        if descriptor is not None or not os.isatty(0):
+            with open(descriptor or 0, "rb") as file:
+                script = file.read()
+        failures = run(Config(**options), script)
+    except LabError as error:
+        failures = [str(error)]
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    for failure in failures:
+        print(f"error: {failure}", file=sys.stderr)
+    return 1 if failures else 0
+
+
+sys.exit(main())

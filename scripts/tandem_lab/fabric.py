@@ -1,0 +1,71 @@
+# SPDX-License-Identifier: GPL-2.0
+"""What turns the cables between the guests into an RDMA fabric."""
+
+from abc import ABC, abstractmethod
+from ipaddress import IPv6Address
+
+from .node import Node
+
+DEVICES = "/sys/class/infiniband"
+
+
+class Fabric(ABC):
+    @abstractmethod
+    def bring_up(self, node: Node) -> None:
+        """Configure one node. Called after each boot, and again to repair what a test changed."""
+
+    @abstractmethod
+    def wait_until_ready(self, node: Node) -> None:
+        """Called once `bring_up` has returned on every node."""
+
+    @abstractmethod
+    def address(self, node: Node, cable: int = 0) -> str:
+        """What to give as `peer` to reach the node."""
+
+    @abstractmethod
+    def device(self, cable: int = 0) -> tuple[str, int]:
+        """The RDMA device and port on that cable."""
+
+
+class Roce(Fabric):
+    """Soft-RoCE: rxe0 on eth0, and rxe1 on eth1."""
+
+    def address(self, node: Node, cable: int = 0) -> str:
+        return f"{('192.0.2', '198.51.100')[cable]}.{node.number}"
+
+    def address6(self, node: Node, cable: int = 0) -> str:
+        return f"{('2001:db8:', '2001:db8:1:')[cable]}:{node.number}"
+
+    def device(self, cable: int = 0) -> tuple[str, int]:
+        return f"rxe{cable}", 1
+
+    def bring_up(self, node: Node) -> None:
+        script = ["set -e", "modprobe -a rdma_rxe rdma_ucm"]
+        for cable in range(node.config.cables):
+            eth, rxe = f"eth{cable}", f"rxe{cable}"
+            script += [
+                f"echo 0 >/proc/sys/net/ipv6/conf/{eth}/accept_dad",
+                "ip -batch - <<END",
+                f"link set {eth} mtu {9000 if node.config.icount else 1500} up",
+                f"address replace {self.address(node, cable)}/24 dev {eth}",
+                f"address replace {self.address6(node, cable)}/64 dev {eth} nodad",
+                "END",
+                f"[ -e {DEVICES}/{rxe} ] || rdma link add {rxe} type rxe netdev {eth}",
+            ]
+        node.run("\n".join(script))
+
+    def wait_until_ready(self, node: Node) -> None:
+        for cable in range(node.config.cables):
+            self._wait_for_port(node, cable)
+
+    def _wait_for_port(self, node: Node, cable: int) -> None:
+        port = f"{DEVICES}/rxe{cable}/ports/1"
+        node.wait_for(f"{port}/state", "4: ACTIVE")
+        wanted = {IPv6Address(f"::ffff:{self.address(node, cable)}"), IPv6Address(self.address6(node, cable))}
+        node.wait_until(
+            lambda: wanted <= {IPv6Address(node.read(f"{port}/gids/{index}")) for index in range(8)},
+            f"the GIDs of rxe{cable}",
+        )
+
+
+FABRICS: dict[str, type[Fabric]] = {"roce": Roce}

@@ -1,0 +1,27 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Reading a kernel's log."""
+
+import re
+
+# How the kernel's checkers open a report. A driver's pr_warn() or pr_err() is not one.
+WARNING = re.compile(
+    r"""^\[[ \d.]+\]\ +(
+        WARNING: | BUG[: ] | kernel\ BUG | Oops | Kernel\ panic | Call\ Trace: | UBSAN: | ODEBUG: | rust_kernel:\ panicked
+        | -+\[\ cut\ here | INFO:\ (task|trying) | rcu:\ INFO: | watchdog:\ BUG | unregister_netdevice:\ waiting
+        | kmemleak:\ (Cannot|Kernel\ memory\ leak\ detector\ disabled)
+    )""",
+    re.MULTILINE | re.VERBOSE,
+)
+
+
+def format_record(record: bytes) -> str:
+    """A record of /dev/kmsg, as dmesg prints it."""
+    header, _, text = record.partition(b"\n")[0].partition(b";")
+    message = text.decode("unicode_escape").encode("latin-1").decode(errors="replace")
+    return f"[{int(header.split(b',')[2]) / 1e6:12.6f}] {message}"
+
+
+def first_warning(log: str) -> str | None:
+    """The first report of a checker, with the lines that follow it."""
+    match = WARNING.search(log)
+    return "\n".join(log[match.start() :].splitlines()[:150]) if match else None

@@ -1,0 +1,87 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The guests and the cables between them."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Self
+
+from .config import Config
+from .fabric import FABRICS
+from .initramfs import make_initramfs
+from .node import Node
+from .waiting import in_parallel
+
+
+class Cable:
+    def __init__(self, index: int, nodes: list[Node]) -> None:
+        self._index, self._nodes = index, nodes
+
+    def pull(self) -> None:
+        """Both ends lose their carrier."""
+        self._set("nic", False)
+
+    def drop_packets(self) -> None:
+        """Lose every packet, while both ends keep their carrier."""
+        self._set("wire", False)
+
+    def plug(self) -> None:
+        """Undo `pull` and `drop_packets`."""
+        self._set("wire", True)
+        self._set("nic", True)
+
+    def _set(self, part: str, up: bool) -> None:
+        for node in self._nodes:
+            # A frozen guest's wire stays down until it is thawed.
+            if not (node.frozen and part == "wire"):
+                node.qemu.ask("set_link", name=f"{part}{self._index}", up=up)
+
+
+class Lab:
+    """`with Lab(config) as lab:` boots the guests, and switches them off afterwards. Call Config.build first."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.fabric = FABRICS[config.fabric]()
+        self._folder = Path(tempfile.mkdtemp(prefix="lab-"))
+        self.shared = self._folder / "shared"
+        """Writable, and at this same path on the host and in the guests, where it is $SHARED."""
+        self.nodes = [Node(config, number + 1, self._folder) for number in range(config.nodes)]
+        self.cables = [Cable(index, self.nodes) for index in range(config.cables)]
+        self.fabric_modules: list[str] = []
+        """The modules that are loaded once the fabric is up, before Tandem's library is."""
+
+    def __enter__(self) -> Self:
+        try:
+            (self.shared / ".barrier").mkdir(parents=True)
+            make_initramfs(self.config.kernel_dir, self._folder / "initramfs")
+            self.reset(*self.nodes)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for node in self.nodes:
+            node.power_off()
+        shutil.rmtree(self._folder)
+
+    def reset(self, *nodes: Node) -> None:
+        """Cut the nodes' power and boot them again, up to a working fabric."""
+        for node in nodes:
+            node.power_on()
+        in_parallel(Node.wait_for_boot, nodes)
+        in_parallel(self.fabric.bring_up, nodes)
+        in_parallel(self.fabric.wait_until_ready, nodes)
+        self.fabric_modules = nodes[0].loaded_modules()
+        in_parallel(self.load_library, nodes)
+
+    def load_library(self, node: Node) -> None:
+        if (self.config.modules / "ib_tandem.ko").exists():
+            node.load_dependencies("ib_tandem")
+
+    def warnings(self) -> list[str]:
+        return [f"the kernel of {node} warned:\n{warning}" for node in self.nodes if (warning := node.warning())]

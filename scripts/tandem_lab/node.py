@@ -1,0 +1,207 @@
+# SPDX-License-Identifier: GPL-2.0
+"""One guest."""
+
+import contextlib
+import functools
+import re
+import shlex
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from .channel import Channel
+from .config import Config
+from .errors import NodeDown, Timeout
+from .job import Job
+from .kernel_log import first_warning, format_record
+from .qemu import Qemu
+from .waiting import wait_until
+
+type Command = str | Sequence[str]
+"""A string is run by bash. A list is run directly, which is faster and needs no quoting."""
+
+
+@functools.cache
+def dependencies(module: Path) -> list[str]:
+    names = subprocess.check_output(["modinfo", "-F", "depends", str(module)], text=True)
+    return names.replace(",", " ").replace("-", "_").split()
+
+
+class Node:
+    """Every `timeout` is in the host's seconds and defaults to Config.timeout."""
+
+    qemu: Qemu
+
+    def __init__(self, config: Config, number: int, folder: Path) -> None:
+        self.config, self.number, self._folder = config, number, folder
+        self.boots = 0
+        self.frozen = False
+        self._log: list[str] = []
+        self._log_start = 0
+        self._log_lock = threading.Lock()
+        self._earlier_warning: str | None = None
+
+    def __str__(self) -> str:
+        return f"node {self.number}"
+
+    # Power.
+
+    def power_on(self) -> None:
+        if self.boots:
+            self.power_off()
+            self._earlier_warning = self.warning()
+        self.qemu = Qemu(self.config, self.number, self._folder)
+        self.boots += 1
+        self.frozen = False
+        self._groups: list[int] = []
+        self._channel = Channel(str(self), self.qemu)
+
+    def wait_for_boot(self) -> None:
+        self._channel.greeting.result("it to boot", 3 * self.config.timeout)
+
+    def power_off(self) -> None:
+        """Cut the power: the guest says nothing to its peer."""
+        if self.boots:
+            self.qemu.kill()
+            self.frozen = False
+
+    def freeze(self) -> None:
+        """Stop the guest and its clock. Packets to it are lost; the peer keeps its carrier."""
+        # Were they queued instead, the peer's adapter would never finish sending.
+        self._connect_wires(False)
+        self.qemu.ask("stop")
+        self.frozen = True
+
+    def thaw(self) -> None:
+        self.qemu.ask("cont")
+        self._connect_wires(True)
+        self.frozen = False
+
+    def _connect_wires(self, up: bool) -> None:
+        for cable in range(self.config.cables):
+            self.qemu.ask("set_link", name=f"wire{cable}", up=up)
+
+    # Commands.
+
+    def start(self, command: Command, daemon: bool = False) -> Job:
+        """Start a command in the background. `kill_jobs` spares a `daemon`."""
+        argv = ["bash", "-c", command] if isinstance(command, str) else list(command)
+        title = command if isinstance(command, str) else shlex.join(command)
+        job = Job(self._channel, argv, f"`{title}` on {self}", self.config.timeout)
+        if not daemon:
+            self._groups.append(job.pid)
+        return job
+
+    def run(self, command: Command, timeout: float | None = None, check: bool = True) -> Job:
+        """Run a command to its end. With `check`, raise CommandFailed unless it succeeds."""
+        return self.start(command).wait(timeout, check)
+
+    def kill_jobs(self) -> None:
+        groups, self._groups = self._groups, []
+        self._call("signal", groups, int(signal.SIGKILL))
+
+    # Files. These start no process, and raise the guest's OSError.
+
+    def _call(self, operation: str, *arguments: object, timeout: float | None = None) -> Any:
+        what = " ".join([operation, *map(str, arguments[:1])])
+        return self._channel.request(operation, *arguments).result(what, timeout or self.config.timeout)
+
+    def read(self, path: str | Path) -> str:
+        """A file's text, without the final newline."""
+        content: bytes = self._call("read", str(path))
+        return content.decode(errors="replace").removesuffix("\n")
+
+    def write(self, path: str | Path, value: object, timeout: float | None = None) -> None:
+        self._call("write", str(path), value if isinstance(value, bytes) else str(value).encode(), timeout=timeout)
+
+    def listdir(self, path: str | Path) -> list[str]:
+        return list(self._call("listdir", str(path)))
+
+    def exists(self, path: str | Path) -> bool:
+        return bool(self._call("exists", str(path)))
+
+    # Waiting.
+
+    def wait_until[T](self, condition: Callable[[], T | None], what: str, timeout: float | None = None) -> T:
+        return wait_until(condition, f"{what} on {self}", self.config.timeout if timeout is None else timeout)
+
+    def wait_for(self, path: str | Path, *values: str, timeout: float | None = None) -> str:
+        """Wait until the file exists and holds one of `values`; return that one."""
+        content = None
+
+        def matches() -> bool:
+            nonlocal content
+            with contextlib.suppress(FileNotFoundError):
+                content = self.read(path)
+            return content in values
+
+        try:
+            self.wait_until(matches, f"{path} to be {' or '.join(values)}", timeout)
+        except Timeout as error:
+            raise Timeout(f"{error}; it is {'missing' if content is None else repr(content)}") from None
+        return str(content)
+
+    def poll(self, path: str | Path, old: str, timeout: float | None = None) -> str:
+        """Sleep in poll(2) until a sysfs file no longer holds `old`. The guest does no work meanwhile."""
+        content: bytes = self._call("poll", str(path), old.encode(), timeout=timeout)
+        return content.decode().removesuffix("\n")
+
+    def wait_for_log(self, pattern: str, since: int | None = None, timeout: float | None = None) -> re.Match[str]:
+        return self.wait_until(
+            lambda: re.search(pattern, self.dmesg(since), re.MULTILINE), f"{pattern!r} in dmesg", timeout
+        )
+
+    # Modules.
+
+    def loaded_modules(self) -> list[str]:
+        """Newest first, which is an order to unload them in."""
+        return [line.split()[0] for line in self.read("/proc/modules").splitlines()]
+
+    def load_dependencies(self, name: str) -> None:
+        loaded = self.loaded_modules()
+        for needed in dependencies(self.config.modules / f"{name}.ko"):
+            if needed in loaded:
+                continue
+            if (self.config.modules / f"{needed}.ko").exists():
+                self.insmod(needed)
+            else:
+                self.run(["modprobe", needed])
+            loaded = self.loaded_modules()
+
+    def insmod(self, name: str, /, *, check: bool = True, timeout: float | None = None, **parameters: object) -> Job:
+        """Load a module from the build folder, after what it depends on."""
+        self.load_dependencies(name)
+        words = [
+            f'{key}="{value}"' if re.search(r"\s", str(value)) else f"{key}={value}"
+            for key, value in parameters.items()
+        ]
+        return self.run(["insmod", str(self.config.modules / f"{name}.ko"), *words], timeout, check)
+
+    def rmmod(self, *names: str, check: bool = True, timeout: float | None = None) -> Job:
+        return self.run(["rmmod", *names], timeout, check)
+
+    # The kernel's log. It is kept on the host, across resets.
+
+    def mark(self) -> int:
+        """The present end of the log, for `since`."""
+        with self._log_lock:
+            if not self.frozen:
+                with contextlib.suppress(NodeDown):
+                    self._log += map(format_record, self._call("log"))
+            return len(self._log)
+
+    def dmesg(self, since: int | None = None) -> str:
+        """The log since a mark; by default since `clear_log`, which in a test is its start."""
+        end = self.mark()
+        return "\n".join(self._log[self._log_start if since is None else since : end])
+
+    def clear_log(self) -> None:
+        self._log_start = self.mark()
+        self._earlier_warning = None
+
+    def warning(self) -> str | None:
+        """The first kernel warning since `clear_log`. The console has it even if the guest died of it."""
+        return self._earlier_warning or first_warning(self.dmesg()) or first_warning(self.qemu.console())

@@ -1,0 +1,112 @@
+# SPDX-License-Identifier: GPL-2.0
+"""One QEMU process: its command line, its sockets and its monitor."""
+
+import json
+import socket
+import subprocess
+import threading
+from pathlib import Path
+
+from .config import Config
+from .errors import LabError, NodeDown
+
+
+def kernel_arguments(config: Config, number: int, folder: Path) -> str:
+    words = ["console=ttyS0", "loglevel=5", "log_buf_len=4M", "oops=panic", "panic=-1", "printk.devkmsg=on"]
+    words += ["mitigations=off", "no_timer_check", "tsc=reliable", "cryptomgr.notests"]
+    if config.icount:
+        words += ["tsc_early_khz=1000000"]
+    elif config.kernel == "stock":
+        words += ["slub_debug=FZP", "hash_pointers=always", "kfence.sample_interval=100"]
+    words += [f"NODE={number}", f"NODES={config.nodes}", f"KERNEL={config.kernel}", f"SHARED={folder}/shared"]
+    return " ".join(words)
+
+
+def command_line(config: Config, number: int, folder: Path) -> list[str]:
+    # Without ERMS and FSRM, a copy costs instructions in proportion to what a real CPU spends.
+    options = ["-accel kvm -cpu host" if config.kvm else "-accel tcg -cpu max,-erms,-fsrm"]
+    # The debug kernel has no ACPI, and the MP table lists one CPU per socket.
+    options += ["-smp 1 -icount shift=0,sleep=off" if config.icount else "-smp 2,sockets=2"]
+    options += [
+        "-m 2G -nodefaults -no-user-config -display none -no-reboot",
+        f"-kernel {config.kernel_dir}/vmlinuz -initrd {folder}/initramfs",
+        "-virtfs local,path=/,mount_tag=root,security_model=none,readonly=on,multidevs=remap",
+        f"-virtfs local,path={folder}/shared,mount_tag=shared,security_model=none",
+        f"-serial file:{folder}/console{number}",
+        f"-qmp unix:{folder}/qmp{number}",
+        "-device virtio-serial-pci,max_ports=2",
+        f"-chardev socket,id=shell,path={folder}/shell{number} -device virtconsole,chardev=shell,nr=0",
+        f"-chardev socket,id=agent,path={folder}/agent{number} -device virtserialport,chardev=agent,nr=1",
+    ]
+    for cable in range(config.cables):
+        # The hub lets "wire" lose packets while "nic" keeps its carrier.
+        here, there = (f"{folder}/cable{cable}.{end}" for end in (number, 3 - number))
+        options += [
+            f"-netdev dgram,id=wire{cable},local.type=unix,local.path={here},remote.type=unix,remote.path={there}",
+            f"-netdev hubport,id=outer{cable},hubid={cable},netdev=wire{cable}",
+            f"-netdev hubport,id=inner{cable},hubid={cable}",
+            f"-device virtio-net-pci,id=nic{cable},netdev=inner{cable},mac=52:54:00:00:0{cable}:0{number},romfile=",
+        ]
+    return ["qemu-system-x86_64", *" ".join(options).split(), "-append", kernel_arguments(config, number, folder)]
+
+
+class Qemu:
+    def __init__(self, config: Config, number: int, folder: Path) -> None:
+        self._console = folder / f"console{number}"
+        self._console.write_bytes(b"")
+        self._errors = folder / f"qemu{number}.log"
+        self._asking = threading.Lock()
+        listeners = [self._listen(folder / f"{name}{number}") for name in ("qmp", "shell", "agent")]
+        with self._errors.open("w") as log:
+            self._process = subprocess.Popen(
+                command_line(config, number, folder),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        try:
+            self._qmp, self.shell, self.agent = (listener.accept()[0] for listener in listeners)
+            self._qmp.settimeout(config.timeout)
+            self._answers = self._qmp.makefile()
+            self.ask("qmp_capabilities")
+        except (OSError, NodeDown) as error:
+            self._process.kill()
+            self._process.wait()
+            raise LabError(f"QEMU did not start: {self._errors.read_text().strip() or error}") from error
+        finally:
+            for listener in listeners:
+                listener.close()
+
+    @staticmethod
+    def _listen(path: Path) -> socket.socket:
+        path.unlink(missing_ok=True)
+        listener = socket.create_server(str(path), family=socket.AF_UNIX)
+        listener.settimeout(30)
+        return listener
+
+    def ask(self, command: str, **arguments: object) -> None:
+        """Run a QMP command."""
+        with self._asking:
+            try:
+                self._qmp.sendall(json.dumps({"execute": command, "arguments": arguments}).encode())
+                for answer in map(json.loads, self._answers):
+                    if "error" in answer:
+                        raise LabError(f"QEMU refused {command}: {answer['error']['desc']}")
+                    if "return" in answer:
+                        return
+            except ConnectionError:
+                pass
+        raise NodeDown(f"QEMU has exited; the console ends:\n{self.last_words()}")
+
+    def console(self) -> str:
+        return self._console.read_text(errors="replace")
+
+    def last_words(self) -> str:
+        return "\n".join(self.console().splitlines()[-100:] + self._errors.read_text().splitlines())
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        for connection in (self._answers, self._qmp, self.shell, self.agent):
+            connection.close()

@@ -1,0 +1,29 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Bounded waits."""
+
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from .errors import Timeout
+
+
+def wait_until[T](condition: Callable[[], T | None], what: str, timeout: float) -> T:
+    """Call `condition` until it returns something true, and return that."""
+    start = time.monotonic()
+    while not (value := condition()):
+        waited = time.monotonic() - start
+        if waited > timeout:
+            raise Timeout(f"waited {timeout:g} s for {what}")
+        # Asking takes the guest's time, so ask less often the longer it takes.
+        time.sleep(min(0.02 + waited / 20, 0.2))
+    return value
+
+
+def in_parallel[T, R](function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    pool = ThreadPoolExecutor()
+    try:
+        return list(pool.map(function, items))
+    finally:
+        # After an error or Ctrl-C, the other calls end when their guests are switched off.
+        pool.shutdown(wait=False)

@@ -1,0 +1,101 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Fixtures for tests in guests: `lab`, `node1` and `node2`. Documentation/lab.rst describes them and the marks.
+
+Tests that want the same kind of lab run one after another in the same guests.
+"""
+
+import contextlib
+
+import pytest
+from shared_lab import SharedLab
+
+from tandem_lab import Config, LabError
+
+NEXT_TEST = pytest.StashKey[pytest.Item | None]()
+
+
+def lab_config(item):
+    """The lab that a test wants, from its `lab` marks and its `fabric` parameter; None if it wants none."""
+    if item is None or "lab" not in item.fixturenames:
+        return None
+    settings = {}
+    for mark in reversed(list(item.iter_markers("lab"))):
+        settings |= mark.kwargs
+    if hasattr(item, "callspec") and "fabric" in item.callspec.params:
+        settings["fabric"] = item.callspec.params["fabric"]
+    return Config(kernel=item.config.getoption("kernel"), **settings)
+
+
+def pytest_collection_modifyitems(items):
+    def order(item):
+        config = lab_config(item)
+        # Those that reset a guest go first, when there are no leaks of earlier tests to lose.
+        return (config is not None, config or Config(), not item.get_closest_marker("resets"))
+
+    items.sort(key=order)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    item.stash[NEXT_TEST] = nextitem
+    return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.failed and call.when == "call" and "lab" in item.funcargs:
+        for node in item.funcargs["lab"].nodes:
+            with contextlib.suppress(LabError):
+                report.sections.append((f"dmesg of {node}", "\n".join(node.dmesg().splitlines()[-100:])))
+    return report
+
+
+@pytest.fixture(scope="session")
+def live_labs(modules):
+    """Holds the one lab that is running, if any."""
+    labs = []
+    yield labs
+    for shared in labs:
+        shared.lab.close()
+
+
+@pytest.fixture
+def fabric():
+    """Parametrise this name to run a test on other fabrics."""
+    return Config.fabric
+
+
+@pytest.fixture
+def lab(request, live_labs, fabric):
+    test = request.node
+    config = lab_config(test)
+    if not live_labs:
+        live_labs.append(SharedLab(config))
+    (shared,) = live_labs
+    shared.begin(test.nodeid, may_leak=bool(test.get_closest_marker("leaks")))
+
+    yield shared.lab
+
+    following = test.stash.get(NEXT_TEST, None)
+    last = lab_config(following) != config or request.session.shouldfail
+    try:
+        problems = shared.end(scan=last or following.get_closest_marker("resets") or test.config.getoption("scan_each"))
+    except BaseException:
+        last = True
+        raise
+    finally:
+        if last or shared.broken:
+            live_labs.pop().lab.close()
+    if problems:
+        pytest.fail("\n\n".join(problems), pytrace=False)
+
+
+@pytest.fixture
+def node1(lab):
+    return lab.nodes[0]
+
+
+@pytest.fixture
+def node2(lab):
+    return lab.nodes[1]

@@ -1,0 +1,127 @@
+# SPDX-License-Identifier: GPL-2.0
+"""A lab that serves one test after another, and says what each left wrong."""
+
+import bisect
+import shutil
+from dataclasses import dataclass
+
+from tandem_lab import CommandFailed, Config, Lab, LabError, Node, leaks
+from tandem_lab.waiting import in_parallel
+
+NETWORK = r"""printf '%s\n' address route 'neighbour show nud permanent' 'netns list' | ip -batch -"""
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A test's time on one node, up to the start of the next test."""
+
+    start: int
+    test: str
+    may_leak: bool
+
+
+class SharedLab:
+    def __init__(self, config: Config) -> None:
+        self.lab = Lab(config).__enter__()
+        self._unscanned: dict[Node, list[Turn]] = {node: [] for node in self.lab.nodes}
+        self._pristine = dict(zip(self.lab.nodes, in_parallel(self._configuration, self.lab.nodes), strict=True))
+        self._library = self.lab.nodes[0].loaded_modules()
+        self._boots: dict[Node, int] = {}
+        self.broken = False
+        """The next test needs new guests."""
+
+    def begin(self, test: str, may_leak: bool) -> None:
+        for node in self.lab.nodes:
+            self._boots[node] = node.boots
+            if self.lab.config.kernel == "debug":
+                self._unscanned[node].append(Turn(leaks.jiffies(node), test, may_leak))
+
+    def end(self, scan: bool) -> list[str]:
+        """Restore the guests after a test, or set `broken`. Return what fails the test."""
+        lab, problems = self.lab, []
+        for node in lab.nodes:
+            if node.boots != self._boots[node] and (turns := self._unscanned[node]):
+                if len(turns) > 1:
+                    problems.append(f"resetting {node} lost the earlier tests' leaks; mark this test `resets`")
+                self._unscanned[node] = [Turn(0, turns[-1].test, turns[-1].may_leak)]
+        try:
+            for node in lab.nodes:
+                if node.frozen:
+                    node.thaw()
+            for cable in lab.cables:
+                cable.plug()
+            restored = in_parallel(self._restore, lab.nodes)
+            if scan or not all(restored) or lab.warnings():
+                problems += self.scan()
+        except LabError as error:
+            problems.append(f"the guests could not be restored: {error}")
+            restored = [False]
+
+        warnings = self._warnings()
+        # Most checkers report only once a boot.
+        if warnings or not all(restored):
+            self.broken = True
+        else:
+            for node in lab.nodes:
+                node.clear_log()
+            for path in lab.shared.iterdir():
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            (lab.shared / ".barrier").mkdir()
+        return warnings + problems
+
+    def _warnings(self) -> list[str]:
+        try:
+            return self.lab.warnings()
+        except LabError as error:
+            return [str(error)]
+
+    def _configuration(self, node: Node) -> str:
+        lines = node.run(NETWORK).output.splitlines()
+        return "\n".join(sorted(lines) + node.listdir("/sys/class/infiniband"))
+
+    def _unload(self, node: Node, keep: list[str]) -> None:
+        """Unload the modules that were built here, except `keep`."""
+        folder = self.lab.config.modules
+        if names := [name for name in node.loaded_modules() if name not in keep and (folder / f"{name}.ko").exists()]:
+            node.rmmod(*names)
+
+    def _restore(self, node: Node) -> bool:
+        node.kill_jobs()
+        try:
+            self._unload(node, keep=self._library)
+            if not set(self.lab.fabric_modules) <= set(node.loaded_modules()) or not self._is_pristine(node):
+                self.lab.fabric.bring_up(node)
+                if not self._is_pristine(node):
+                    return False
+            self.lab.fabric.wait_until_ready(node)
+            self.lab.load_library(node)
+        except (CommandFailed, OSError):
+            return False
+        return True
+
+    def _is_pristine(self, node: Node) -> bool:
+        return node.exists("/sys/class/infiniband") and self._configuration(node) == self._pristine[node]
+
+    def scan(self) -> list[str]:
+        """Look for leaks of all tests since the last scan. Each is blamed on the test that allocated it."""
+        return [problem for found in in_parallel(self._scan, self.lab.nodes) for problem in found]
+
+    def _scan(self, node: Node) -> list[str]:
+        turns, self._unscanned[node] = self._unscanned[node], []
+        if not turns:
+            return []
+        # Otherwise the library's own lists could keep lost objects reachable.
+        self._unload(node, keep=self.lab.fabric_modules)
+        found = leaks.find_leaks(node)
+        self.lab.load_library(node)
+
+        reports: dict[str, list[str]] = {}
+        for leak in found:
+            index = bisect.bisect(turns, leak.allocated, key=lambda turn: turn.start)
+            turn = turns[index - 1] if index else Turn(0, f"what ran before {turns[0].test}", may_leak=False)
+            if not turn.may_leak:
+                reports.setdefault(turn.test, []).append(leak.report)
+        return [
+            f"{test} leaked {len(objects)} object(s) on {node}:\n" + "\n".join(objects[:5])
+            for test, objects in reports.items()
+        ]

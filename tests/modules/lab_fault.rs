@@ -1,0 +1,36 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Misbehaves on request, to show that the lab and the test harness notice.
+
+#![forbid(unsafe_code)]
+
+use kernel::prelude::*;
+
+module! {
+    type: LabFault,
+    name: "lab_fault",
+    description: "Leaks or warns on request",
+    license: "GPL",
+    params: {
+        leak: bool {
+            default: false,
+            description: "Leak one allocation of 200 bytes",
+        },
+        warn: bool {
+            default: false,
+            description: "Trigger a kernel warning",
+        },
+    },
+}
+
+struct LabFault;
+
+impl kernel::Module for LabFault {
+    fn init(_module: &'static ThisModule) -> Result<Self> {
+        if module_parameters::leak.value() {
+            core::mem::forget(KBox::new([0x5a_u8; 200], GFP_KERNEL)?);
+        }
+        kernel::warn_on!(module_parameters::warn.value());
+        Ok(Self)
+    }
+}
