@@ -3,11 +3,10 @@
 
 import argparse
 import os
-import signal
 import sys
 
 from .config import KERNELS, Config
-from .errors import LabError
+from .errors import LabError, exit_status
 from .fabric import FABRICS
 from .lab import Lab
 from .scripts import run_script
@@ -33,34 +32,23 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def run(config: Config, script: bytes | None) -> list[str]:
+def main() -> None:
+    options = vars(parse_arguments())
+    descriptor = options.pop("script_fd")
+    script = None
+    if descriptor is not None or not os.isatty(0):
+        with open(descriptor or 0, "rb") as file:
+            script = file.read()
+
+    config = Config(**options)
     config.build()
     print(f"==> Booting {config.nodes} node(s): {config.kernel} kernel, {config.fabric} fabric", file=sys.stderr)
     with Lab(config) as lab:
         if script is None:
             run_shells(lab)
-            return lab.warnings()
-        return run_script(lab, script) + lab.warnings()
+        elif failures := run_script(lab, script):
+            raise LabError("\n".join(failures + lab.warnings()))
+        lab.check_kernels()
 
 
-def main() -> int:
-    options = vars(parse_arguments())
-    descriptor = options.pop("script_fd")
-    try:
-        script = None
-        if descriptor is not None or not os.isatty(0):
-            with open(descriptor or 0, "rb") as file:
-                script = file.read()
-        failures = run(Config(**options), script)
-    except LabError as error:
-        failures = [str(error)]
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    except BrokenPipeError:
-        return 128 + signal.SIGPIPE
-    for failure in failures:
-        print(f"error: {failure}", file=sys.stderr)
-    return 1 if failures else 0
-
-
-sys.exit(main())
+sys.exit(exit_status(main))

@@ -1,6 +1,10 @@
 # SPDX-License-Identifier: GPL-2.0
 """What can go wrong in a lab."""
 
+import signal
+import sys
+from collections.abc import Callable
+
 
 class LabError(Exception):
     pass
@@ -16,3 +20,18 @@ class NodeDown(LabError):
 
 class CommandFailed(LabError):
     pass
+
+
+def exit_status(main: Callable[[], None]) -> int:
+    """Run a command's main function, and end without a traceback if the lab fails or the user interrupts."""
+    try:
+        main()
+    except LabError as error:
+        sys.stdout.flush()
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    return 0

@@ -6,9 +6,9 @@ import re
 # How the kernel's checkers open a report. A driver's pr_warn() or pr_err() is not one.
 WARNING = re.compile(
     r"""^\[[ \d.]+\]\ +(
-        WARNING: | BUG[: ] | kernel\ BUG | Oops | Kernel\ panic | Call\ Trace: | UBSAN: | ODEBUG: | rust_kernel:\ panicked
+        WARNING: | BUG[: ] | kernel\ BUG | Oops | Kernel\ panic | Call\ Trace: | UBSAN: | ODEBUG:
         | -+\[\ cut\ here | INFO:\ (task|trying) | rcu:\ INFO: | watchdog:\ BUG | unregister_netdevice:\ waiting
-        | kmemleak:\ (Cannot|Kernel\ memory\ leak\ detector\ disabled)
+        | rust_kernel:\ panicked | kmemleak:\ (Cannot|Kernel\ memory\ leak\ detector\ disabled)
     )""",
     re.MULTILINE | re.VERBOSE,
 )

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from .config import Config
+from .errors import LabError
 from .fabric import FABRICS
 from .initramfs import make_initramfs
 from .node import Node
@@ -85,3 +86,7 @@ class Lab:
 
     def warnings(self) -> list[str]:
         return [f"the kernel of {node} warned:\n{warning}" for node in self.nodes if (warning := node.warning())]
+
+    def check_kernels(self) -> None:
+        if warnings := self.warnings():
+            raise LabError("\n".join(warnings))

@@ -34,7 +34,8 @@ class Agent:
     def serve(self) -> None:
         self.send(0, "done", None)
         while True:
-            _thread.start_new_thread(self.handle, marshal.load(self.requests))
+            request, operation, arguments = marshal.load(self.requests)
+            _thread.start_new_thread(self.handle, (request, operation, arguments))
 
     def send(self, request: int, kind: str, value: object) -> None:
         with self.sending:
@@ -121,6 +122,10 @@ class Agent:
                 select.select([], [], [file])
                 file.seek(0)
             return content
+
+    def write_and_poll(self, trigger: str, data: bytes, path: str, old: bytes) -> bytes:
+        self.write(trigger, data)
+        return self.poll(path, old)
 
     def log(self) -> list[bytes]:
         """The kernel's records since the last call."""

@@ -1,0 +1,43 @@
+# SPDX-License-Identifier: GPL-2.0
+# Shortcuts to scripts/. What kbuild builds is in Kbuild.
+
+KDIR ?= /lib/modules/$(shell uname -r)/build
+export KDIR KSRC K
+
+pytest = scripts/in-root pytest $${K:+-k "$$K"}
+
+.PHONY: modules metadata demo test test-host test-debug soak bench lint clean help
+.NOTPARALLEL:
+
+modules: ## Build the modules for the running kernel, or for KDIR=, into build/<release>/
+	+@scripts/kbuild modules
+
+metadata: ## Rebuild the Rust metadata that KDIR lacks, from the kernel's source (KSRC=)
+	+@scripts/kbuild metadata
+
+demo: ## Boot two guests, connect them and exchange 1000 verified messages
+	@scripts/in-root python3 -m tandem_lab.demo
+
+test: $(if $(K),,lint test-host) ## Lint, host tests and guest tests; K=name runs only the matching pytest tests
+	@$(pytest) --kernel stock
+
+test-host: ## Test the crates that need no kernel; K=name selects
+	@scripts/in-root cargo test --workspace $${K:+"$$K"}
+
+test-debug: ## Guest tests under KASAN, lockdep and kmemleak; K=name selects
+	@$(pytest) --kernel debug
+
+soak: ## The long tests; K=name selects
+	@$(pytest) --soak
+
+bench: ## Count instructions a message, against a C module
+	@scripts/in-root python3 tests/bench/run.py
+
+lint: ## rustfmt, clippy, shellcheck, ruff and mypy
+	@scripts/in-root scripts/lint
+
+clean: ## Remove build/. The cache stays
+	rm -rf build
+
+help: ## List these targets
+	@sed -En 's/^([a-z-]+):.*## /\1\t/p' Makefile | expand -t 13

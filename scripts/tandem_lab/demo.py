@@ -1,0 +1,51 @@
+# SPDX-License-Identifier: GPL-2.0
+"""make demo: one check between two nodes, and what each has to say about it."""
+
+import sys
+
+from . import Config, Lab, LabError, Node
+from .errors import exit_status
+
+ENDPOINT = "/sys/class/tandem/tandem0"
+
+
+def load(node: Node, **parameters: str) -> None:
+    print(f"node{node.number}# insmod ib_tandem.ko", *(f"{name}={value}" for name, value in parameters.items()))
+    node.insmod("ib_tandem", check=True, timeout=None, **parameters)
+
+
+def report(node: Node, role: str) -> None:
+    print(f"\n==> dmesg on {node}, the {role}\n{node.dmesg()}\n\n==> {ENDPOINT} on {node}")
+    statistics = [f"stats/{name}" for name in node.listdir(f"{ENDPOINT}/stats")]
+    for name in ["state", "result", *statistics]:
+        print(f"{name:<22}{node.read(f'{ENDPOINT}/{name}')}")
+
+
+def demonstrate(lab: Lab) -> None:
+    primary, secondary = lab.nodes
+    for node in lab.nodes:
+        node.clear_log()
+    load(secondary, role="secondary")
+    secondary.wait_for(f"{ENDPOINT}/state", "listening")
+    load(primary, role="primary", peer=lab.fabric.address(secondary))
+    try:
+        result = primary.wait_for(f"{ENDPOINT}/result", "pass", "fail")
+    finally:
+        report(secondary, "secondary")
+        report(primary, "primary")
+    if result != "pass":
+        raise LabError(f"the check failed: {primary.read(f'{ENDPOINT}/last_error')}")
+    lab.check_kernels()
+    print(f"\n==> Passed: {primary.read(f'{ENDPOINT}/stats/rx_messages')} messages came back, every byte verified")
+
+
+def main() -> None:
+    config = Config()
+    config.build()
+    print("==> Booting two guests on Debian's kernel, joined by Soft-RoCE", flush=True)
+    with Lab(config) as lab:
+        demonstrate(lab)
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(main))

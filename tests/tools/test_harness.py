@@ -1,0 +1,27 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The guest tests' checks can fail, and its clean-up works."""
+
+import subprocess
+from xml.etree import ElementTree
+
+import pytest
+
+
+@pytest.mark.debug_too
+def test_harm_is_noticed_and_undone(kernel, modules, tmp_path):
+    results = tmp_path / "results.xml"
+    command = ["pytest", "tests/guest/faulty.py", "--kernel", kernel, f"--junitxml={results}", "-p", "no:cacheprovider"]
+    assert subprocess.run(command, cwd="/src", timeout=1200).returncode == pytest.ExitCode.TESTS_FAILED
+    errors = {}
+    for case in ElementTree.parse(results).iter("testcase"):
+        errors[case.get("name")] = errors.get(case.get("name"), "") + "".join(case.itertext())
+
+    assert errors["test_makes_a_mess"] == errors["test_finds_it_tidied"] == ""
+    assert "the kernel of node 1 warned" in errors["test_warns"]
+    if kernel == "debug":
+        # The scan comes when the guests are given up, and blames the test that allocated.
+        assert errors["test_warns"].count(" leaked ") == 1
+        assert "test_leaks_by_mistake leaked 1 object(s) on node 1" in errors["test_warns"]
+        assert "5a 5a 5a 5a" in errors["test_warns"]
+    else:
+        assert "Kernel panic - not syncing: sysrq" in errors["test_gets_a_new_guest_and_crashes_it"]
