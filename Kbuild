@@ -9,4 +9,6 @@ $(call module,rust_rdma_support,rust/sys/lib rust/support/lib $(addprefix rust/s
 
 ifdef TANDEM_TESTS
 $(call simple-module,lab_fault,tests/modules/lab_fault)
+obj-m += verbs_peer.o
+verbs_peer-y := $(addprefix tests/bench/,main.o connect.o traffic.o)
 endif
