@@ -2,6 +2,7 @@
 """One QEMU process: its command line, its sockets and its monitor."""
 
 import json
+import re
 import socket
 import subprocess
 import threading
@@ -10,14 +11,27 @@ from pathlib import Path
 from .config import Config
 from .errors import LabError, NodeDown
 
+# Those that RDMA modules allocate from. Checking all slows every process start.
+CHECKED_CACHES = "kmalloc-*,skbuff*,ib_*"
+
+
+def host_tsc_khz() -> int:
+    """Guests see the host's TSC, whose frequency x86 Linux shows, doubled, as BogoMIPS."""
+    return round(500 * float(re.findall(r"bogomips\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]))
+
 
 def kernel_arguments(config: Config, number: int, folder: Path) -> str:
     words = ["console=ttyS0", "loglevel=5", "log_buf_len=4M", "oops=panic", "panic=-1", "printk.devkmsg=on"]
     words += ["mitigations=off", "no_timer_check", "tsc=reliable", "cryptomgr.notests"]
-    if config.icount:
-        words += ["tsc_early_khz=1000000"]
-    elif config.kernel == "stock":
-        words += ["slub_debug=FZP", "hash_pointers=always", "kfence.sample_interval=100"]
+    # A guest on a busy host fails to calibrate its clock, and is then left with jiffies.
+    words += [f"tsc_early_khz={1_000_000 if config.icount else host_tsc_khz()}"]
+    if not config.icount:
+        words += ["no5lvl"]  # Each level of page table is walked in software.
+    if config.kernel == "debug":
+        # Any debug flag turns off SLUB's sheaves, whose stale pointers would hide leaks from kmemleak.
+        words += [f"slub_debug=Z,{CHECKED_CACHES}", "hash_pointers=always"]
+    elif not config.icount:
+        words += [f"slub_debug=FZP,{CHECKED_CACHES}", "hash_pointers=always", "kfence.sample_interval=100"]
     words += [f"NODE={number}", f"NODES={config.nodes}", f"KERNEL={config.kernel}", f"SHARED={folder}/shared"]
     return " ".join(words)
 
