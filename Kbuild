@@ -7,6 +7,13 @@ $(call library,rdma_sys,rust/sys/lib)
 $(call library,rdma_support,rust/support/lib,rdma_sys)
 $(call module,rust_rdma_support,rust/sys/lib rust/support/lib $(addprefix rust/sys/,kernel verbs))
 
+obj-m += rust_rdma.o
+$(call library,rdma_address,rust/address/lib)
+$(call library,rdma,rust/rdma/lib,rdma_sys rdma_support rdma_address)
+$(call module,rust_rdma,rust/address/lib rust/rdma/lib)
+
+$(call simple-module,rdma_echo,samples/rdma_echo,rdma)
+
 ifdef TANDEM_TESTS
 $(call simple-module,lab_fault,tests/modules/lab_fault)
 obj-m += verbs_peer.o

@@ -35,12 +35,12 @@ impl<const N: usize> Text<N> {
 
 impl<const N: usize> fmt::Write for Text<N> {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        for character in text.chars() {
-            let end = self.len + character.len_utf8();
-            character.encode_utf8(self.bytes.get_mut(self.len..end).ok_or(fmt::Error)?);
-            self.len = end;
-        }
-        Ok(())
+        let room = &mut self.bytes[self.len..];
+        let fits = (0..=text.len().min(room.len())).rfind(|&end| text.is_char_boundary(end));
+        let fits = fits.unwrap_or(0);
+        room[..fits].copy_from_slice(&text.as_bytes()[..fits]);
+        self.len += fits;
+        (fits == text.len()).then_some(()).ok_or(fmt::Error)
     }
 }
 

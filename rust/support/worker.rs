@@ -157,10 +157,22 @@ impl Waker {
         self.0.wake();
     }
 
+    /// Whether the caller is that job.
+    pub fn is_current(&self) -> bool {
+        // SAFETY: The function has no requirements.
+        self.0.work.get() == unsafe { sys::current_work() }
+    }
+
     /// Makes the job run, and waits until that run is over. It must not be called from that job.
     pub fn wake_and_wait(&self) {
         self.0.wake();
         // SAFETY: `work` is initialised, and our reference keeps it allocated.
         unsafe { sys::flush_work(self.0.work.get()) };
+    }
+}
+
+impl PartialEq for Waker {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 }

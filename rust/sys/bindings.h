@@ -14,6 +14,7 @@ void rust_rdma_spin_lock_bh(spinlock_t *lock);
 void rust_rdma_spin_unlock_bh(spinlock_t *lock);
 bool rust_rdma_spin_trylock_bh(spinlock_t *lock);
 bool rust_rdma_in_atomic_callback(void);
+int rust_rdma_netdev_identify(const struct net_device *netdev, char name[IFNAMSIZ]);
 struct net *rust_rdma_dev_net_rcu(const struct net_device *netdev);
 void rust_rdma_ratelimit_default_init(struct ratelimit_state *state);
 void rust_rdma_timer_setup(struct timer_list *timer, void (*expired)(struct timer_list *));
@@ -26,6 +27,7 @@ void rust_rdma_kobj_attr_init(struct kobj_attribute *attr,
 			      ssize_t (*store)(struct kobject *, struct kobj_attribute *, const char *, size_t));
 
 /* verbs.c */
+bool rust_rdma_rdma_is_port_valid(const struct ib_device *device, u32 port);
 bool rust_rdma_rdma_protocol_ib(const struct ib_device *device, u32 port);
 bool rust_rdma_rdma_protocol_roce_udp_encap(const struct ib_device *device, u32 port);
 bool rust_rdma_rdma_is_grh_required(const struct ib_device *device, u32 port);

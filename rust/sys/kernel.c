@@ -23,6 +23,13 @@ bool rust_rdma_in_atomic_callback(void)
 	return in_interrupt();
 }
 
+/* struct net_device is opaque to Rust. Returns the index; a concurrent rename can tear the name. */
+int rust_rdma_netdev_identify(const struct net_device *netdev, char name[IFNAMSIZ])
+{
+	memcpy(name, netdev->name, IFNAMSIZ);
+	return READ_ONCE(netdev->ifindex);
+}
+
 struct net *rust_rdma_dev_net_rcu(const struct net_device *netdev)
 {
 	return dev_net_rcu(netdev);

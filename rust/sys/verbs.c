@@ -2,6 +2,11 @@
 /* Shims for the macros and inline functions of <rdma/ib_verbs.h>. */
 #include "bindings.h"
 
+bool rust_rdma_rdma_is_port_valid(const struct ib_device *device, u32 port)
+{
+	return rdma_is_port_valid(device, port);
+}
+
 bool rust_rdma_rdma_protocol_ib(const struct ib_device *device, u32 port)
 {
 	return rdma_protocol_ib(device, port);

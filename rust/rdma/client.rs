@@ -1,0 +1,272 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Registration with `ib_core`, and its end when a module unloads.
+
+use crate::{
+    device::Attachment,
+    error::During,
+    library::{library, may_wait, CallbackWorker},
+    Device, Event, Port,
+};
+use core::ptr::NonNull;
+use kernel::{
+    error::{from_result, to_result},
+    new_mutex,
+    prelude::*,
+    sync::{
+        atomic::{Acquire, Atomic, Release},
+        Arc, Mutex,
+    },
+    time::Delta,
+    types::{ForeignOwnable, Opaque},
+};
+use rdma_support::worker::{Job, Waker};
+use rdma_sys as sys;
+
+/// Hears of devices. The calls may sleep; those for one device come one at a time, in order.
+pub trait ClientHandler: Send + Sync + 'static {
+    /// A device exists. For those that already do, this is called before [`Client::register`] returns.
+    fn added(&self, device: Device);
+
+    /// The device is going. Its handles work until this returns, and nothing has to be done.
+    fn removed(&self, _device: &Device) {}
+
+    /// Something happened to the device or one of its ports. Repeats can be merged and events can be
+    /// lost, so take this as a reason to look again.
+    fn event(&self, _device: &Device, _port: Option<&Port>, _event: Event) {}
+}
+
+/// A registered `ib_client`. Dropping it removes every device from the handler's view.
+#[doc(alias = "ib_client")]
+pub struct Client {
+    abandoned: Arc<Atomic<bool>>,
+    reaper: Waker,
+}
+
+/// `ib_core` does not tell a callback which client it is for. So each client gets callbacks that are
+/// compiled for its handler's type, and there is one client of a type at a time.
+#[pin_data]
+struct Registration {
+    #[pin]
+    raw: Opaque<sys::ib_client>,
+    handler: Arc<dyn ClientHandler>,
+    handler_type: core::any::TypeId,
+    module: usize,
+    abandoned: Arc<Atomic<bool>>,
+    /// The outcome of `ib_register_client`, once it has returned.
+    registered: Atomic<bool>,
+}
+
+// SAFETY: `ib_core` locks the `ib_client` itself, and the handler is `Send` and `Sync`.
+unsafe impl Send for Registration {}
+// SAFETY: As above.
+unsafe impl Sync for Registration {}
+
+impl Client {
+    /// Registers `handler` under `name`, on behalf of `module`, whose unloading ends the registration
+    /// even if the client was leaked. Each handler type can have one client at a time.
+    #[doc(alias = "ib_register_client")]
+    pub fn register<H: ClientHandler>(
+        module: &'static ThisModule,
+        name: &'static CStr,
+        handler: H,
+    ) -> crate::Result<Self> {
+        const STEP: &str = "registering the client";
+        if !may_wait() {
+            return Err(crate::Cause::AtomicContext.during(STEP));
+        }
+        let clients = &library().clients;
+        let handler: Arc<dyn ClientHandler> = Arc::new(handler, GFP_KERNEL).during(STEP)?;
+        let abandoned = Arc::new(Atomic::new(false), GFP_KERNEL).during(STEP)?;
+        let flag = abandoned.clone();
+        let registration = pin_init!(Registration {
+            raw: Opaque::new(sys::ib_client {
+                name: name.as_char_ptr(),
+                add: Some(add::<H>),
+                remove: Some(remove),
+                rename: Some(rename),
+                ..Default::default()
+            }),
+            handler,
+            handler_type: core::any::TypeId::of::<H>(),
+            module: module.as_ptr().addr(),
+            abandoned: flag,
+            registered: Atomic::new(false),
+        });
+        let registration = Arc::pin_init(registration, GFP_KERNEL).during(STEP)?;
+
+        // An earlier client of this type may have been dropped and not yet reaped.
+        clients.reaper.wake_and_wait();
+        clients.insert(registration.clone()).during(STEP)?;
+        let client = Self {
+            abandoned,
+            reaper: clients.reaper.clone(),
+        };
+        // SAFETY: The `ib_client` is pinned, and the list keeps it until it has been unregistered.
+        to_result(unsafe { sys::ib_register_client(registration.raw.get()) }).during(STEP)?;
+        registration.registered.store(true, Release);
+        Ok(client)
+    }
+
+    /// Unregisters, and waits until every callback has returned and every object is destroyed.
+    #[doc(alias = "ib_unregister_client")]
+    pub fn close(self) {
+        let reaper = self.reaper.clone();
+        drop(self);
+        if may_wait() {
+            reaper.wake_and_wait();
+        }
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        self.abandoned.store(true, Release);
+        self.reaper.wake();
+    }
+}
+
+/// # Safety
+///
+/// Only `ib_core` calls this, for a client whose handler is an `H`.
+unsafe extern "C" fn add<H: ClientHandler>(device: *mut sys::ib_device) -> c_int {
+    // SAFETY: Our caller is `ib_core`.
+    from_result(|| unsafe { attach(core::any::TypeId::of::<H>(), device) }.map(|()| 0))
+}
+
+/// # Safety
+///
+/// The caller is the `add` callback of the client for `handler_type`.
+unsafe fn attach(handler_type: core::any::TypeId, device: *mut sys::ib_device) -> Result {
+    let registration = library().clients.find(|it| it.handler_type == handler_type);
+    let registration = registration.ok_or(ENODEV)?;
+    let raw = NonNull::new(device).ok_or(ENODEV)?;
+    // SAFETY: After a successful `add`, the device stays registered until `remove` drops this.
+    let attachment = unsafe { Attachment::new(raw, registration.handler.clone()) };
+    let attachment = attachment.inspect_err(|error| {
+        // `ib_core` swallows the error.
+        pr_err!("a client will not see a new device: {:?}\n", error);
+    })?;
+    // SAFETY: Both are registered, and we are in `add`.
+    unsafe { sys::ib_set_client_data(device, registration.raw.get(), attachment.into_foreign()) };
+    Ok(())
+}
+
+/// # Safety
+///
+/// Only `ib_core` calls this, once, with the data that `attach` set.
+unsafe extern "C" fn remove(_device: *mut sys::ib_device, data: *mut c_void) {
+    // SAFETY: `data` came from `into_foreign`, and `rename` is not called from now on.
+    drop(unsafe { Pin::<KBox<Attachment>>::from_foreign(data) });
+}
+
+/// # Safety
+///
+/// Only `ib_core` calls this, between `add` and `remove`, with the data that `attach` set.
+unsafe extern "C" fn rename(_device: *mut sys::ib_device, data: *mut c_void) {
+    // SAFETY: `data` came from `into_foreign`, and `remove` has not taken it back.
+    unsafe { Pin::<KBox<Attachment>>::borrow(data) }.renamed();
+}
+
+/// Every client that is registered, or on its way in or out.
+#[pin_data]
+pub(crate) struct Clients {
+    #[pin]
+    list: Mutex<KVec<Arc<Registration>>>,
+    reaper: Waker,
+}
+
+impl Clients {
+    pub(crate) fn new(reaper: Waker) -> impl PinInit<Self> {
+        pin_init!(Self { list <- new_mutex!(KVec::new()), reaper })
+    }
+
+    fn find(&self, wanted: impl Fn(&Registration) -> bool) -> Option<Arc<Registration>> {
+        self.list.lock().iter().find(|it| wanted(it)).cloned()
+    }
+
+    fn insert(&self, new: Arc<Registration>) -> crate::error::Outcome {
+        let mut list = self.list.lock();
+        if list.iter().any(|old| old.handler_type == new.handler_type) {
+            return Err(crate::Cause::Mismatch(
+                "this handler type already has a client",
+            ));
+        }
+        Ok(list.push(new, GFP_KERNEL)?)
+    }
+}
+
+struct Unregister;
+
+impl Job for Unregister {
+    fn run(&mut self) -> Option<Delta> {
+        let clients = &library().clients;
+        while let Some(client) = clients.find(|it| it.abandoned.load(Acquire)) {
+            if client.registered.load(Acquire) {
+                // SAFETY: It is registered, and leaves the list below, so this happens once.
+                unsafe { sys::ib_unregister_client(client.raw.get()) };
+            }
+            clients.list.lock().retain(|it| !Arc::ptr_eq(it, &client));
+        }
+        None
+    }
+}
+
+/// Unregisters clients that were dropped, or whose module is going.
+///
+/// # Invariants
+///
+/// `notifier` is registered.
+pub(crate) struct Reaper {
+    notifier: Pin<KBox<Opaque<sys::notifier_block>>>,
+    _worker: CallbackWorker,
+}
+
+// SAFETY: The notifier chain does its own locking.
+unsafe impl Send for Reaper {}
+// SAFETY: As above.
+unsafe impl Sync for Reaper {}
+
+impl Reaper {
+    pub(crate) fn new(mut worker: CallbackWorker) -> Result<Self> {
+        worker.0.start(Unregister)?;
+        let notifier = sys::notifier_block {
+            notifier_call: Some(Self::module_changed),
+            ..Default::default()
+        };
+        let notifier = KBox::pin(Opaque::new(notifier), GFP_KERNEL)?;
+        // SAFETY: It is pinned, and `drop` unregisters it.
+        to_result(unsafe { sys::register_module_notifier(notifier.get()) })?;
+        // INVARIANT: Registered above.
+        Ok(Self {
+            notifier,
+            _worker: worker,
+        })
+    }
+
+    /// `MODULE_STATE_GOING` comes after a module's exit or failed initialisation, and before its code
+    /// is freed: the last moment at which its handlers can be dropped.
+    extern "C" fn module_changed(
+        _: *mut sys::notifier_block,
+        state: c_ulong,
+        module: *mut c_void,
+    ) -> c_int {
+        if state == sys::module_state_MODULE_STATE_GOING as c_ulong {
+            let clients = &library().clients;
+            for client in clients.list.lock().iter() {
+                if client.module == module.addr() {
+                    client.abandoned.store(true, Release);
+                }
+            }
+            clients.reaper.wake_and_wait();
+        }
+        sys::NOTIFY_DONE as c_int
+    }
+}
+
+impl Drop for Reaper {
+    fn drop(&mut self) {
+        // SAFETY: It is registered, by the type invariant.
+        unsafe { sys::unregister_module_notifier(self.notifier.get()) };
+    }
+}

@@ -1,0 +1,149 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A connection, and its active opening.
+
+use super::{id::Id, link::Link, Handler, ServiceId, REQ_PRIVATE_DATA};
+use crate::{
+    error::{During, Outcome},
+    qp::{Init, QueuePair},
+    scope::Scope,
+    Cause, Path, Result,
+};
+use core::ptr;
+use kernel::{error::to_result, prelude::*, sync::Arc};
+use rdma_sys as sys;
+
+/// The peer has 4.096 µs × 2^18, about a second, to answer each try.
+const RESPONSE_TIMEOUT: u8 = 18;
+const RETRIES: u8 = 4;
+
+/// A queue pair and the CM ID that connects it. Dropping it tells the peer, once and without waiting
+/// for an answer, and abandons sends that are still in flight.
+#[doc(alias = "ib_cm_id")]
+pub struct Connection<H: Handler> {
+    pub(super) id: Id,
+    /// Lent out only once it has opened.
+    qp: QueuePair<H>,
+    path: Path,
+}
+
+impl<H: Handler> Connection<H> {
+    pub(super) fn new(id: Id, qp: QueuePair<H, Init>, path: &Path) -> Outcome<Self> {
+        qp.check_port(path)?;
+        let connection = Self {
+            id,
+            qp: qp.share(),
+            path: path.clone(),
+        };
+        let path = path.clone();
+        connection
+            .id
+            .attach(Arc::new(Link { qp, path }, GFP_KERNEL)?)?;
+        Ok(connection)
+    }
+
+    /// Sends a REQ for `service` along `path`, with up to [`REQ_PRIVATE_DATA`] bytes for the listener.
+    /// It sleeps, but does not wait for the answer. The CM tries for about eight seconds.
+    #[doc(alias = "ib_send_cm_req")]
+    pub fn connect(
+        qp: QueuePair<H, Init>,
+        path: &Path,
+        service: ServiceId,
+        private_data: &[u8],
+    ) -> Result<Self> {
+        const STEP: &str = "sending the REQ";
+        Cause::limit(
+            "bytes of private data",
+            private_data.len(),
+            0..=REQ_PRIVATE_DATA,
+        )
+        .during(STEP)?;
+        let id = Id::new(path.port().device()).during("creating a CM ID")?;
+        let connection = Self::new(id, qp, path).during(STEP)?;
+        connection
+            .send_request(service, private_data)
+            .during(STEP)?;
+        Ok(connection)
+    }
+
+    fn send_request(&self, service: ServiceId, private_data: &[u8]) -> Outcome {
+        let config = self.qp.config();
+        let mut record = self.path.to_raw();
+        // The peer derives its acknowledgement timeout from this, and the CM its own.
+        if let Some(half) = config.ack_timeout.get().checked_sub(1) {
+            record.packet_life_time = record.packet_life_time.min(half);
+        }
+        self.id.enter(|gate, id| {
+            // The CM would answer both with a bare errno.
+            let source = self.path.source_ref(gate)?;
+            self.path.port().pkey_index(gate, self.path.pkey())?;
+            let mut request = sys::ib_cm_req_param {
+                primary_path: &mut record,
+                ppath_sgid_attr: source.as_ptr(),
+                service_id: service.get().to_be(),
+                qp_num: self.qp.number().get(),
+                qp_type: sys::IB_QPT_RC,
+                starting_psn: self.qp.psn().get(),
+                private_data: private_data.as_ptr().cast(),
+                private_data_len: private_data.len() as u8,
+                remote_cm_response_timeout: RESPONSE_TIMEOUT,
+                local_cm_response_timeout: RESPONSE_TIMEOUT,
+                max_cm_retries: RETRIES,
+                flow_control: 1,
+                retry_count: config.retry_count.get(),
+                rnr_retry_count: config.rnr_retry.get(),
+                ..Default::default()
+            };
+            // SAFETY: The ID is valid and has sent nothing, and the CM copies what it keeps.
+            match to_result(unsafe { sys::ib_send_cm_req(id.as_ptr(), &mut request) }) {
+                Err(EINVAL) => Err(Cause::CmUnavailable),
+                sent => Ok(sent?),
+            }
+        })
+    }
+
+    /// The way to the peer.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The queue pair if it is in service, `None` during the handshake, or else why it is not.
+    pub fn queue_pair(&self) -> Result<Option<&QueuePair<H>>> {
+        let status = self
+            .qp
+            .engine(|engine| engine.status().map(|()| engine.is_settled()));
+        Ok(status.during("connecting")??.then_some(&self.qp))
+    }
+
+    /// Sleeps until the handshake is over. It must not be called where it would keep a
+    /// [`super::ListenHandler`] of the same client from answering.
+    pub fn wait(&self) -> Result<&QueuePair<H>> {
+        self.qp.wait_until_settled().during("connecting")?;
+        self.queue_pair().map(|_| &self.qp)
+    }
+
+    /// As [`QueuePair::with_handler`], at any stage.
+    pub fn with_handler<R>(&self, look: impl FnOnce(&mut H) -> R) -> Result<R> {
+        self.qp.with_handler(look)
+    }
+
+    /// Sends a DREQ, again if need be. [`crate::qp::Handler::closed`] follows the peer's DREP. It
+    /// sleeps, but does not wait for that.
+    #[doc(alias = "ib_send_cm_dreq")]
+    pub fn disconnect(&self) -> Result {
+        let sent = self.id.enter(|_, id| {
+            // SAFETY: The ID is valid, and the CM checks its state.
+            match to_result(unsafe { sys::ib_send_cm_dreq(id.as_ptr(), ptr::null(), 0) }) {
+                Err(EINVAL) => Err(Cause::Mismatch("the connection is not established")),
+                sent => Ok(sent?),
+            }
+        });
+        sent.during("sending the DREQ")
+    }
+
+    /// Drops it, and waits until the ID and, unless it was cloned, the queue pair are destroyed.
+    #[doc(alias = "ib_destroy_cm_id")]
+    pub fn close(self) {
+        Scope::close(self.id.scope().clone(), self);
+    }
+}

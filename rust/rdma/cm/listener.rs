@@ -1,0 +1,123 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Listening for REQs.
+
+use super::{
+    id::{Events, Id, IdRef},
+    Request, ServiceId,
+};
+use crate::{
+    error::{During, Outcome},
+    library::check_may_sleep,
+    scope::{Handle, Object, Scope},
+    Cause, Device,
+};
+use kernel::{
+    error::to_result,
+    new_mutex,
+    prelude::*,
+    sync::{Arc, Mutex},
+};
+use rdma_sys as sys;
+
+/// REQs beyond this many undelivered ones are ignored; their senders try again.
+const BACKLOG: usize = 256;
+
+/// Hears of requests.
+pub trait ListenHandler: Send + 'static {
+    /// A peer wants to connect. The call may sleep, but holds up this device's other callbacks.
+    fn request(&mut self, request: Request);
+}
+
+/// Carries requests from the CM's workqueue to the scope's worker, where the handler can destroy IDs
+/// without waiting for itself.
+#[pin_data]
+struct Backlog {
+    #[pin]
+    requests: Mutex<KVec<Request>>,
+    #[pin]
+    handler: Mutex<Option<KBox<dyn ListenHandler>>>,
+}
+
+impl Object for Backlog {
+    unsafe fn release(&self, _revoked: bool) {
+        let requests = core::mem::take(&mut *self.requests.lock());
+        let handler = self.handler.lock().take();
+        drop((requests, handler));
+    }
+
+    fn serve(&self) {
+        let requests = core::mem::take(&mut *self.requests.lock());
+        // Taken out, so that no lock of ours is held in the call. Only this worker looks.
+        let Some(mut handler) = self.handler.lock().take() else {
+            return;
+        };
+        for request in requests {
+            handler.request(request);
+        }
+        *self.handler.lock() = Some(handler);
+    }
+}
+
+struct Receiver {
+    device: Device,
+    backlog: Handle<Backlog>,
+}
+
+impl Events for Receiver {
+    fn request(&self, child: IdRef<'_>, event: &sys::ib_cm_event) -> Result {
+        // With `ENOMEM` the CM stays silent.
+        if self.backlog.requests.lock().len() >= BACKLOG {
+            return Err(ENOMEM);
+        }
+        // SAFETY: We are called for a REQ on this device, and return `Ok` from here on.
+        let request = unsafe { Request::receive(&self.device, child, event) }?;
+        // A failure drops the request, which rejects it.
+        let _ = self.backlog.requests.lock().push(request, GFP_KERNEL);
+        self.backlog.scope().request_service();
+        Ok(())
+    }
+}
+
+/// Listens on one service, on all ports of one device. The connections that it gave outlive it.
+pub struct Listener(Id);
+
+impl Listener {
+    /// Starts to listen. It sleeps.
+    #[doc(alias = "ib_cm_listen")]
+    pub fn new(
+        device: &Device,
+        service: ServiceId,
+        handler: impl ListenHandler,
+    ) -> crate::Result<Self> {
+        Self::listen(device, service, handler).during("listening")
+    }
+
+    fn listen(device: &Device, service: ServiceId, handler: impl ListenHandler) -> Outcome<Self> {
+        check_may_sleep()?;
+        let handler: KBox<dyn ListenHandler> = KBox::new(handler, GFP_KERNEL)?;
+        let backlog = pin_init!(Backlog {
+            requests <- new_mutex!(KVec::new()),
+            handler <- new_mutex!(Some(handler)),
+        });
+        let receiver = Receiver {
+            device: device.clone(),
+            backlog: Scope::adopt(device.scope(), backlog)?,
+        };
+        let id = Id::new(device)?;
+        id.attach(Arc::new(receiver, GFP_KERNEL)?)?;
+        id.enter(|_, id| {
+            // SAFETY: The ID is valid and idle.
+            match to_result(unsafe { sys::ib_cm_listen(id.as_ptr(), service.get().to_be()) }) {
+                Err(EBUSY) => Err(Cause::ServiceInUse(service)),
+                listening => Ok(listening?),
+            }
+        })?;
+        Ok(Self(id))
+    }
+
+    /// Drops it, and waits until the service is free and the handler has been dropped.
+    pub fn close(self) {
+        Scope::close(self.0.scope().clone(), self);
+    }
+}

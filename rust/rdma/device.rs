@@ -1,0 +1,278 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A device as one client sees it, and the worker that runs that client's callbacks for it.
+
+use crate::{
+    error::Outcome,
+    library::CallbackWorker,
+    scope::{Gate, Scope},
+    ClientHandler, Event, Guid, LinkLayer, Port, Text,
+};
+use core::ptr::NonNull;
+use kernel::{
+    container_of, new_mutex,
+    prelude::*,
+    sync::{
+        atomic::{Acquire, Atomic, Release},
+        Arc, Mutex,
+    },
+    time::Delta,
+    types::Opaque,
+};
+use rdma_support::{
+    lock::SpinLockBh,
+    new_spinlock_bh, new_worker,
+    worker::{Job, Waker},
+};
+use rdma_sys as sys;
+
+/// What a device can do.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The most sends, and the most receives, of one queue pair.
+    pub queue_depth: usize,
+}
+
+#[pin_data]
+struct Shared {
+    scope: Arc<Scope>,
+    #[pin]
+    name: SpinLockBh<Text<64>>,
+    guid: Guid,
+    limits: Limits,
+    ports: KVec<(u32, LinkLayer)>,
+    /// Not yet delivered, each with its port number or 0.
+    #[pin]
+    events: Mutex<KVec<(u32, Event)>>,
+    removed: Atomic<bool>,
+}
+
+/// An RDMA adapter. What it knows without asking the adapter stays readable after its removal.
+#[doc(alias = "ib_device")]
+#[derive(Clone)]
+pub struct Device(Arc<Shared>);
+
+impl Device {
+    /// The name, such as `mlx5_0`.
+    pub fn name(&self) -> Text<64> {
+        *self.0.name.lock()
+    }
+
+    /// The node GUID. Ports have their own.
+    pub fn guid(&self) -> Guid {
+        self.0.guid
+    }
+
+    /// What it can do.
+    #[doc(alias = "ib_query_device")]
+    pub fn limits(&self) -> Limits {
+        self.0.limits
+    }
+
+    /// Its InfiniBand and RoCE v2 ports. An iWARP adapter has none.
+    pub fn ports(&self) -> impl Iterator<Item = Port> + '_ {
+        let ports = self.0.ports.iter();
+        ports.map(|&(number, link_layer)| Port::new(self.clone(), number, link_layer))
+    }
+
+    /// The port of that number; the first is 1.
+    pub fn port(&self, number: u32) -> Option<Port> {
+        self.ports().find(|port| port.number() == number)
+    }
+
+    pub(crate) fn scope(&self) -> &Arc<Scope> {
+        &self.0.scope
+    }
+
+    pub(crate) fn enter(&self) -> Outcome<Gate<'_>> {
+        self.0.scope.enter()
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+display!(for Device, |device, f| f.write_str(&device.name()));
+
+/// # Safety
+///
+/// `device` is registered.
+unsafe fn name_of(device: *const sys::ib_device) -> Text<64> {
+    // SAFETY: `device` is valid. A rename may tear the name, and then calls us again.
+    Text::from_c_array(&unsafe { (&raw const (*device).name).read_volatile() })
+}
+
+/// Ties a client to a device, from `add` to `remove`. Dropping it revokes the scope.
+///
+/// # Invariants
+///
+/// `raw` is registered, and so is `event_handler`.
+#[pin_data(PinnedDrop)]
+pub(crate) struct Attachment {
+    raw: NonNull<sys::ib_device>,
+    device: Device,
+    waker: Waker,
+    worker: CallbackWorker,
+    #[pin]
+    event_handler: Opaque<sys::ib_event_handler>,
+}
+
+impl Attachment {
+    /// # Safety
+    ///
+    /// The caller is a client's `add`, and `raw` stays registered until the result is dropped.
+    pub(crate) unsafe fn new(
+        raw: NonNull<sys::ib_device>,
+        handler: Arc<dyn ClientHandler>,
+    ) -> Result<Pin<KBox<Self>>> {
+        let worker = CallbackWorker::new(new_worker!("rdma::device")?)?;
+        let waker = worker.0.waker();
+        // SAFETY: `drop` has the scope revoked. If we fail first, no user has seen it.
+        let device = unsafe { Self::describe(raw, waker.clone()) }?;
+        let callbacks = Callbacks {
+            device: device.clone(),
+            handler: Some(handler),
+            announced: false,
+        };
+        let event_handler = Opaque::new(sys::ib_event_handler {
+            device: raw.as_ptr(),
+            handler: Some(Self::event),
+            ..Default::default()
+        });
+        let this = pin_init!(Self {
+            raw,
+            device,
+            waker,
+            worker,
+            event_handler
+        });
+        let mut this = KBox::pin_init(this, GFP_KERNEL)?;
+        // SAFETY: It is pinned, and `drop` unregisters it.
+        // INVARIANT: Registered here.
+        unsafe { sys::ib_register_event_handler(this.event_handler.get()) };
+        // Only now, so that nothing can change unreported after `added` has looked.
+        this.as_mut().project().worker.0.start(callbacks)?;
+        this.waker.wake_and_wait();
+        Ok(this)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Scope::new`].
+    unsafe fn describe(raw: NonNull<sys::ib_device>, waker: Waker) -> Result<Device> {
+        let device = raw.as_ptr();
+        // SAFETY: The device is registered, so these fields no longer change.
+        let (attrs, guid, port_count) = unsafe {
+            (
+                &(*device).attrs,
+                (*device).node_guid,
+                (*device).phys_port_cnt,
+            )
+        };
+        let mut ports = KVec::new();
+        for number in 1..=port_count {
+            // SAFETY: The device is registered. A switch has only port 0, which the first excludes.
+            let link_layer = unsafe {
+                if !sys::rdma_is_port_valid(device, number) {
+                    continue;
+                } else if sys::rdma_protocol_ib(device, number) {
+                    LinkLayer::InfiniBand
+                } else if sys::rdma_protocol_roce_udp_encap(device, number) {
+                    LinkLayer::RoceV2
+                } else {
+                    continue;
+                }
+            };
+            ports.push((number, link_layer), GFP_KERNEL)?;
+        }
+        // SAFETY: By this function's requirement.
+        let (scope, name) = unsafe { (Scope::new(raw, waker)?, name_of(device)) };
+        let shared = pin_init!(Shared {
+            scope,
+            name <- new_spinlock_bh!(name),
+            guid: Guid(u64::from_be(guid)),
+            limits: Limits {
+                // Both queues share one completion queue.
+                queue_depth: attrs.max_qp_wr.min(attrs.max_cqe / 2) as usize,
+            },
+            ports,
+            events <- new_mutex!(KVec::new()),
+            removed: Atomic::new(false),
+        });
+        Ok(Device(Arc::pin_init(shared, GFP_KERNEL)?))
+    }
+
+    pub(crate) fn renamed(&self) {
+        // SAFETY: `raw` is registered, by the type invariant.
+        *self.device.0.name.lock() = unsafe { name_of(self.raw.as_ptr()) };
+    }
+
+    /// # Safety
+    ///
+    /// Only `ib_core` calls this, from its workqueue, for the handler of an `Attachment`.
+    unsafe extern "C" fn event(handler: *mut sys::ib_event_handler, event: *mut sys::ib_event) {
+        // SAFETY: `handler` is that field, unregistering waits for this call, and `event` is valid.
+        let (this, event) = unsafe {
+            (
+                &*container_of!(Opaque::cast_from(handler), Self, event_handler),
+                &*event,
+            )
+        };
+        let kind = Event(event.event);
+        let port = match kind {
+            Event::DEVICE_FATAL | Event::DEVICE_SPEED_CHANGE => 0,
+            // SAFETY: Every other event that comes this way is about a port.
+            _ => unsafe { *event.element.port_num.as_ref() },
+        };
+        let mut events = this.device.0.events.lock();
+        events.retain(|older| *older != (port, kind));
+        // Events may be lost, as they may in the core.
+        let _ = events.push((port, kind), GFP_KERNEL);
+        this.waker.wake();
+    }
+}
+
+#[pinned_drop]
+impl PinnedDrop for Attachment {
+    fn drop(self: Pin<&mut Self>) {
+        // SAFETY: It is registered, by the type invariant.
+        unsafe { sys::ib_unregister_event_handler(self.event_handler.get()) };
+        self.device.0.removed.store(true, Release);
+        self.waker.wake_and_wait();
+    }
+}
+
+/// The scope's worker. With callbacks and teardown on one worker, teardown has none to wait for.
+struct Callbacks {
+    device: Device,
+    /// `None` once the scope is revoked.
+    handler: Option<Arc<dyn ClientHandler>>,
+    announced: bool,
+}
+
+impl Job for Callbacks {
+    fn run(&mut self) -> Option<Delta> {
+        let (device, handler) = (&self.device, self.handler.as_ref()?);
+        if !core::mem::replace(&mut self.announced, true) {
+            handler.added(device.clone());
+        }
+        let events = core::mem::take(&mut *device.0.events.lock());
+        for (port, event) in events {
+            handler.event(device, device.port(port).as_ref(), event);
+        }
+        if device.0.removed.load(Acquire) {
+            handler.removed(device);
+            // SAFETY: This is the scope's worker.
+            unsafe { device.scope().revoke() };
+            self.handler = None;
+        } else {
+            // SAFETY: This is the scope's worker.
+            unsafe { device.scope().tend() };
+        }
+        None
+    }
+}

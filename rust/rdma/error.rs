@@ -1,0 +1,213 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Errors that say which step failed, why, and what to try.
+
+use crate::{cm::ServiceId, Address, CompletionStatus, Event, Gid, Mtu, PKey, RejectReason};
+use kernel::{alloc::AllocError, error::code::*};
+
+/// The result of a call into this crate.
+pub type Result<T = ()> = core::result::Result<T, Error>;
+
+/// A failure. It displays as one line, and `?` turns it into a [`kernel::error::Error`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Error {
+    step: &'static str,
+    cause: Cause,
+}
+
+/// What went wrong.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Cause {
+    /// The device was removed, or its client unregistered.
+    Revoked,
+    /// The call would sleep, or retake a lock, inside a callback that holds a spin lock.
+    AtomicContext,
+    /// The core or the driver refused, and gave only this.
+    Errno(kernel::error::Error),
+    /// A size or count is out of range.
+    Limit {
+        /// What was counted.
+        what: &'static str,
+        /// The value given.
+        asked: usize,
+        /// The lowest allowed.
+        min: usize,
+        /// The highest allowed.
+        max: usize,
+    },
+    /// Things that must share a device, port or protection domain do not.
+    Mismatch(&'static str),
+    /// The port has no link.
+    LinkDown,
+    /// The port has a link, but no subnet manager serves it.
+    NoSubnetManager,
+    /// The port is not a member of this partition.
+    MissingPKey(PKey),
+    /// The port has no source address from which to reach this peer.
+    NoSourceAddress(Address),
+    /// Neither the routing table nor the subnet administrator knows a way to this peer.
+    NoPath(Address),
+    /// Nobody answered ARP or neighbour discovery for this peer.
+    NoNeighbour(Address),
+    /// The port no longer has this GID, from which the path starts.
+    StalePath(Gid),
+    /// Something on this device already listens on the service.
+    ServiceInUse(ServiceId),
+    /// The port cannot send connection manager messages along the path.
+    CmUnavailable,
+    /// A connection manager message got no answer.
+    NoAnswer,
+    /// The peer sent a REJ.
+    Rejected(RejectReason),
+    /// The peer's port carries only this MTU. Resolve again with [`crate::PathOptions::max_mtu`].
+    PeerMtu(Mtu),
+    /// Our handler refused the peer's REP.
+    Refused,
+    /// The peer gave up before the handshake was over.
+    Withdrawn,
+    /// One end closed the connection.
+    Disconnected,
+    /// A work request failed.
+    Completion(CompletionStatus),
+    /// The adapter stopped the queue pair.
+    Event(Event),
+    /// Every slot of the send queue is in use.
+    QueueFull,
+}
+
+impl Error {
+    /// What was being done, such as "sending the REQ".
+    pub fn step(&self) -> &'static str {
+        self.step
+    }
+
+    /// What went wrong.
+    pub fn cause(&self) -> Cause {
+        self.cause
+    }
+}
+
+impl Cause {
+    pub(crate) fn during(self, step: &'static str) -> Error {
+        Error { step, cause: self }
+    }
+
+    /// Checks that `asked` of `what` lies in `range`.
+    pub(crate) fn limit(
+        what: &'static str,
+        asked: usize,
+        range: core::ops::RangeInclusive<usize>,
+    ) -> core::result::Result<(), Self> {
+        let (min, max) = range.into_inner();
+        if (min..=max).contains(&asked) {
+            return Ok(());
+        }
+        Err(Self::Limit {
+            what,
+            asked,
+            min,
+            max,
+        })
+    }
+}
+
+impl From<kernel::error::Error> for Cause {
+    fn from(errno: kernel::error::Error) -> Self {
+        Self::Errno(errno)
+    }
+}
+
+impl From<AllocError> for Cause {
+    fn from(_: AllocError) -> Self {
+        Self::Errno(ENOMEM)
+    }
+}
+
+/// A result that does not yet name its step.
+pub(crate) type Outcome<T = ()> = core::result::Result<T, Cause>;
+
+/// Names the step of a failure.
+pub(crate) trait During<T> {
+    fn during(self, step: &'static str) -> Result<T>;
+}
+
+impl<T, E: Into<Cause>> During<T> for core::result::Result<T, E> {
+    #[inline]
+    fn during(self, step: &'static str) -> Result<T> {
+        self.map_err(|cause| cause.into().during(step))
+    }
+}
+
+impl From<Error> for kernel::error::Error {
+    fn from(error: Error) -> Self {
+        match error.cause {
+            Cause::Revoked => ENODEV,
+            Cause::AtomicContext => EDEADLK,
+            Cause::Errno(errno) => errno,
+            Cause::Limit { .. } | Cause::Mismatch(_) => EINVAL,
+            Cause::LinkDown | Cause::NoSubnetManager | Cause::CmUnavailable => ENETDOWN,
+            Cause::MissingPKey(_) | Cause::NoSourceAddress(_) | Cause::StalePath(_) => {
+                EADDRNOTAVAIL
+            }
+            Cause::NoPath(_) | Cause::NoNeighbour(_) => EHOSTUNREACH,
+            Cause::ServiceInUse(_) => EADDRINUSE,
+            Cause::NoAnswer => ETIMEDOUT,
+            Cause::Rejected(_) | Cause::PeerMtu(_) | Cause::Refused => ECONNREFUSED,
+            Cause::Withdrawn => ECONNABORTED,
+            Cause::Disconnected => ECONNRESET,
+            Cause::Completion(_) | Cause::Event(_) => EIO,
+            Cause::QueueFull => EAGAIN,
+        }
+    }
+}
+
+display!(for Error, |error, f| write!(f, "{}: {}", error.step, error.cause));
+
+display!(for Cause, |cause, f| match *cause {
+    Cause::Revoked => f.write_str("the device was removed, or its client unregistered (ENODEV)"),
+    Cause::AtomicContext => f.write_str("not allowed in this callback; defer it to a work item"),
+    Cause::Errno(ENOMEM) => f.write_str("out of memory or adapter resources (ENOMEM, -12)"),
+    Cause::Errno(errno) => {
+        write!(f, "refused with {errno:?} ({}); see the driver's log", errno.to_errno())
+    }
+    Cause::Limit { what, asked, min, max } => write!(f, "{asked} {what}, but {min} to {max} fit"),
+    Cause::Mismatch(what) => f.write_str(what),
+    Cause::LinkDown => f.write_str("the link is down; check the cable and the other end's port"),
+    Cause::NoSubnetManager => {
+        f.write_str("the link is up, but no subnet manager answers; start opensm on one node")
+    }
+    Cause::MissingPKey(pkey) => {
+        write!(f, "the port lacks P_Key {pkey}; check the subnet manager's partitions")
+    }
+    Cause::NoSourceAddress(peer) => {
+        write!(f, "the port has no address from which to reach {peer}; check 'ip address'")
+    }
+    Cause::NoPath(peer @ Address::Guid(_)) => write!(
+        f,
+        "no path to {peer}; if that is a node GUID, use the peer's port GUID, which 'ibstat' shows"
+    ),
+    Cause::NoPath(peer) => write!(
+        f,
+        "no path to {peer}; check the address, and that the peer is up and in this network or partition"
+    ),
+    Cause::NoNeighbour(peer) => {
+        write!(f, "nobody answers at {peer}; check the address and that the peer is up")
+    }
+    Cause::StalePath(gid) => write!(f, "the port no longer has GID {gid}; resolve the path again"),
+    Cause::ServiceInUse(service) => write!(f, "service {service} already has a listener here"),
+    Cause::CmUnavailable => f.write_str(
+        "ib_cm has no agent on the port, or its driver refused the address; see the driver's log"
+    ),
+    Cause::NoAnswer => f.write_str(
+        "no answer from the peer; check that it is up, has an RDMA device there and has loaded ib_cm"
+    ),
+    Cause::Rejected(reason) => write!(f, "REJ {reason}"),
+    Cause::PeerMtu(mtu) => write!(f, "REJ {}; it carries {mtu}", RejectReason::INVALID_MTU),
+    Cause::Refused => f.write_str("we refused the peer's REP"),
+    Cause::Withdrawn => f.write_str("the peer gave up before the handshake was over"),
+    Cause::Disconnected => f.write_str("the connection was closed"),
+    Cause::Completion(status) => write!(f, "completion status {status}"),
+    Cause::Event(event) => write!(f, "event {event}"),
+    Cause::QueueFull => f.write_str("the send queue is full; continue when a send completes"),
+});

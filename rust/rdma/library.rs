@@ -1,0 +1,95 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The state of `rust_rdma.ko` itself.
+
+use crate::{client::Clients, cm, path::SaClient};
+use kernel::{
+    new_mutex,
+    prelude::*,
+    sync::{
+        atomic::{Acquire, Atomic, Release},
+        Mutex,
+    },
+};
+use rdma_support::{
+    lock::in_atomic_callback,
+    worker::{Waker, Worker},
+};
+
+#[pin_data]
+pub(crate) struct Library {
+    #[pin]
+    pub(crate) clients: Clients,
+    #[pin]
+    pub(crate) ids: cm::IdTable,
+    #[pin]
+    pub(crate) sa: SaClient,
+    /// Every [`CallbackWorker`].
+    #[pin]
+    workers: Mutex<KVec<Waker>>,
+}
+
+static LIBRARY: Atomic<*const Library> = Atomic::new(core::ptr::null());
+
+pub(crate) fn library() -> &'static Library {
+    // SAFETY: Set before this module's initialisation ends, which is before another module can call
+    // it, and valid until all those have unloaded and their objects have been destroyed.
+    unsafe { &*LIBRARY.load(Acquire) }
+}
+
+/// Refuses a caller that must not sleep.
+pub(crate) fn check_may_sleep() -> crate::error::Outcome {
+    if in_atomic_callback() {
+        return Err(crate::Cause::AtomicContext);
+    }
+    Ok(())
+}
+
+/// Whether the caller may wait for teardown: it can sleep, and teardown is not waiting for it.
+pub(crate) fn may_wait() -> bool {
+    !in_atomic_callback() && !library().workers.lock().iter().any(Waker::is_current)
+}
+
+/// A worker that runs users' callbacks or destructors.
+pub(crate) struct CallbackWorker(pub(crate) Worker);
+
+impl CallbackWorker {
+    pub(crate) fn new(worker: Worker) -> Result<Self> {
+        library().workers.lock().push(worker.waker(), GFP_KERNEL)?;
+        Ok(Self(worker))
+    }
+}
+
+impl Drop for CallbackWorker {
+    fn drop(&mut self) {
+        let ours = self.0.waker();
+        library().workers.lock().retain(|waker| *waker != ours);
+    }
+}
+
+/// Fields drop in order: what uses the library goes before it.
+pub(crate) struct Module {
+    _reaper: crate::client::Reaper,
+    _library: Pin<KBox<Library>>,
+}
+
+impl kernel::Module for Module {
+    fn init(_module: &'static ThisModule) -> Result<Self> {
+        let worker = rdma_support::new_worker!("rdma::clients")?;
+        let reaper = worker.waker();
+        let library = KBox::pin_init(
+            pin_init!(Library {
+                clients <- Clients::new(reaper),
+                ids <- cm::IdTable::new(),
+                sa <- SaClient::new(),
+                workers <- new_mutex!(KVec::new()),
+            }),
+            GFP_KERNEL,
+        )?;
+        LIBRARY.store(&*library, Release);
+        Ok(Self {
+            _reaper: crate::client::Reaper::new(CallbackWorker::new(worker)?)?,
+            _library: library,
+        })
+    }
+}

@@ -1,0 +1,284 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Resolved paths.
+//!
+//! C header: [`include/rdma/ib_sa.h`](srctree/include/rdma/ib_sa.h)
+
+use crate::{
+    error::Outcome,
+    gid::{self, GidRef},
+    scope::Gate,
+    Address, Cause, Gid, GidEntry, Lid, LinkLayer, Mtu, PKey, Port, Result, ServiceLevel,
+};
+use kernel::error::code::EINVAL;
+use rdma_sys as sys;
+
+mod ip;
+mod query;
+mod sa;
+
+pub use query::PathQuery;
+pub(crate) use sa::SaClient;
+
+/// Wishes for a [`Path`]. Start from `default()`.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct PathOptions {
+    /// The partition. By default that of the IPoIB interface, or the port's first.
+    pub pkey: Option<PKey>,
+    /// By default the subnet administrator's choice, or 0 on RoCE.
+    pub service_level: Option<ServiceLevel>,
+    /// The GRH's traffic class, which on RoCE is the IP type of service.
+    pub traffic_class: Option<u8>,
+    /// Use no larger MTU than this, even if the local port could.
+    pub max_mtu: Option<Mtu>,
+}
+
+/// A way from one of our ports to a peer's. Only resolution and incoming requests make one, so it
+/// always starts at a local address. Fabrics change: resolve afresh for each attempt to connect.
+#[doc(alias = "sa_path_rec")]
+#[derive(Clone)]
+pub struct Path {
+    port: Port,
+    source: GidEntry,
+    record: Record,
+}
+
+/// The fields of a `sa_path_rec` that matter to a queue pair.
+#[derive(Clone, Copy)]
+pub(crate) struct Record {
+    sgid: Gid,
+    dgid: Gid,
+    slid: u16,
+    dlid: u16,
+    dmac: [u8; 6],
+    pkey: PKey,
+    mtu: Mtu,
+    service_level: ServiceLevel,
+    traffic_class: u8,
+    flow_label: u32,
+    hop_limit: u8,
+    rate: u8,
+    packet_life_time: u8,
+}
+
+impl Record {
+    /// Checks what a subnet administrator or a peer sent.
+    pub(crate) fn from_raw(raw: &sys::sa_path_rec) -> Option<Self> {
+        let link = &raw.__bindgen_anon_1;
+        // SAFETY: `rec_type` says which member of the union is in use.
+        let (slid, dlid, dmac) = unsafe {
+            match raw.rec_type {
+                sys::SA_PATH_REC_TYPE_IB => (link.ib.as_ref().slid, link.ib.as_ref().dlid, [0; 6]),
+                sys::SA_PATH_REC_TYPE_ROCE_V2 => (0, 0, link.roce.as_ref().dmac),
+                _ => return None,
+            }
+        };
+        Some(Self {
+            sgid: gid::from_raw(&raw.sgid),
+            dgid: gid::from_raw(&raw.dgid),
+            slid: u16::from_be(slid),
+            dlid: u16::from_be(dlid),
+            dmac,
+            pkey: PKey::new(u16::from_be(raw.pkey))?,
+            mtu: Mtu::from_code(raw.mtu.into())?,
+            service_level: ServiceLevel::masked(raw.sl),
+            traffic_class: raw.traffic_class,
+            flow_label: u32::from_be(raw.flow_label),
+            hop_limit: raw.hop_limit,
+            rate: raw.rate,
+            packet_life_time: raw.packet_life_time,
+        })
+    }
+}
+
+impl Path {
+    /// Asks the subnet administrator on InfiniBand, or looks up the route and neighbour on RoCE. It
+    /// sleeps for up to four seconds; [`PathQuery`] does the same without waiting.
+    #[doc(alias = "ib_sa_path_rec_get", alias = "rdma_resolve_route")]
+    pub fn resolve(port: &Port, peer: Address, options: PathOptions) -> Result<Self> {
+        PathQuery::start(port, peer, options, || {})?.wait()
+    }
+
+    /// Ties `record` to the entry of `gids` that it starts from.
+    pub(crate) fn bind(port: &Port, gids: &[GidEntry], mut record: Record) -> Outcome<Self> {
+        let source = gids.iter().find(|entry| entry.gid == record.sgid);
+        let source = *source.ok_or(Cause::StalePath(record.sgid))?;
+        if port.link_layer() == LinkLayer::RoceV2 {
+            record.hop_limit = record.hop_limit.max(1);
+        }
+        Ok(Self {
+            port: port.clone(),
+            source,
+            record,
+        })
+    }
+
+    /// Our end.
+    pub fn port(&self) -> &Port {
+        &self.port
+    }
+
+    /// Our address.
+    pub fn source(&self) -> GidEntry {
+        self.source
+    }
+
+    /// The peer's GID.
+    pub fn dgid(&self) -> Gid {
+        self.record.dgid
+    }
+
+    /// Our LID, on InfiniBand.
+    pub fn slid(&self) -> Option<Lid> {
+        Lid::new(self.record.slid)
+    }
+
+    /// The peer's LID, on InfiniBand.
+    pub fn dlid(&self) -> Option<Lid> {
+        Lid::new(self.record.dlid)
+    }
+
+    /// The partition.
+    pub fn pkey(&self) -> PKey {
+        self.record.pkey
+    }
+
+    /// The largest payload of a packet.
+    pub fn mtu(&self) -> Mtu {
+        self.record.mtu
+    }
+
+    /// Whether `address` names the peer's port.
+    pub fn ends_at(&self, address: Address) -> bool {
+        match address {
+            Address::Lid(lid) => self.dlid() == Some(lid),
+            Address::Guid(guid) => {
+                self.port.link_layer() == LinkLayer::InfiniBand && self.dgid().guid() == guid
+            }
+            Address::Gid(gid) => self.dgid() == gid,
+        }
+    }
+
+    /// Our GID's table entry, if the port still has it.
+    pub(crate) fn source_ref<'a>(&self, gate: &'a Gate<'_>) -> Outcome<GidRef<'a>> {
+        let unchanged =
+            |entry: GidEntry| (entry.gid, entry.ifindex) == (self.source.gid, self.source.ifindex);
+        GidRef::get(gate, self.port.number(), self.source.index.into())
+            .filter(|gid| gid.entry(&self.port).is_some_and(unchanged))
+            .ok_or(Cause::StalePath(self.source.gid))
+    }
+
+    pub(crate) fn to_raw(&self) -> sys::sa_path_rec {
+        let record = &self.record;
+        let mut raw = sys::sa_path_rec {
+            sgid: gid::to_raw(record.sgid),
+            dgid: gid::to_raw(record.dgid),
+            flow_label: record.flow_label.to_be(),
+            hop_limit: record.hop_limit,
+            traffic_class: record.traffic_class,
+            reversible: 1,
+            pkey: record.pkey.get().to_be(),
+            sl: record.service_level.get(),
+            mtu: record.mtu.code(),
+            rate: record.rate,
+            packet_life_time: record.packet_life_time,
+            ..Default::default()
+        };
+        match self.port.link_layer() {
+            LinkLayer::InfiniBand => {
+                raw.rec_type = sys::SA_PATH_REC_TYPE_IB;
+                // SAFETY: The union is zeroed, which is valid for every member.
+                let link = unsafe { raw.__bindgen_anon_1.ib.as_mut() };
+                (link.slid, link.dlid) = (record.slid.to_be(), record.dlid.to_be());
+            }
+            LinkLayer::RoceV2 => {
+                raw.rec_type = sys::SA_PATH_REC_TYPE_ROCE_V2;
+                // SAFETY: The union is zeroed, which is valid for every member.
+                let link = unsafe { raw.__bindgen_anon_1.roce.as_mut() };
+                (link.route_resolved, link.dmac) = (true, record.dmac);
+            }
+        }
+        raw
+    }
+
+    /// The path as a queue pair takes it.
+    pub(crate) fn address_vector<'a>(&self, gate: &'a Gate<'_>) -> Outcome<AddressVector<'a>> {
+        let source = self.source_ref(gate)?;
+        let mut attr = sys::rdma_ah_attr::default();
+        // SAFETY: The gate keeps the device, and the port and `source` are that device's.
+        let status = unsafe {
+            let (port, mut record) = (self.port.number(), self.to_raw());
+            sys::ib_init_ah_attr_from_path(
+                gate.device(),
+                port,
+                &mut record,
+                &mut attr,
+                source.as_ptr(),
+            )
+        };
+        kernel::error::to_result(status).map_err(|errno| match errno {
+            EINVAL => Cause::StalePath(self.source.gid),
+            errno => errno.into(),
+        })?;
+        if !attr.grh.sgid_attr.is_null() {
+            // SAFETY: The call took a second reference to `source`; the first is enough.
+            unsafe { sys::rdma_put_gid_attr(attr.grh.sgid_attr) };
+        }
+        Ok(AddressVector { attr, source })
+    }
+}
+
+/// An `rdma_ah_attr`, and the reference that keeps the GID it points to.
+pub(crate) struct AddressVector<'a> {
+    pub(crate) attr: sys::rdma_ah_attr,
+    pub(crate) source: GidRef<'a>,
+}
+
+/// How to look for a peer from some port.
+#[derive(Clone, Copy)]
+pub(crate) enum Route {
+    /// Ask the subnet administrator.
+    Subnet,
+    /// Ask the IP stack first, through this network interface.
+    Interface(i32),
+}
+
+/// The way to `peer`, if it leads through `port`, whose addresses are `gids`.
+pub(crate) fn route(port: &Port, gids: &[GidEntry], peer: Address) -> Option<Route> {
+    match (port.link_layer(), peer) {
+        (LinkLayer::InfiniBand, Address::Lid(_) | Address::Guid(_)) => Some(Route::Subnet),
+        (LinkLayer::InfiniBand, Address::Gid(peer)) => {
+            if gids
+                .iter()
+                .any(|own| own.gid.subnet_prefix() == peer.subnet_prefix())
+            {
+                return Some(Route::Subnet);
+            }
+            let interface = ip::interface_towards(peer)?;
+            let guid = interface.ipoib?.own.guid();
+            let is_ours = gids.iter().any(|own| own.gid.guid() == guid);
+            is_ours.then_some(Route::Interface(interface.ifindex))
+        }
+        (LinkLayer::RoceV2, Address::Gid(peer)) => {
+            // Every interface has a route to link-local addresses.
+            let own = if ip::is_link_local(peer) {
+                gids.iter().find(|own| ip::is_link_local(own.gid))?
+            } else {
+                let ifindex = ip::interface_towards(peer)?.ifindex;
+                gids.iter().find(|own| own.ifindex == ifindex)?
+            };
+            Some(Route::Interface(own.ifindex))
+        }
+        (LinkLayer::RoceV2, _) => None,
+    }
+}
+
+display!(for Path, |path, f| {
+    let record = &path.record;
+    write!(f, "{} -> {}", record.sgid, record.dgid)?;
+    if let (Some(slid), Some(dlid)) = (path.slid(), path.dlid()) {
+        write!(f, ", LID {slid} -> {dlid}")?;
+    }
+    write!(f, ", P_Key {}, SL {}, MTU {}", record.pkey, record.service_level, record.mtu)
+});

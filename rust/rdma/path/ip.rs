@@ -1,0 +1,191 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Route and neighbour look-up, for RoCE and IPoIB, in the initial network namespace.
+//!
+//! C header: [`include/rdma/ib_addr.h`](srctree/include/rdma/ib_addr.h)
+
+use super::query::{Answer, Mailbox};
+use crate::{error::Outcome, Address, Cause, Gid, PKey};
+use core::{net::IpAddr, ptr};
+use kernel::{error::to_result, prelude::*, types::Opaque};
+use rdma_sys as sys;
+
+const ARPHRD_INFINIBAND: u16 = 32;
+const TIMEOUT_MS: c_ulong = 2000;
+
+/// What an IPoIB interface's hardware addresses say.
+#[derive(Clone, Copy)]
+pub(super) struct Ipoib {
+    pub(super) own: Gid,
+    pub(super) peer: Gid,
+    pub(super) pkey: Option<PKey>,
+}
+
+/// An interface, and a neighbour on it once that is resolved.
+#[derive(Clone, Copy)]
+pub(super) struct Link {
+    pub(super) ifindex: i32,
+    pub(super) dmac: [u8; 6],
+    pub(super) hop_limit: u8,
+    pub(super) ipoib: Option<Ipoib>,
+}
+
+impl From<&sys::rdma_dev_addr> for Link {
+    fn from(addr: &sys::rdma_dev_addr) -> Self {
+        // An IPoIB hardware address is a QP number and then a GID.
+        let gid = |hardware: &[u8; 32]| Gid(core::array::from_fn(|i| hardware[4 + i]));
+        Self {
+            ifindex: addr.bound_dev_if,
+            dmac: core::array::from_fn(|i| addr.dst_dev_addr[i]),
+            hop_limit: addr.hoplimit.try_into().unwrap_or(u8::MAX),
+            ipoib: (addr.dev_type == ARPHRD_INFINIBAND).then(|| Ipoib {
+                own: gid(&addr.src_dev_addr),
+                peer: gid(&addr.dst_dev_addr),
+                pkey: PKey::new(u16::from_be_bytes([addr.broadcast[8], addr.broadcast[9]])),
+            }),
+        }
+    }
+}
+
+pub(super) fn is_link_local(gid: Gid) -> bool {
+    gid.subnet_prefix() == 0xfe80 << 48
+}
+
+type Callback =
+    unsafe extern "C" fn(c_int, *mut sys::sockaddr, *mut sys::rdma_dev_addr, *mut c_void);
+
+/// The place where the core writes a look-up's result.
+#[pin_data]
+pub(super) struct Lookup {
+    #[pin]
+    addr: Opaque<sys::rdma_dev_addr>,
+}
+
+// SAFETY: Only the core uses `addr` between `start` and `cancel`.
+unsafe impl Send for Lookup {}
+// SAFETY: As above.
+unsafe impl Sync for Lookup {}
+
+impl Lookup {
+    pub(super) fn new() -> Self {
+        Self {
+            addr: Opaque::zeroed(),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Called once. `self` does not move, and `context` suits `callback`, until [`Self::cancel`] returns.
+    unsafe fn submit(
+        &self,
+        peer: Gid,
+        ifindex: i32,
+        callback: Callback,
+        context: *mut c_void,
+    ) -> Result {
+        let (mut v4, mut v6) = (sys::sockaddr_in::default(), sys::sockaddr_in6::default());
+        let destination: *const sys::sockaddr = match peer.ip() {
+            IpAddr::V4(ip) => {
+                v4.sin_family = sys::AF_INET as u16;
+                v4.sin_addr.s_addr = u32::from_ne_bytes(ip.octets());
+                ptr::from_ref(&v4).cast()
+            }
+            IpAddr::V6(ip) => {
+                v6.sin6_family = sys::AF_INET6 as u16;
+                v6.sin6_addr.in6_u.u6_addr8 = ip.octets();
+                ptr::from_ref(&v6).cast()
+            }
+        };
+        let addr = self.addr.get();
+        // SAFETY: Nobody else uses `addr` yet. The core copies `destination`, and the rest lasts by
+        // this function's requirements.
+        to_result(unsafe {
+            ((*addr).net, (*addr).bound_dev_if) = (&raw mut sys::init_net, ifindex);
+            let source = ptr::null_mut();
+            sys::rdma_resolve_ip(
+                source,
+                destination,
+                addr,
+                TIMEOUT_MS,
+                Some(callback),
+                false,
+                context,
+            )
+        })
+    }
+
+    /// Looks for `peer` on an interface, and answers to `mailbox`.
+    ///
+    /// # Safety
+    ///
+    /// Called once. `self` and `mailbox` stay in place until [`Self::cancel`] returns.
+    pub(super) unsafe fn start(&self, peer: Gid, ifindex: i32, mailbox: &Mailbox) -> Outcome {
+        let context = ptr::from_ref(mailbox).cast_mut().cast();
+        // SAFETY: By this function's requirements; `resolved` takes a mailbox.
+        unsafe { self.submit(peer, ifindex, resolved, context) }
+            .map_err(|errno| explain(errno, peer))
+    }
+
+    /// Afterwards no callback runs, and the core has let go of `self`. It sleeps.
+    pub(super) fn cancel(&self) {
+        // SAFETY: The core only compares the pointer with those of its requests.
+        unsafe { sys::rdma_addr_cancel(self.addr.get()) };
+    }
+}
+
+/// # Safety
+///
+/// Only the core calls this, for a request made by [`Lookup::start`].
+unsafe extern "C" fn resolved(
+    status: c_int,
+    source: *mut sys::sockaddr,
+    addr: *mut sys::rdma_dev_addr,
+    context: *mut c_void,
+) {
+    // SAFETY: `context` is a live mailbox. `source` is a `sockaddr_storage` of the request's family.
+    let (mailbox, link, source) = unsafe {
+        let v4 = &*source.cast::<sys::sockaddr_in>();
+        let source = match u32::from(v4.sin_family) {
+            sys::AF_INET => IpAddr::from(v4.sin_addr.s_addr.to_ne_bytes()),
+            _ => IpAddr::from(
+                (*source.cast::<sys::sockaddr_in6>())
+                    .sin6_addr
+                    .in6_u
+                    .u6_addr8,
+            ),
+        };
+        (&*context.cast::<Mailbox>(), Link::from(&*addr), source)
+    };
+    mailbox.deliver(Answer::Neighbour(
+        to_result(status).map(|()| (source.into(), link)),
+    ));
+}
+
+pub(super) fn explain(errno: Error, peer: Gid) -> Cause {
+    let peer = Address::Gid(peer);
+    match errno {
+        ETIMEDOUT => Cause::NoNeighbour(peer),
+        ENETUNREACH | EHOSTUNREACH | EACCES | EINVAL | ENODEV => Cause::NoPath(peer),
+        EADDRNOTAVAIL => Cause::NoSourceAddress(peer),
+        errno => errno.into(),
+    }
+}
+
+/// The interface through which the routing table sends packets for `peer`. It sleeps briefly.
+pub(super) fn interface_towards(peer: Gid) -> Option<Link> {
+    extern "C" fn ignore(
+        _: c_int,
+        _: *mut sys::sockaddr,
+        _: *mut sys::rdma_dev_addr,
+        _: *mut c_void,
+    ) {
+    }
+
+    // The core looks up the route before it returns, and only the neighbour later.
+    let lookup = Lookup::new();
+    // SAFETY: `lookup` stays here until it is cancelled, and `ignore` uses no context.
+    unsafe { lookup.submit(peer, 0, ignore, ptr::null_mut()) }.ok()?;
+    lookup.cancel();
+    // SAFETY: It is initialised, and the core has let go of it.
+    Some(Link::from(unsafe { &*lookup.addr.get() }))
+}

@@ -1,0 +1,76 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Protection domains.
+
+use crate::{
+    error::{During, Outcome},
+    scope::{Gate, Handle, Object, Scope},
+    Device, Result,
+};
+use kernel::{
+    error::from_err_ptr,
+    sync::atomic::{Atomic, Relaxed},
+};
+use rdma_sys as sys;
+
+/// Null until it is made under the gate.
+struct RawPd(Atomic<*mut sys::ib_pd>);
+
+impl Object for RawPd {
+    unsafe fn release(&self, _revoked: bool) {
+        let pd = self.0.load(Relaxed);
+        if !pd.is_null() {
+            // SAFETY: All that was made in it holds a handle and is younger, so has been released.
+            unsafe { sys::ib_dealloc_pd(pd) };
+        }
+    }
+}
+
+/// Decides which memory a queue pair may reach. Give each connection its own, so that one peer's keys
+/// are useless to another. It lasts until it and all that was made in it are dropped.
+#[doc(alias = "ib_pd")]
+#[derive(Clone)]
+pub struct ProtectionDomain {
+    raw: Handle<RawPd>,
+    device: Device,
+    local_key: u32,
+}
+
+impl ProtectionDomain {
+    /// Allocates one, which gives peers no access to anything. It sleeps.
+    #[doc(alias = "ib_alloc_pd", alias = "ib_get_dma_mr")]
+    pub fn new(device: &Device) -> Result<Self> {
+        Self::allocate(device).during("allocating a PD")
+    }
+
+    fn allocate(device: &Device) -> Outcome<Self> {
+        let raw = Scope::adopt(device.scope(), RawPd(Atomic::new(core::ptr::null_mut())))?;
+        let gate = device.enter()?;
+        // SAFETY: The gate keeps the device.
+        let pd = from_err_ptr(unsafe { sys::ib_alloc_pd(gate.device()) })?;
+        raw.0.store(pd, Relaxed);
+        Ok(Self {
+            raw,
+            device: device.clone(),
+            // SAFETY: Allocated above.
+            local_key: unsafe { (*pd).local_dma_lkey },
+        })
+    }
+
+    /// Its device.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Valid while `self` and the gate of its device are held.
+    pub(crate) fn as_raw(&self, _gate: &Gate<'_>) -> *mut sys::ib_pd {
+        self.raw.0.load(Relaxed)
+    }
+
+    /// The key for DMA addresses. It has no bounds, so only the library's buffers may be used with it.
+    pub(crate) fn local_key(&self) -> u32 {
+        self.local_key
+    }
+}
+
+display!(for ProtectionDomain, |pd, f| write!(f, "PD on {}, lkey {:#x}", pd.device, pd.local_key));

@@ -1,0 +1,177 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A device's ports, their state and their partitions.
+
+use crate::{
+    error::{During, Outcome},
+    gid::GidRef,
+    path,
+    scope::Gate,
+    Address, Cause, Device, GidEntry, Lid, Mtu, PKey, Result,
+};
+use kernel::{
+    alloc::{flags::GFP_KERNEL, KVec},
+    error::{code::*, to_result},
+};
+use rdma_sys as sys;
+
+/// What a port is plugged into.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LinkLayer {
+    /// An InfiniBand subnet.
+    InfiniBand,
+    /// An IP network.
+    RoceV2,
+}
+
+/// A port at one moment.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct PortStatus {
+    /// Why it cannot carry traffic: [`Cause::LinkDown`] or [`Cause::NoSubnetManager`].
+    pub obstacle: Option<Cause>,
+    /// Its LID, on InfiniBand and once a subnet manager has assigned one.
+    pub lid: Option<Lid>,
+    /// The subnet manager's LID.
+    pub sm_lid: Option<Lid>,
+    /// The MTU in use.
+    pub mtu: Mtu,
+}
+
+/// One port of a [`Device`]. It displays as `mlx5_0/1`.
+#[derive(Clone, PartialEq)]
+pub struct Port {
+    device: Device,
+    /// Valid for `device`.
+    number: u32,
+    link_layer: LinkLayer,
+}
+
+impl Port {
+    pub(crate) fn new(device: Device, number: u32, link_layer: LinkLayer) -> Self {
+        Self {
+            device,
+            number,
+            link_layer,
+        }
+    }
+
+    /// Its device.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Its number, from 1.
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// What it is plugged into.
+    pub fn link_layer(&self) -> LinkLayer {
+        self.link_layer
+    }
+
+    /// Asks the adapter. It sleeps, as do the methods below.
+    #[doc(alias = "ib_query_port")]
+    pub fn status(&self) -> Result<PortStatus> {
+        self.query("querying the port", |gate| self.status_in(gate))
+    }
+
+    /// The addresses that paths can start from: on RoCE, the v2 GIDs of the initial network namespace.
+    #[doc(alias = "rdma_query_gid")]
+    pub fn gids(&self) -> Result<KVec<GidEntry>> {
+        self.query("reading the GID table", |gate| self.gids_in(gate))
+    }
+
+    /// The partitions that it is a member of, the default first.
+    #[doc(alias = "ib_get_cached_pkey")]
+    pub fn pkeys(&self) -> Result<KVec<PKey>> {
+        self.query("reading the P_Key table", |gate| {
+            let mut pkeys = KVec::new();
+            for pkey in self.pkeys_in(gate) {
+                pkeys.push(pkey, GFP_KERNEL)?;
+            }
+            Ok(pkeys)
+        })
+    }
+
+    /// Whether `peer` is to be looked for from this port: a LID or GUID on InfiniBand, a GID with the
+    /// port's subnet prefix, or an IP address that is routed through the port.
+    pub fn leads_to(&self, peer: Address) -> Result<bool> {
+        self.query("looking up the route", |gate| {
+            Ok(path::route(self, &self.gids_in(gate)?, peer).is_some())
+        })
+    }
+
+    fn query<T>(&self, step: &'static str, ask: impl FnOnce(&Gate<'_>) -> Outcome<T>) -> Result<T> {
+        self.device.enter().and_then(|gate| ask(&gate)).during(step)
+    }
+
+    fn attributes(&self, gate: &Gate<'_>) -> Outcome<sys::ib_port_attr> {
+        let mut attr = sys::ib_port_attr::default();
+        // SAFETY: The gate keeps the device, and the call checks the port number.
+        to_result(unsafe { sys::ib_query_port(gate.device(), self.number, &mut attr) })?;
+        Ok(attr)
+    }
+
+    pub(crate) fn status_in(&self, gate: &Gate<'_>) -> Outcome<PortStatus> {
+        let attr = self.attributes(gate)?;
+        let on_infiniband = self.link_layer == LinkLayer::InfiniBand;
+        let lid = |value: u32| Lid::new(value.try_into().ok()?).filter(|_| on_infiniband);
+        Ok(PortStatus {
+            obstacle: match attr.state {
+                sys::IB_PORT_ACTIVE | sys::IB_PORT_ACTIVE_DEFER => None,
+                sys::IB_PORT_INIT | sys::IB_PORT_ARMED if on_infiniband => {
+                    Some(Cause::NoSubnetManager)
+                }
+                _ => Some(Cause::LinkDown),
+            },
+            lid: lid(attr.lid),
+            sm_lid: lid(attr.sm_lid),
+            // A netdev too small for any MTU cannot carry traffic.
+            mtu: Mtu::from_code(attr.active_mtu).ok_or(Cause::LinkDown)?,
+        })
+    }
+
+    pub(crate) fn gids_in(&self, gate: &Gate<'_>) -> Outcome<KVec<GidEntry>> {
+        let mut gids = KVec::new();
+        for index in 0..self.attributes(gate)?.gid_tbl_len {
+            let entry = GidRef::get(gate, self.number, index).and_then(|gid| gid.entry(self));
+            if let Some(entry) = entry {
+                gids.push(entry, GFP_KERNEL)?;
+            }
+        }
+        Ok(gids)
+    }
+
+    pub(crate) fn pkeys_in<'a>(&'a self, gate: &'a Gate<'_>) -> impl Iterator<Item = PKey> + 'a {
+        let table = (0..).map_while(move |index| {
+            let mut pkey = 0;
+            // SAFETY: The gate keeps the device, and the call checks the port and the index.
+            let status =
+                unsafe { sys::ib_get_cached_pkey(gate.device(), self.number, index, &mut pkey) };
+            (status == 0).then_some(pkey)
+        });
+        table.filter_map(PKey::new)
+    }
+
+    pub(crate) fn pkey_index(&self, gate: &Gate<'_>, pkey: PKey) -> Outcome<u16> {
+        let mut index = 0;
+        // SAFETY: The gate keeps the device, and the call checks the port number.
+        let status =
+            unsafe { sys::ib_find_cached_pkey(gate.device(), self.number, pkey.get(), &mut index) };
+        match to_result(status) {
+            Ok(()) => Ok(index),
+            Err(ENOENT | EINVAL) => Err(Cause::MissingPKey(pkey)),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+}
+
+display!(for Port, |port, f| write!(f, "{}/{}", port.device, port.number));
+
+display!(for LinkLayer, |layer, f| f.write_str(match layer {
+    LinkLayer::InfiniBand => "InfiniBand",
+    LinkLayer::RoceV2 => "RoCE v2",
+}));

@@ -1,0 +1,135 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! All that happens under a queue pair's lock: which completion reaches the handler, and when.
+
+use super::{receive::ReceiveRing, send::SendRing, Handler, SendQueue};
+use crate::{cm::EarlyData, error::During, Error, Result};
+
+#[derive(Clone, Copy)]
+enum Phase {
+    /// The handshake is not over. Messages wait in the ring.
+    Holding,
+    Open,
+    /// Out of service once the flush has pushed out the messages that arrived.
+    Draining(Error),
+    Closed(Error),
+}
+
+pub(crate) struct Engine<H> {
+    handler: H,
+    phase: Phase,
+    send: SendRing,
+    receive: ReceiveRing,
+    /// Whom to tell of a message that overtakes the RTU.
+    pub(crate) early_data: Option<EarlyData>,
+}
+
+impl<H: Handler> Engine<H> {
+    pub(super) fn new(handler: H, send: SendRing, receive: ReceiveRing) -> Self {
+        Self {
+            handler,
+            phase: Phase::Holding,
+            send,
+            receive,
+            early_data: None,
+        }
+    }
+
+    pub(crate) fn handler(&mut self) -> &mut H {
+        &mut self.handler
+    }
+
+    #[inline]
+    pub(crate) fn is_settled(&self) -> bool {
+        !matches!(self.phase, Phase::Holding)
+    }
+
+    /// Why the queue pair is out of service, if it is.
+    #[inline]
+    pub(crate) fn status(&self) -> Result {
+        match self.phase {
+            Phase::Holding | Phase::Open => Ok(()),
+            Phase::Draining(reason) | Phase::Closed(reason) => Err(reason),
+        }
+    }
+
+    #[inline]
+    pub(super) fn post_receives(&mut self) -> Result {
+        self.receive.refill().during("posting receives")
+    }
+
+    /// The queue pair is in RTS, and the peer is ready.
+    pub(crate) fn open(&mut self) {
+        if let Phase::Holding = self.phase {
+            self.phase = Phase::Open;
+            self.early_data = None;
+            self.handler.ready(&mut self.send.queue());
+            self.deliver();
+        }
+    }
+
+    #[inline]
+    pub(super) fn received(&mut self, len: usize) {
+        self.receive.complete(len);
+        match (self.phase, &self.early_data) {
+            (Phase::Open | Phase::Draining(_), _) => self.deliver(),
+            (Phase::Holding, Some(early_data)) => early_data.report(),
+            _ => {}
+        }
+    }
+
+    #[inline]
+    pub(super) fn sent(&mut self) {
+        self.send.retire();
+        if let Phase::Open = self.phase {
+            self.handler.sent(&mut self.send.queue());
+            self.post();
+        }
+    }
+
+    #[inline]
+    pub(super) fn send_with<R>(
+        &mut self,
+        fill: impl FnOnce(&mut H, &mut SendQueue<'_>) -> R,
+    ) -> Result<R> {
+        self.status()?;
+        let result = fill(&mut self.handler, &mut self.send.queue());
+        self.post();
+        self.status().map(|()| result)
+    }
+
+    #[inline]
+    fn deliver(&mut self) {
+        while let Some(message) = self.receive.next_message() {
+            self.handler.received(&mut self.send.queue(), message);
+        }
+        self.post();
+    }
+
+    /// Receives go first: the sends may give the peer credit for them.
+    #[inline]
+    fn post(&mut self) {
+        let posted = self.post_receives();
+        if let Err(error) = posted.and_then(|()| self.send.flush().during("posting sends")) {
+            self.close(error);
+        }
+    }
+
+    /// Whether the caller is to flush the queue pair, so that its end comes as a completion.
+    pub(super) fn start_draining(&mut self, reason: Error) -> bool {
+        match self.phase {
+            Phase::Open => self.phase = Phase::Draining(reason),
+            Phase::Holding => self.close(reason),
+            _ => return false,
+        }
+        matches!(self.phase, Phase::Draining(_))
+    }
+
+    pub(crate) fn close(&mut self, reason: Error) {
+        if !matches!(self.phase, Phase::Closed(_)) {
+            let reason = self.status().err().unwrap_or(reason);
+            self.phase = Phase::Closed(reason);
+            self.handler.closed(reason);
+        }
+    }
+}

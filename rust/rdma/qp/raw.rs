@@ -1,0 +1,315 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The C queue pair and completion queue: their creation, callbacks and destruction.
+
+use super::{engine::Engine, receive::ReceiveRing, send::SendRing, Config, Handler};
+use crate::{
+    error::{During, Outcome},
+    library::check_may_sleep,
+    scope::{Gate, Handle, Object},
+    Cause, CompletionStatus, Event, Port, ProtectionDomain, Qpn, Result,
+};
+use core::ptr;
+use kernel::{
+    error::{from_err_ptr, to_result},
+    new_condvar,
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        CondVar,
+    },
+    types::Opaque,
+};
+use rdma_support::{lock::SpinLockBh, new_spinlock_bh};
+use rdma_sys as sys;
+
+/// Sends up to this size are copied into the work request, which saves the adapter a DMA read.
+const WANTED_INLINE_SIZE: u32 = 128;
+const NO_EVENT: u32 = u32::MAX;
+
+/// What the adapter granted a queue pair.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Resources {
+    /// The queue pair's number.
+    pub qpn: Qpn,
+    /// The size of its completion queue.
+    pub completions: u32,
+    /// The interrupt vector that serves it.
+    pub completion_vector: u32,
+    /// Sends up to this size are inline.
+    pub inline_size: usize,
+}
+
+struct Contents<H> {
+    engine: Option<Engine<H>>,
+    pd: Option<ProtectionDomain>,
+}
+
+// The handler is never pinned.
+impl<H> Unpin for Contents<H> {}
+
+/// # Invariants
+///
+/// `qp` and `cq` are null or valid until the release. While there is an engine, both are valid, and
+/// the engine's rings are the only posters.
+#[pin_data]
+pub(super) struct RawQp<H> {
+    #[pin]
+    contents: SpinLockBh<Contents<H>>,
+    /// The task that holds the lock. A softirq counts as the task that it interrupted.
+    holder: Atomic<*mut sys::task_struct>,
+    #[pin]
+    settled: CondVar,
+    qp: Atomic<*mut sys::ib_qp>,
+    cq: Atomic<*mut sys::ib_cq>,
+    /// Set from any context, and reported with the flush that follows.
+    fatal_event: Atomic<u32>,
+    /// Completions come in the order of posting, so each queue needs only one of these.
+    #[pin]
+    send_cqe: Opaque<sys::ib_cqe>,
+    #[pin]
+    receive_cqe: Opaque<sys::ib_cqe>,
+}
+
+// SAFETY: Verbs objects may be used from any thread, and `H` is `Send`.
+unsafe impl<H: Send> Send for RawQp<H> {}
+// SAFETY: The handler and the rings are only reached under the lock, and the `ib_cqe`s never change.
+unsafe impl<H: Send> Sync for RawQp<H> {}
+
+impl<H: Handler> RawQp<H> {
+    pub(super) fn new(pd: ProtectionDomain) -> impl PinInit<Self> {
+        let contents = Contents {
+            engine: None,
+            pd: Some(pd),
+        };
+        // INVARIANT: Null, and no engine.
+        pin_init!(Self {
+            contents <- new_spinlock_bh!(contents, "rdma::QueuePair"),
+            holder: Atomic::new(ptr::null_mut()),
+            settled <- new_condvar!(),
+            qp: Atomic::new(ptr::null_mut()),
+            cq: Atomic::new(ptr::null_mut()),
+            fatal_event: Atomic::new(NO_EVENT),
+            send_cqe: Opaque::new(sys::ib_cqe { done: Some(Self::completed::<true>) }),
+            receive_cqe: Opaque::new(sys::ib_cqe { done: Some(Self::completed::<false>) }),
+        })
+    }
+
+    /// Makes the C objects and the rings, moves to INIT and posts the receives. Called once.
+    pub(super) fn create(
+        this: &Handle<Self>,
+        gate: &Gate<'_>,
+        port: &Port,
+        config: &Config,
+        handler: &mut Option<H>,
+    ) -> Result<Resources> {
+        const STEP: &str = "creating the QP";
+        let pd = this
+            .contents
+            .lock()
+            .pd
+            .clone()
+            .ok_or(Cause::Revoked)
+            .during(STEP)?;
+        let context = ptr::from_ref::<Self>(this).cast_mut().cast::<c_void>();
+        let receives = ReceiveRing::slots_for(config.receives, port.device().limits().queue_depth);
+
+        // A failure flushes every request of both queues, signalled or not.
+        let entries = c_int::try_from(config.sends + receives).unwrap_or(c_int::MAX);
+        // SAFETY: The gate keeps the device. `context` is pinned, and its release frees the queue.
+        let cq =
+            unsafe { sys::ib_alloc_cq_any(gate.device(), context, entries, sys::IB_POLL_SOFTIRQ) };
+        let cq = from_err_ptr(cq).during("allocating the CQ")?;
+        this.cq.store(cq, Relaxed);
+
+        let create = |max_inline_data| {
+            let mut attr = sys::ib_qp_init_attr {
+                event_handler: Some(Self::event),
+                qp_context: context,
+                send_cq: cq,
+                recv_cq: cq,
+                cap: sys::ib_qp_cap {
+                    max_send_wr: config.sends as u32,
+                    max_recv_wr: receives as u32,
+                    max_send_sge: 1,
+                    max_recv_sge: 1,
+                    max_inline_data,
+                    ..Default::default()
+                },
+                sq_sig_type: sys::IB_SIGNAL_REQ_WR,
+                qp_type: sys::IB_QPT_RC,
+                ..Default::default()
+            };
+            // SAFETY: The PD, the queue and `context` all outlast the queue pair.
+            let qp = from_err_ptr(unsafe { sys::ib_create_qp(pd.as_raw(gate), &mut attr) });
+            qp.map(|qp| (qp, attr.cap.max_inline_data as usize))
+        };
+        // No attribute tells how much inline data an adapter takes.
+        let (qp, inline_size) = match create(WANTED_INLINE_SIZE) {
+            Err(EINVAL) => create(0),
+            created => created,
+        }
+        .during(STEP)?;
+        this.qp.store(qp, Relaxed);
+
+        let attr = sys::ib_qp_attr {
+            qp_state: sys::IB_QPS_INIT,
+            port_num: port.number(),
+            ..Default::default()
+        };
+        let mask = sys::IB_QP_PORT | sys::IB_QP_PKEY_INDEX | sys::IB_QP_ACCESS_FLAGS;
+        Self::modify(this, gate, attr, mask).during("moving the QP to INIT")?;
+
+        // SAFETY: The rings go into the engine, which the release drops after the queue pair and
+        // before the device. If we fail first, nothing has been posted and the gate is still held.
+        let (send, receive) = unsafe {
+            let (size, key) = (config.message_size, pd.local_key());
+            (
+                SendRing::new(
+                    qp,
+                    this.send_cqe.get(),
+                    key,
+                    config.sends,
+                    size,
+                    inline_size,
+                ),
+                ReceiveRing::new(
+                    qp,
+                    this.receive_cqe.get(),
+                    key,
+                    receives,
+                    config.receives,
+                    size,
+                ),
+            )
+        };
+        let send = send.during("allocating the send buffers")?;
+        let receive = receive.during("allocating the receive buffers")?;
+        // INVARIANT: Both C objects exist.
+        let mut contents = this.contents.lock();
+        contents.engine = handler
+            .take()
+            .map(|handler| Engine::new(handler, send, receive));
+        let posted = contents
+            .engine
+            .as_mut()
+            .map_or(Ok(()), Engine::post_receives);
+        drop(contents);
+        posted?;
+
+        // SAFETY: Both were made above, and the gate keeps them.
+        let (qpn, completions, completion_vector) =
+            unsafe { ((*qp).qp_num, (*cq).cqe as u32, (*cq).comp_vector) };
+        Ok(Resources {
+            qpn: Qpn::masked(qpn),
+            completions,
+            completion_vector,
+            inline_size,
+        })
+    }
+
+    /// Moves to `attr.qp_state`, with the attributes in `mask`. `gate` is that of this queue pair.
+    pub(super) fn modify(
+        this: &Handle<Self>,
+        _gate: &Gate<'_>,
+        mut attr: sys::ib_qp_attr,
+        mask: sys::ib_qp_attr_mask,
+    ) -> Outcome {
+        let mask = (mask | sys::IB_QP_STATE) as c_int;
+        // SAFETY: The handle and the gate keep the queue pair, and the gate serialises these calls.
+        Ok(to_result(unsafe {
+            sys::ib_modify_qp(this.qp.load(Relaxed), &mut attr, mask)
+        })?)
+    }
+
+    #[inline]
+    pub(super) fn engine<R>(&self, run: impl FnOnce(&mut Engine<H>) -> R) -> Outcome<R> {
+        let task = current!().as_ptr();
+        if self.holder.load(Relaxed) == task {
+            return Err(Cause::AtomicContext);
+        }
+        let mut contents = self.contents.lock();
+        let engine = contents.engine.as_mut().ok_or(Cause::Revoked)?;
+        let was_settled = engine.is_settled();
+        self.holder.store(task, Relaxed);
+        let result = run(engine);
+        self.holder.store(ptr::null_mut(), Relaxed);
+        if !was_settled {
+            self.settled.notify_all();
+        }
+        Ok(result)
+    }
+
+    pub(super) fn wait_until_settled(&self) -> Outcome {
+        check_may_sleep()?;
+        let mut contents = self.contents.lock();
+        while !contents.engine.as_ref().ok_or(Cause::Revoked)?.is_settled() {
+            self.settled.wait(&mut contents);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// Only the poller of a `RawQp<H>`'s completion queue calls this.
+    unsafe extern "C" fn completed<const SEND: bool>(cq: *mut sys::ib_cq, wc: *mut sys::ib_wc) {
+        // SAFETY: The context is that `RawQp`, whose release waits for the poller. `wc` is valid.
+        let (this, wc) = unsafe { (&*(*cq).cq_context.cast::<Self>(), &*wc) };
+        // Without an engine, the release is under way and nobody is listening.
+        let _ = this.engine(|engine| match wc.status {
+            sys::IB_WC_SUCCESS if SEND => engine.sent(),
+            sys::IB_WC_SUCCESS => engine.received(wc.byte_len as usize),
+            status => {
+                let cause = match (status, this.fatal_event.load(Relaxed)) {
+                    (sys::IB_WC_WR_FLUSH_ERR, event) if event != NO_EVENT => {
+                        Cause::Event(Event(event))
+                    }
+                    _ => Cause::Completion(CompletionStatus(status)),
+                };
+                engine.close(cause.during(if SEND { "sending" } else { "receiving" }));
+            }
+        });
+    }
+
+    /// # Safety
+    ///
+    /// Only the driver calls this, for the queue pair of a `RawQp<H>`. It may be in a hard interrupt.
+    unsafe extern "C" fn event(event: *mut sys::ib_event, context: *mut c_void) {
+        // SAFETY: The context is that `RawQp`, and destroying the queue pair waits for this call.
+        let (this, event) = unsafe { (&*context.cast::<Self>(), Event((*event).event)) };
+        if matches!(
+            event,
+            Event::QP_FATAL | Event::QP_REQ_ERR | Event::QP_ACCESS_ERR
+        ) {
+            let _ = this.fatal_event.cmpxchg(NO_EVENT, event.code(), Relaxed);
+        }
+    }
+}
+
+impl<H: Handler> Object for RawQp<H> {
+    /// Nothing is drained: the rings own all that is posted, and the adapter lets go of it when the
+    /// queue pair is destroyed. So this never waits for a peer.
+    unsafe fn release(&self, revoked: bool) {
+        if revoked {
+            let _ = self.engine(|engine| engine.close(Cause::Revoked.during("using the QP")));
+        }
+        // INVARIANT: The engine goes before the C objects.
+        let (engine, pd) = {
+            let mut contents = self.contents.lock();
+            (contents.engine.take(), contents.pd.take())
+        };
+        let (qp, cq) = (self.qp.load(Relaxed), self.cq.load(Relaxed));
+        // SAFETY: Each is null or valid. Nobody can post or modify any more.
+        unsafe {
+            if !qp.is_null() {
+                // It fails only for a queue pair that is shared or in a multicast group.
+                sys::ib_destroy_qp(qp);
+            }
+            if !cq.is_null() {
+                sys::ib_free_cq(cq);
+            }
+        }
+        drop((engine, pd));
+    }
+}

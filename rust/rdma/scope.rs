@@ -1,0 +1,238 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Who owns what: one scope for each client and device holds every object made there.
+//!
+//! An object is in one of these states:
+//!
+//! 1. *Owned*: it has a [`Handle`], and the scope is open. Its C object is valid for whoever holds
+//!    both the handle and the [`Gate`].
+//! 2. *Abandoned*: its last handle is gone, or the scope is revoked.
+//! 3. *Released*: the scope's worker has destroyed its C object. Handles may still exist.
+//!
+//! An object that needs another holds a handle to it, and is younger. Revocation releases the
+//! youngest first, so both ways of teardown respect that need.
+
+use crate::{
+    error::{Cause, Outcome},
+    library::{check_may_sleep, may_wait},
+};
+use core::{ops::Deref, ptr::NonNull};
+use kernel::{
+    new_mutex,
+    prelude::*,
+    sync::{
+        atomic::{Acquire, Atomic, Full, Relaxed, Release},
+        Arc, Mutex, MutexGuard,
+    },
+};
+use rdma_support::worker::Waker;
+use rdma_sys as sys;
+
+/// Something that a scope owns. Both methods run on the scope's worker, without the gate.
+pub(crate) trait Object: Send + Sync + 'static {
+    /// Destroys the C object, if it was made, and drops every user-supplied value. `revoked` tells
+    /// that its owner did not ask for this.
+    ///
+    /// # Safety
+    ///
+    /// Called once, on an abandoned object, while the device and all that the object needs exist.
+    unsafe fn release(&self, revoked: bool);
+
+    /// Runs user callbacks that may sleep. Called now and then while the object is owned.
+    fn serve(&self) {}
+}
+
+#[pin_data]
+struct Node<T: ?Sized> {
+    handles: Atomic<usize>,
+    #[pin]
+    object: T,
+}
+
+impl Node<dyn Object> {
+    fn is_owned(&self) -> bool {
+        self.handles.load(Acquire) != 0
+    }
+}
+
+struct Contents {
+    /// `None` once revoked.
+    device: Option<NonNull<sys::ib_device>>,
+    /// Oldest first.
+    objects: KVec<Arc<Node<dyn Object>>>,
+}
+
+// SAFETY: An `ib_device` may be used from any thread.
+unsafe impl Send for Contents {}
+
+/// # Invariants
+///
+/// While `contents.device` is set, it is registered with the scope's client.
+#[pin_data]
+pub(crate) struct Scope {
+    #[pin]
+    contents: Mutex<Contents>,
+    /// Objects that asked for [`Object::serve`] are found by asking all of them.
+    wants_service: Atomic<bool>,
+    waker: Waker,
+}
+
+impl Scope {
+    /// # Safety
+    ///
+    /// `device` stays registered until [`Scope::revoke`] has returned.
+    pub(crate) unsafe fn new(device: NonNull<sys::ib_device>, waker: Waker) -> Result<Arc<Self>> {
+        // INVARIANT: By this function's requirement.
+        let contents = Contents {
+            device: Some(device),
+            objects: KVec::new(),
+        };
+        let scope = pin_init!(Self {
+            contents <- new_mutex!(contents, "rdma::Scope::gate"),
+            wants_service: Atomic::new(false),
+            waker,
+        });
+        Arc::pin_init(scope, GFP_KERNEL)
+    }
+
+    /// Holds off revocation, and serialises the control path. No user code runs under the gate.
+    pub(crate) fn enter(&self) -> Outcome<Gate<'_>> {
+        check_may_sleep()?;
+        let contents = self.contents.lock();
+        let device = contents.device.ok_or(Cause::Revoked)?;
+        Ok(Gate {
+            device,
+            _contents: contents,
+        })
+    }
+
+    /// Takes in an object whose C part is yet to be made, so that no later failure can leak that.
+    pub(crate) fn adopt<T: Object>(
+        this: &Arc<Self>,
+        object: impl PinInit<T>,
+    ) -> Outcome<Handle<T>> {
+        check_may_sleep()?;
+        let node = pin_init!(Node { handles: Atomic::new(1), object <- object });
+        let node = Arc::pin_init(node, GFP_KERNEL)?;
+        let mut contents = this.contents.lock();
+        if contents.device.is_none() {
+            return Err(Cause::Revoked);
+        }
+        contents.objects.push(node.clone(), GFP_KERNEL)?;
+        Ok(Handle {
+            node,
+            scope: this.clone(),
+        })
+    }
+
+    /// Has [`Object::serve`] called soon. It works in any context.
+    pub(crate) fn request_service(&self) {
+        self.wants_service.store(true, Release);
+        self.waker.wake();
+    }
+
+    /// Releases abandoned objects and serves the others.
+    ///
+    /// # Safety
+    ///
+    /// Only the scope's worker calls this.
+    pub(crate) unsafe fn tend(&self) {
+        while let Some(node) = self.take_youngest(|node| !node.is_owned()) {
+            // SAFETY: It has no handle and has just left the list. What it needs, it has handles to,
+            // and only this worker revokes.
+            unsafe { node.object.release(false) };
+        }
+        if self.wants_service.xchg(false, Full) {
+            // Only this worker removes objects, so the indices hold.
+            for node in (0..).map_while(|index| self.contents.lock().objects.get(index).cloned()) {
+                if node.is_owned() {
+                    node.object.serve();
+                }
+            }
+        }
+    }
+
+    /// Closes the gate for good and releases everything.
+    ///
+    /// # Safety
+    ///
+    /// Only the scope's worker calls this.
+    pub(crate) unsafe fn revoke(&self) {
+        self.contents.lock().device = None;
+        while let Some(node) = self.take_youngest(|_| true) {
+            // SAFETY: The gate is closed and it has just left the list. What it needs is older, and
+            // the device stays until this returns.
+            unsafe { node.object.release(node.is_owned()) };
+        }
+        self.contents.lock().objects = KVec::new();
+    }
+
+    fn take_youngest(
+        &self,
+        wanted: impl Fn(&Node<dyn Object>) -> bool,
+    ) -> Option<Arc<Node<dyn Object>>> {
+        let objects = &mut self.contents.lock().objects;
+        let index = objects.iter().rposition(|node| wanted(node))?;
+        objects.remove(index).ok()
+    }
+
+    /// Drops `handle`, and waits for the teardown unless that would deadlock.
+    pub(crate) fn close<T>(this: Arc<Self>, handle: T) {
+        drop(handle);
+        if may_wait() {
+            this.waker.wake_and_wait();
+        }
+    }
+}
+
+/// Proof that the scope is open.
+pub(crate) struct Gate<'a> {
+    device: NonNull<sys::ib_device>,
+    _contents: MutexGuard<'a, Contents>,
+}
+
+impl Gate<'_> {
+    /// The device, which stays registered while `self` lives.
+    pub(crate) fn device(&self) -> *mut sys::ib_device {
+        self.device.as_ptr()
+    }
+}
+
+/// Keeps an object owned.
+pub(crate) struct Handle<T> {
+    node: Arc<Node<T>>,
+    scope: Arc<Scope>,
+}
+
+impl<T> Handle<T> {
+    pub(crate) fn scope(&self) -> &Arc<Scope> {
+        &self.scope
+    }
+}
+
+impl<T> Deref for Handle<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.node.object
+    }
+}
+
+impl<T> Clone for Handle<T> {
+    fn clone(&self) -> Self {
+        self.node.handles.add(1, Relaxed);
+        Self {
+            node: self.node.clone(),
+            scope: self.scope.clone(),
+        }
+    }
+}
+
+impl<T> Drop for Handle<T> {
+    fn drop(&mut self) {
+        if self.node.handles.fetch_sub(1, Full) == 1 {
+            self.scope.waker.wake();
+        }
+    }
+}

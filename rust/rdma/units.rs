@@ -1,0 +1,104 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The numbers that C would silently mask to a few bits, as types that check their range.
+
+use kernel::time::Delta;
+
+macro_rules! bounded {
+    ($(#[$doc:meta])* $name:ident($integer:ty) up to $max:literal, shown as $format:literal) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub struct $name($integer);
+
+        impl $name {
+            /// The largest value.
+            pub const MAX: Self = Self($max);
+
+            #[doc = concat!("Takes 0 to ", stringify!($max), ".")]
+            pub const fn new(value: $integer) -> Option<Self> {
+                if value <= $max { Some(Self(value)) } else { None }
+            }
+
+            /// Keeps the bits that the wire has room for.
+            pub(crate) const fn masked(value: $integer) -> Self {
+                Self(value & $max)
+            }
+
+            /// The number.
+            pub const fn get(self) -> $integer {
+                self.0
+            }
+        }
+
+        display!(for $name, |value, f| write!(f, $format, value.0));
+    };
+}
+
+bounded! {
+    /// A queue pair number.
+    Qpn(u32) up to 0xff_ffff, shown as "{:#x}"
+}
+bounded! {
+    /// A packet sequence number.
+    Psn(u32) up to 0xff_ffff, shown as "{:#08x}"
+}
+bounded! {
+    /// An InfiniBand service level, or the priority on RoCE.
+    ServiceLevel(u8) up to 15, shown as "{}"
+}
+bounded! {
+    /// How often to send again. 7 means for ever after "receiver not ready", and on Soft-RoCE also
+    /// after a timeout.
+    RetryCount(u8) up to 7, shown as "{}"
+}
+bounded! {
+    /// How long to wait for an acknowledgement: 4.096 µs × 2<sup>n</sup>, or for ever if n is 0.
+    AckTimeout(u8) up to 31, shown as "{}"
+}
+
+impl Psn {
+    /// A number that packets of an earlier connection are unlikely to match.
+    pub fn random() -> Self {
+        Self::masked(rdma_support::random::next_u64() as u32)
+    }
+}
+
+impl AckTimeout {
+    /// The longest timeout that is no longer than `limit`, or else the shortest there is.
+    pub fn at_most(limit: Delta) -> Self {
+        let exponent = (limit.as_nanos() / 4096).checked_ilog2().unwrap_or(0);
+        Self(exponent.clamp(1, 31) as u8)
+    }
+
+    /// The time, unless it is infinite.
+    pub fn duration(self) -> Option<Delta> {
+        (self.0 != 0).then(|| Delta::from_nanos(4096 << self.0))
+    }
+}
+
+/// The largest payload of one packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Mtu(u8);
+
+impl Mtu {
+    /// Takes 256, 512, 1024, 2048 and 4096.
+    pub fn from_bytes(bytes: u32) -> Option<Self> {
+        (1..=5).map(Self).find(|mtu| mtu.bytes() == bytes)
+    }
+
+    /// The size.
+    pub const fn bytes(self) -> u32 {
+        128 << self.0
+    }
+
+    /// Checks an `enum ib_mtu`.
+    pub(crate) fn from_code(code: u32) -> Option<Self> {
+        (1..=5).contains(&code).then_some(Self(code as u8))
+    }
+
+    pub(crate) fn code(self) -> u8 {
+        self.0
+    }
+}
+
+display!(for Mtu, |mtu, f| write!(f, "{}", mtu.bytes()));

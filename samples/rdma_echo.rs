@@ -1,0 +1,160 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An echo server and its client, on the `rdma` crate alone.
+//!
+//! ```text
+//! server# insmod rdma_echo.ko
+//! client# insmod rdma_echo.ko peer=192.0.2.2
+//! ```
+
+#![forbid(unsafe_code)]
+
+use kernel::{new_mutex, prelude::*, sync::Mutex};
+use rdma::{
+    cm::{self, Connection, ListenHandler, Listener, Request, ServiceId},
+    qp::{self, QueuePair, SendQueue},
+    Address, Client, ClientHandler, Device, Path, Port, ProtectionDomain,
+};
+
+module! {
+    type: EchoModule,
+    name: "rdma_echo",
+    description: "RDMA echo server and client",
+    license: "GPL",
+}
+
+rdma::text_params! {
+    peer = "", "The server's LID, GID, port GUID or IP address. Without it, be the server";
+}
+
+const SERVICE: ServiceId = ServiceId::from_port(7);
+const CONFIG: qp::Config = qp::Config::new(4, 4, 64);
+const WORDS: [&[u8]; 3] = [b"hello", b"over", b"RDMA"];
+
+/// The server's side of one connection.
+struct Echo;
+
+impl qp::Handler for Echo {
+    fn received(&mut self, send: &mut SendQueue<'_>, message: &[u8]) {
+        if let Err(error) = send.send(message) {
+            pr_warn!("dropped a message: {}\n", error);
+        }
+    }
+
+    fn closed(&mut self, reason: rdma::Error) {
+        pr_info!("client gone: {}\n", reason);
+    }
+}
+
+impl cm::Handler for Echo {}
+
+struct Server(KVec<Connection<Echo>>);
+
+impl Server {
+    fn accept(request: Request) -> rdma::Result<Connection<Echo>> {
+        let port = request.path().port();
+        let qp = QueuePair::new(&ProtectionDomain::new(port.device())?, port, CONFIG, Echo)?;
+        request.accept(qp, &[])
+    }
+}
+
+impl ListenHandler for Server {
+    fn request(&mut self, request: Request) {
+        self.0.retain(|connection| connection.queue_pair().is_ok());
+        match Self::accept(request) {
+            // Without memory to keep it, the connection is dropped, which tells the client.
+            Ok(connection) => drop(self.0.push(connection, GFP_KERNEL)),
+            Err(error) => pr_warn!("cannot accept: {}\n", error),
+        }
+    }
+}
+
+/// The client: says each word once the one before has come back.
+struct Talker {
+    echoed: usize,
+}
+
+impl qp::Handler for Talker {
+    fn ready(&mut self, send: &mut SendQueue<'_>) {
+        match WORDS.get(self.echoed).map(|word| send.send(word)) {
+            Some(Ok(())) => {}
+            Some(Err(error)) => pr_err!("{}\n", error),
+            None => pr_info!("all {} words came back\n", self.echoed),
+        }
+    }
+
+    fn received(&mut self, send: &mut SendQueue<'_>, message: &[u8]) {
+        if WORDS.get(self.echoed) != Some(&message) {
+            return pr_err!("word {} came back changed\n", self.echoed);
+        }
+        self.echoed += 1;
+        self.ready(send);
+    }
+
+    fn closed(&mut self, reason: rdma::Error) {
+        pr_info!("server gone: {}\n", reason);
+    }
+}
+
+impl cm::Handler for Talker {}
+
+fn connect(port: &Port, server: Address) -> rdma::Result<Connection<Talker>> {
+    let path = Path::resolve(port, server, Default::default())?;
+    let pd = ProtectionDomain::new(port.device())?;
+    let qp = QueuePair::new(&pd, port, CONFIG, Talker { echoed: 0 })?;
+    Connection::connect(qp, &path, SERVICE, &[])
+}
+
+/// A listener or a connection, which lasts until it is dropped or its device goes.
+type Kept = (Device, KBox<dyn Send>);
+
+struct Devices {
+    server: Option<Address>,
+    kept: Pin<KBox<Mutex<KVec<Kept>>>>,
+}
+
+impl Devices {
+    fn keep(&self, device: &Device, made: rdma::Result<impl Send + 'static>) -> Result {
+        let made = made.inspect_err(|error| pr_err!("{}: {}\n", device, error))?;
+        let made: KBox<dyn Send> = KBox::new(made, GFP_KERNEL)?;
+        Ok(self.kept.lock().push((device.clone(), made), GFP_KERNEL)?)
+    }
+}
+
+impl ClientHandler for Devices {
+    fn added(&self, device: Device) {
+        let Some(server) = self.server else {
+            let listener = Listener::new(&device, SERVICE, Server(KVec::new()));
+            if self.keep(&device, listener).is_ok() {
+                pr_info!("listening on {}\n", device);
+            }
+            return;
+        };
+        let mut ports = device
+            .ports()
+            .filter(|port| port.leads_to(server) == Ok(true));
+        ports.any(|port| self.keep(&device, connect(&port, server)).is_ok());
+    }
+
+    fn removed(&self, device: &Device) {
+        self.kept.lock().retain(|(owner, _)| owner != device);
+    }
+}
+
+struct EchoModule {
+    _client: Client,
+}
+
+impl kernel::Module for EchoModule {
+    fn init(module: &'static ThisModule) -> Result<Self> {
+        let text = peer.value()?;
+        let server = (!text.is_empty()).then_some(text.to_str()?).map(str::parse);
+        let server = server.transpose().map_err(|error: rdma::ParseError| {
+            pr_err!("peer={:?}: {}\n", text, error);
+            EINVAL
+        })?;
+        let kept = KBox::pin_init(new_mutex!(KVec::new()), GFP_KERNEL)?;
+        let client = Client::register(module, c"rdma_echo", Devices { server, kept })?;
+        Ok(Self { _client: client })
+    }
+}
