@@ -14,6 +14,10 @@ $(call module,rust_rdma,rust/address/lib rust/rdma/lib)
 
 $(call simple-module,rdma_echo,samples/rdma_echo,rdma)
 
+$(call library,softhca_wire,rust/softhca/wire/lib)
+$(call simple-module,ib_softhca,rust/softhca/lib,rdma_sys rdma_support softhca_wire)
+ib_softhca-y += rust/softhca/wire/lib.o rust/softhca/edge/shim.o
+
 ifdef TANDEM_TESTS
 $(call simple-module,lab_fault,tests/modules/lab_fault)
 obj-m += verbs_peer.o

@@ -7,7 +7,7 @@ import sys
 
 from .config import KERNELS, Config
 from .errors import LabError, exit_status
-from .fabric import FABRICS
+from .fabrics import FABRICS
 from .lab import Lab
 from .scripts import run_script
 from .shells import run_shells

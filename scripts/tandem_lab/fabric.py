@@ -18,6 +18,10 @@ class Fabric(ABC):
     def wait_until_ready(self, node: Node) -> None:
         """Called once `bring_up` has returned on every node."""
 
+    def is_intact(self, node: Node) -> bool:
+        """False if `bring_up` has something to repair that the node's devices and addresses do not show."""
+        return True
+
     @abstractmethod
     def address(self, node: Node, cable: int = 0) -> str:
         """What to give as `peer` to reach the node."""
@@ -66,6 +70,3 @@ class Roce(Fabric):
             lambda: wanted <= {IPv6Address(node.read(f"{port}/gids/{index}")) for index in range(8)},
             f"the GIDs of rxe{cable}",
         )
-
-
-FABRICS: dict[str, type[Fabric]] = {"roce": Roce}

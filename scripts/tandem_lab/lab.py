@@ -8,7 +8,7 @@ from typing import Self
 
 from .config import Config
 from .errors import LabError
-from .fabric import FABRICS
+from .fabrics import FABRICS
 from .initramfs import make_initramfs
 from .node import Node
 from .waiting import in_parallel

@@ -10,6 +10,7 @@ import pytest
 from shared_lab import SharedLab
 
 from tandem_lab import Config, LabError
+from tandem_lab.fabrics import FABRICS
 
 NEXT_TEST = pytest.StashKey[pytest.Item | None]()
 
@@ -24,6 +25,11 @@ def lab_config(item):
     if hasattr(item, "callspec") and "fabric" in item.callspec.params:
         settings["fabric"] = item.callspec.params["fabric"]
     return Config(kernel=item.config.getoption("kernel"), **settings)
+
+
+def pytest_generate_tests(metafunc):
+    if "each_fabric" in metafunc.fixturenames:
+        metafunc.parametrize("fabric", FABRICS)
 
 
 def pytest_collection_modifyitems(items):
@@ -64,6 +70,12 @@ def live_labs(modules):
 def fabric():
     """Parametrise this name to run a test on other fabrics."""
     return Config.fabric
+
+
+@pytest.fixture
+def each_fabric(lab):
+    """Asking for this runs the test once on every fabric: roce, ib and ib-small. It is `lab.fabric`."""
+    return lab.fabric
 
 
 @pytest.fixture

@@ -89,7 +89,8 @@ class SharedLab:
         node.kill_jobs()
         try:
             self._unload(node, keep=self._library)
-            if not set(self.lab.fabric_modules) <= set(node.loaded_modules()) or not self._is_pristine(node):
+            loaded = set(self.lab.fabric_modules) <= set(node.loaded_modules())
+            if not (loaded and self.lab.fabric.is_intact(node) and self._is_pristine(node)):
                 self.lab.fabric.bring_up(node)
                 if not self._is_pristine(node):
                     return False

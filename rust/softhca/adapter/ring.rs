@@ -1,0 +1,111 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A queue of fixed capacity, which allocates only when it is made.
+
+use kernel::prelude::*;
+
+pub(crate) struct Ring<T> {
+    slots: KVVec<Option<T>>,
+    head: usize,
+    len: usize,
+}
+
+impl<T> Ring<T> {
+    pub(crate) fn new(capacity: usize) -> Result<Self> {
+        Ok(Self {
+            slots: super::table::empty_slots(capacity)?,
+            head: 0,
+            len: 0,
+        })
+    }
+
+    pub(crate) fn capacity(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The slot `index` places after the head, which is at most once round.
+    fn after_head(&self, index: usize) -> usize {
+        let slot = self.head + index;
+        slot.checked_sub(self.capacity()).unwrap_or(slot)
+    }
+
+    fn slot(&self, index: usize) -> Option<usize> {
+        (index < self.len).then(|| self.after_head(index))
+    }
+
+    pub(crate) fn get(&self, index: usize) -> Option<&T> {
+        self.slots[self.slot(index)?].as_ref()
+    }
+
+    pub(crate) fn get_mut(&mut self, index: usize) -> Option<&mut T> {
+        let slot = self.slot(index)?;
+        self.slots[slot].as_mut()
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
+        (0..self.len).filter_map(|index| self.get(index))
+    }
+
+    /// Fails with `ENOMEM` when full, as posting to a full queue does.
+    pub(crate) fn push(&mut self, item: T) -> Result {
+        if self.len == self.capacity() {
+            return Err(ENOMEM);
+        }
+        let slot = self.after_head(self.len);
+        self.slots[slot] = Some(item);
+        self.len += 1;
+        Ok(())
+    }
+
+    pub(crate) fn pop(&mut self) -> Option<T> {
+        let slot = self.slot(0)?;
+        self.head = self.after_head(1);
+        self.len -= 1;
+        self.slots[slot].take()
+    }
+
+    pub(crate) fn clear(&mut self) {
+        while self.pop().is_some() {}
+    }
+
+    pub(crate) fn retain(&mut self, keep: impl Fn(&T) -> bool) {
+        for _ in 0..self.len {
+            if let Some(item) = self.pop().filter(&keep) {
+                // The pop has made room.
+                let _ = self.push(item);
+            }
+        }
+    }
+}
+
+/// The numbers of the objects that need attention, each at most once, oldest first.
+pub(crate) struct Agenda(Ring<u32>);
+
+impl Agenda {
+    /// `objects` is the most that can exist at once, so there is always room.
+    pub(crate) fn new(objects: u32) -> Result<Self> {
+        Ring::new(objects as usize).map(Self)
+    }
+
+    pub(crate) fn add(&mut self, id: u32) {
+        if !self.0.iter().any(|&listed| listed == id) {
+            let _ = self.0.push(id);
+        }
+    }
+
+    pub(crate) fn remove(&mut self, id: u32) {
+        self.0.retain(|&listed| listed != id);
+    }
+
+    pub(crate) fn pop(&mut self) -> Option<u32> {
+        self.0.pop()
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}

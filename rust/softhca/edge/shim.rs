@@ -1,0 +1,44 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What `shim.c` defines.
+
+use kernel::prelude::*;
+
+/// `struct softhca_cable_ops`.
+#[repr(C)]
+pub(super) struct CableOps {
+    /// Called in softirq context, with a frame's EtherType and what follows it.
+    pub(super) receive: unsafe extern "C" fn(*const c_void, u16, *const u8, usize),
+    /// Called at every event of the netdev, with its carrier and its MTU.
+    pub(super) link_changed: unsafe extern "C" fn(*const c_void, bool, c_uint),
+}
+
+extern "C" {
+    pub(super) static mut softhca_fail_verb: u32;
+    pub(super) static mut softhca_fail_post: u32;
+
+    /// Returns an Ethernet device's index and stores its address, or returns an error number.
+    pub(super) fn softhca_find_netdev(name: *const c_char, mac: *mut [u8; 6]) -> c_int;
+    /// Calls `ops` with `context` until it is closed. Returns an `ERR_PTR` on failure.
+    pub(super) fn softhca_cable_open(
+        ifindex: c_int,
+        type0: u16,
+        type1: u16,
+        ops: *const CableOps,
+        context: *const c_void,
+    ) -> *mut c_void;
+    /// Waits for calls in progress.
+    pub(super) fn softhca_cable_close(cable: *mut c_void);
+    /// Broadcasts a copy of `data`, and returns whether the netdev took it.
+    pub(super) fn softhca_cable_send(
+        ifindex: c_int,
+        kind: u16,
+        data: *const u8,
+        len: usize,
+    ) -> bool;
+    pub(super) fn softhca_crc32(crc: u32, data: *const u8, len: usize) -> u32;
+    /// `virt_addr_valid`.
+    pub(super) fn softhca_is_memory(address: u64) -> bool;
+    pub(super) fn softhca_bh_disable();
+    pub(super) fn softhca_bh_enable();
+}

@@ -1,0 +1,34 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A software InfiniBand adapter whose cables are Ethernet links. See `Documentation/softhca.rst`.
+//!
+//! [`adapter`] is the hardware, in safe Rust. [`edge`] connects it to `ib_core` and the network
+//! stack, and holds all that is unsafe.
+
+mod adapter;
+mod edge;
+mod settings;
+
+use kernel::prelude::*;
+
+module! {
+    type: SoftHca,
+    name: "ib_softhca",
+    description: "Software InfiniBand adapter over Ethernet links",
+    license: "GPL",
+}
+
+struct SoftHca {
+    _devices: KVec<edge::Device>,
+}
+
+impl kernel::Module for SoftHca {
+    fn init(_module: &'static ThisModule) -> Result<Self> {
+        let limits = settings::chosen_limits()?;
+        let mut devices = KVec::new();
+        for cabling in settings::cabling()? {
+            devices.push(edge::Device::new(&cabling, limits)?, GFP_KERNEL)?;
+        }
+        Ok(Self { _devices: devices })
+    }
+}

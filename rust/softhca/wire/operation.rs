@@ -1,0 +1,281 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Opcodes, each with the extension headers that it implies.
+
+use crate::bytes::{Reader, Writer};
+use crate::Malformed;
+
+/// A packet's place in its message, with what only the first or the last packet carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Part<Start = (), End = ()> {
+    /// Present on a first or only packet.
+    pub start: Option<Start>,
+    /// Present on a last or only packet.
+    pub end: Option<End>,
+}
+
+/// What the end of a SEND tells the receiver besides the data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// Nothing.
+    None,
+    /// Immediate data.
+    Immediate(u32),
+    /// A key to invalidate.
+    Invalidate(u32),
+}
+
+/// The RDMA extended transport header (RETH): memory at the responder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RemoteRange {
+    /// The first byte.
+    pub address: u64,
+    /// The R_Key.
+    pub key: u32,
+    /// The length of the whole message.
+    pub len: u32,
+}
+
+/// Why a responder refuses a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Nak {
+    /// A packet is missing. This is the only one that a requester retries.
+    Sequence = 0,
+    /// The opcode or the length is wrong.
+    InvalidRequest = 1,
+    /// The key, the bounds or the rights are wrong.
+    RemoteAccess = 2,
+    /// The responder's own receive request is faulty.
+    RemoteOperation = 3,
+}
+
+/// The verdict in an ACK extended transport header (AETH).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Syndrome {
+    /// Everything up to this packet is done. End-to-end credits are neither given nor heeded.
+    Ack,
+    /// No receive is posted. The five bits encode how long to wait.
+    ReceiverNotReady(u8),
+    /// Everything before this packet is done, and it is refused.
+    Nak(Nak),
+}
+
+/// The datagram extended transport header (DETH), and any immediate data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Datagram {
+    /// Must equal the receiving QP's.
+    pub qkey: u32,
+    /// Twenty-four bits.
+    pub source_qp: u32,
+    /// Immediate data.
+    pub immediate: Option<u32>,
+}
+
+/// What a packet does. All but [`Operation::Datagram`] belong to a reliable connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    /// A SEND.
+    Send(Part<(), Notice>),
+    /// An RDMA WRITE, which may end with immediate data.
+    Write(Part<RemoteRange, Option<u32>>),
+    /// An RDMA READ request.
+    Read(RemoteRange),
+    /// Data for an RDMA READ, and the message sequence number, which a middle packet has as 0.
+    ReadResponse(Part, u32),
+    /// An acknowledgement, and the message sequence number.
+    Acknowledge(Syndrome, u32),
+    /// A request with this opcode, atomic or reserved. Its extension headers count as payload.
+    Unsupported(u8),
+    /// An unreliable datagram.
+    Datagram(Datagram),
+}
+
+mod opcode {
+    pub(super) const SEND_FIRST: u8 = 0x00;
+    pub(super) const SEND_MIDDLE: u8 = 0x01;
+    pub(super) const SEND_LAST: u8 = 0x02;
+    pub(super) const SEND_LAST_IMMEDIATE: u8 = 0x03;
+    pub(super) const SEND_ONLY: u8 = 0x04;
+    pub(super) const SEND_ONLY_IMMEDIATE: u8 = 0x05;
+    pub(super) const WRITE_FIRST: u8 = 0x06;
+    pub(super) const WRITE_MIDDLE: u8 = 0x07;
+    pub(super) const WRITE_LAST: u8 = 0x08;
+    pub(super) const WRITE_LAST_IMMEDIATE: u8 = 0x09;
+    pub(super) const WRITE_ONLY: u8 = 0x0a;
+    pub(super) const WRITE_ONLY_IMMEDIATE: u8 = 0x0b;
+    pub(super) const READ: u8 = 0x0c;
+    pub(super) const RESPONSE_FIRST: u8 = 0x0d;
+    pub(super) const RESPONSE_MIDDLE: u8 = 0x0e;
+    pub(super) const RESPONSE_LAST: u8 = 0x0f;
+    pub(super) const RESPONSE_ONLY: u8 = 0x10;
+    pub(super) const ACKNOWLEDGE: u8 = 0x11;
+    pub(super) const COMPARE_SWAP: u8 = 0x13;
+    pub(super) const SEND_LAST_INVALIDATE: u8 = 0x16;
+    pub(super) const SEND_ONLY_INVALIDATE: u8 = 0x17;
+    pub(super) const LAST_RELIABLE: u8 = 0x1f;
+    pub(super) const DATAGRAM: u8 = 0x64;
+    pub(super) const DATAGRAM_IMMEDIATE: u8 = 0x65;
+}
+use opcode::*;
+
+impl RemoteRange {
+    fn read(from: &mut Reader<'_>) -> Result<Self, Malformed> {
+        Ok(Self {
+            address: u64::from_be_bytes(from.take()?),
+            key: from.u32()?,
+            len: from.u32()?,
+        })
+    }
+
+    fn write(&self, to: &mut Writer<'_>) {
+        to.put(self.address.to_be_bytes());
+        to.put(self.key.to_be_bytes());
+        to.put(self.len.to_be_bytes());
+    }
+}
+
+impl Syndrome {
+    fn from_byte(byte: u8) -> Result<Self, Malformed> {
+        Ok(match ((byte >> 5) & 3, byte & 0x1f) {
+            (0, _) => Self::Ack,
+            (1, timer) => Self::ReceiverNotReady(timer),
+            (3, 0) => Self::Nak(Nak::Sequence),
+            (3, 1) => Self::Nak(Nak::InvalidRequest),
+            (3, 2) => Self::Nak(Nak::RemoteAccess),
+            (3, 3) => Self::Nak(Nak::RemoteOperation),
+            _ => return Err(Malformed::Syndrome),
+        })
+    }
+
+    fn to_byte(self) -> u8 {
+        match self {
+            Self::Ack => 0x1f,
+            Self::ReceiverNotReady(timer) => 0x20 | (timer & 0x1f),
+            Self::Nak(nak) => 0x60 | nak as u8,
+        }
+    }
+}
+
+impl Operation {
+    pub(crate) fn read(opcode: u8, from: &mut Reader<'_>) -> Result<Self, Malformed> {
+        let send = |first: bool, end| {
+            let start = first.then_some(());
+            Self::Send(Part { start, end })
+        };
+        let write = |start, end| Self::Write(Part { start, end });
+        Ok(match opcode {
+            SEND_FIRST | SEND_MIDDLE => send(opcode == SEND_FIRST, None),
+            SEND_LAST | SEND_ONLY => send(opcode == SEND_ONLY, Some(Notice::None)),
+            SEND_LAST_IMMEDIATE | SEND_ONLY_IMMEDIATE => send(
+                opcode == SEND_ONLY_IMMEDIATE,
+                Some(Notice::Immediate(from.u32()?)),
+            ),
+            SEND_LAST_INVALIDATE | SEND_ONLY_INVALIDATE => send(
+                opcode == SEND_ONLY_INVALIDATE,
+                Some(Notice::Invalidate(from.u32()?)),
+            ),
+            WRITE_FIRST => write(Some(RemoteRange::read(from)?), None),
+            WRITE_MIDDLE => write(None, None),
+            WRITE_LAST => write(None, Some(None)),
+            WRITE_LAST_IMMEDIATE => write(None, Some(Some(from.u32()?))),
+            WRITE_ONLY => write(Some(RemoteRange::read(from)?), Some(None)),
+            WRITE_ONLY_IMMEDIATE => write(Some(RemoteRange::read(from)?), Some(Some(from.u32()?))),
+            READ => Self::Read(RemoteRange::read(from)?),
+            RESPONSE_FIRST..=RESPONSE_ONLY => {
+                let part = Part {
+                    start: matches!(opcode, RESPONSE_FIRST | RESPONSE_ONLY).then_some(()),
+                    end: matches!(opcode, RESPONSE_LAST | RESPONSE_ONLY).then_some(()),
+                };
+                let (syndrome, message) = match opcode {
+                    RESPONSE_MIDDLE => (Syndrome::Ack.to_byte(), 0),
+                    _ => from.u8_u24()?,
+                };
+                match Syndrome::from_byte(syndrome)? {
+                    Syndrome::Ack => Self::ReadResponse(part, message),
+                    _ => return Err(Malformed::Syndrome),
+                }
+            }
+            ACKNOWLEDGE => {
+                let (syndrome, message) = from.u8_u24()?;
+                Self::Acknowledge(Syndrome::from_byte(syndrome)?, message)
+            }
+            DATAGRAM | DATAGRAM_IMMEDIATE => Self::Datagram(Datagram {
+                qkey: from.u32()?,
+                source_qp: from.u8_u24()?.1,
+                immediate: match opcode {
+                    DATAGRAM => None,
+                    _ => Some(from.u32()?),
+                },
+            }),
+            _ if (COMPARE_SWAP..=LAST_RELIABLE).contains(&opcode) => Self::Unsupported(opcode),
+            _ => return Err(Malformed::Opcode),
+        })
+    }
+
+    pub(crate) fn opcode(&self) -> u8 {
+        match *self {
+            Self::Send(Part { start, end }) => match (start, end) {
+                (Some(()), None) => SEND_FIRST,
+                (None, None) => SEND_MIDDLE,
+                (None, Some(Notice::None)) => SEND_LAST,
+                (None, Some(Notice::Immediate(_))) => SEND_LAST_IMMEDIATE,
+                (None, Some(Notice::Invalidate(_))) => SEND_LAST_INVALIDATE,
+                (Some(()), Some(Notice::None)) => SEND_ONLY,
+                (Some(()), Some(Notice::Immediate(_))) => SEND_ONLY_IMMEDIATE,
+                (Some(()), Some(Notice::Invalidate(_))) => SEND_ONLY_INVALIDATE,
+            },
+            Self::Write(Part { start, end }) => match (start, end) {
+                (Some(_), None) => WRITE_FIRST,
+                (None, None) => WRITE_MIDDLE,
+                (None, Some(None)) => WRITE_LAST,
+                (None, Some(Some(_))) => WRITE_LAST_IMMEDIATE,
+                (Some(_), Some(None)) => WRITE_ONLY,
+                (Some(_), Some(Some(_))) => WRITE_ONLY_IMMEDIATE,
+            },
+            Self::Read(_) => READ,
+            Self::ReadResponse(Part { start, end }, _) => match (start, end) {
+                (Some(()), None) => RESPONSE_FIRST,
+                (None, None) => RESPONSE_MIDDLE,
+                (None, Some(())) => RESPONSE_LAST,
+                (Some(()), Some(())) => RESPONSE_ONLY,
+            },
+            Self::Acknowledge(..) => ACKNOWLEDGE,
+            Self::Unsupported(opcode) => opcode,
+            Self::Datagram(datagram) => datagram.immediate.map_or(DATAGRAM, |_| DATAGRAM_IMMEDIATE),
+        }
+    }
+
+    /// Writes the extension headers.
+    pub(crate) fn write(&self, to: &mut Writer<'_>) {
+        match *self {
+            Self::Send(Part { end, .. }) => {
+                if let Some(Notice::Immediate(word) | Notice::Invalidate(word)) = end {
+                    to.put(word.to_be_bytes());
+                }
+            }
+            Self::Write(Part { start, end }) => {
+                if let Some(range) = start {
+                    range.write(to);
+                }
+                if let Some(Some(immediate)) = end {
+                    to.put(immediate.to_be_bytes());
+                }
+            }
+            Self::Read(range) => range.write(to),
+            Self::ReadResponse(Part { start, end }, message) => {
+                if start.or(end).is_some() {
+                    to.u8_u24(Syndrome::Ack.to_byte(), message);
+                }
+            }
+            Self::Acknowledge(syndrome, message) => to.u8_u24(syndrome.to_byte(), message),
+            Self::Unsupported(_) => {}
+            Self::Datagram(datagram) => {
+                to.put(datagram.qkey.to_be_bytes());
+                to.u8_u24(0, datagram.source_qp);
+                if let Some(immediate) = datagram.immediate {
+                    to.put(immediate.to_be_bytes());
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,120 @@
+# SPDX-License-Identifier: GPL-2.0
+"""InfiniBand: the software adapter on every node, and OpenSM on the last."""
+
+import contextlib
+import signal
+from ipaddress import IPv6Address
+
+from .fabric import DEVICES, Fabric
+from .job import Job
+from .node import Node
+
+ADAPTER = f"{DEVICES}/softhca0"
+PARAMETERS = "/sys/module/ib_softhca/parameters"
+
+
+class InfiniBand(Fabric):
+    """softhca0 has port 1 on eth0, and port 2 on eth1 or down. Each cable is a subnet of its own."""
+
+    limits = "normal"
+
+    def __init__(self) -> None:
+        self._managers: dict[int, tuple[Job, int]] = {}
+        """Each cable's opensm, and the boot of its node in which it was started."""
+
+    def lid(self, number: int, cable: int = 0) -> int:
+        return 10 * cable + number
+
+    def node_guid(self, number: int) -> int:
+        """It comes from the MAC address of eth0."""
+        return (0x5254_0000_0000 + number) << 16
+
+    def port_guid(self, number: int, cable: int = 0) -> int:
+        return self.node_guid(number) + cable + 1
+
+    def gid(self, number: int, cable: int = 0) -> IPv6Address:
+        return IPv6Address("fe80::") + self.port_guid(number, cable)
+
+    def address(self, node: Node, cable: int = 0) -> str:
+        return hex(self.lid(node.number, cable))
+
+    def device(self, cable: int = 0) -> tuple[str, int]:
+        return "softhca0", cable + 1
+
+    def _managed_cables(self, node: Node) -> range:
+        return range(node.config.cables if node.number == node.config.nodes else 0)
+
+    def _has_adapter(self, node: Node) -> bool:
+        """An adapter that a test loaded in place of ours lacks the description."""
+        with contextlib.suppress(FileNotFoundError):
+            return node.read(f"{ADAPTER}/node_desc") == f"node{node.number} softhca0"
+        return False
+
+    def _has_manager(self, node: Node, cable: int) -> bool:
+        job, boot = self._managers.get(cable, (None, 0))
+        return job is not None and boot == node.boots and job.running
+
+    def is_intact(self, node: Node) -> bool:
+        return (
+            self._has_adapter(node)
+            and all(node.read(f"{PARAMETERS}/{name}") == "0" for name in ("fail_verb", "fail_post"))
+            and all(self._has_manager(node, cable) for cable in self._managed_cables(node))
+        )
+
+    def bring_up(self, node: Node) -> None:
+        script = ["set -e", "modprobe -a ib_umad ib_cm"]
+        for cable in range(node.config.cables):
+            script += [f"echo 1 >/proc/sys/net/ipv6/conf/eth{cable}/disable_ipv6"]
+            script += [f"ip link set eth{cable} mtu 4200 up"]
+        node.run("\n".join(script))
+
+        if not self._has_adapter(node):
+            for cable in self._managed_cables(node):
+                self.stop_manager(node, cable)
+            if node.exists(PARAMETERS):
+                node.rmmod("ib_softhca")
+            node.insmod("ib_softhca", netdevs=("eth0,-", "eth0,eth1")[node.config.cables - 1], limits=self.limits)
+            node.write(f"{ADAPTER}/node_desc", f"node{node.number} softhca0")
+        for name in ("fail_verb", "fail_post"):
+            node.write(f"{PARAMETERS}/{name}", 0)
+        for cable in self._managed_cables(node):
+            if not self._has_manager(node, cable):
+                self.start_manager(node, cable)
+
+    def start_manager(self, node: Node, cable: int = 0, options: str = "") -> None:
+        """Start opensm, which logs to /run/opensm<cable>/log. With `options`, stop it again before the test ends."""
+        folder = f"/run/opensm{cable}"
+        lids = "".join(
+            f"{self.port_guid(number, cable):#018x} {self.lid(number, cable):#06x} {self.lid(number, cable):#06x}\n\n"
+            for number in (1, 2)
+        )
+        # No switch reports a link that comes up, so only a sweep finds it. Emulated ports are slow to answer.
+        pace = "--sweep 4 --timeout 3000" if node.config.kernel == "debug" else "--sweep 1 --timeout 500"
+        command = f"""mkdir -p {folder} && printf '{lids}' >{folder}/guid2lid &&
+            OSM_CACHE_DIR={folder} OSM_TMP_DIR={folder} exec opensm --guid {self.port_guid(node.number, cable):#x} \
+            --log_file {folder}/log {pace} {options} >{folder}/output 2>&1"""
+        self._managers[cable] = node.start(command, daemon=True), node.boots
+
+    def stop_manager(self, node: Node, cable: int = 0) -> None:
+        """The ports stay as they are, but nobody answers path queries."""
+        if self._has_manager(node, cable):
+            job, _ = self._managers.pop(cable)
+            job.kill(signal.SIGKILL)
+            job.wait(check=False)
+
+    def wait_until_ready(self, node: Node) -> None:
+        for cable in range(node.config.cables):
+            self._wait_for_port(node, cable)
+
+    def _wait_for_port(self, node: Node, cable: int) -> None:
+        node.wait_for(f"{ADAPTER}/ports/{cable + 1}/state", "4: ACTIVE")
+        # The SA stays silent until its first sweep is over.
+        ends = f"{self.lid(1, cable)}:{self.lid(node.config.nodes, cable)}"
+        query = ["saquery", "-C", "softhca0", "-P", str(cable + 1), "-t", "300", "--src-to-dst", ends]
+        node.wait_until(lambda: "PathRecord" in node.run(query, check=False).output, f"a path on cable {cable + 1}")
+
+
+class SmallInfiniBand(InfiniBand):
+    """The adapter has one SGE, no inline data and short queues."""
+
+    limits = "small"
