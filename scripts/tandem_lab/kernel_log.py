@@ -18,7 +18,8 @@ def format_record(record: bytes) -> str:
     """A record of /dev/kmsg, as dmesg prints it."""
     header, _, text = record.partition(b"\n")[0].partition(b";")
     message = text.decode("unicode_escape").encode("latin-1").decode(errors="replace")
-    return f"[{int(header.split(b',')[2]) / 1e6:12.6f}] {message}"
+    seconds = int(header.split(b",")[2]) / 1e6
+    return "\n".join(f"[{seconds:12.6f}] {line}" for line in message.split("\n"))
 
 
 def first_warning(log: str) -> str | None:

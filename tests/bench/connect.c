@@ -3,9 +3,13 @@
 
 #include "peer.h"
 
+#include <rdma/ib_addr.h>
+
 /* Exponents: 4.096 us * 2^n. */
 #define CM_TIMEOUT		18
 #define PACKET_LIFE_TIME	16
+
+#define RESOLVE_TIMEOUT_MS	10000
 
 static int move_qp(struct end *end, enum ib_qp_state state)
 {
@@ -83,6 +87,40 @@ int end_listen(struct end *end, struct ib_device *device, __be64 service_id,
 	return PTR_ERR_OR_ZERO(*listener) ?: ib_cm_listen(*listener, service_id);
 }
 
+struct resolution {
+	struct completion done;
+	int status;
+};
+
+static void resolved(int status, struct sockaddr *source, struct rdma_dev_addr *link, void *context)
+{
+	struct resolution *resolution = context;
+
+	resolution->status = status;
+	complete(&resolution->done);
+}
+
+static int resolve_mac(struct sa_path_rec *path, const struct ib_gid_attr *local)
+{
+	struct rdma_dev_addr link = { .net = &init_net, .sgid_attr = local };
+	struct sockaddr_storage source, destination;
+	struct resolution resolution;
+	int error;
+
+	init_completion(&resolution.done);
+	rdma_gid2ip((struct sockaddr *)&source, &path->sgid);
+	rdma_gid2ip((struct sockaddr *)&destination, &path->dgid);
+	error = rdma_resolve_ip((struct sockaddr *)&source, (struct sockaddr *)&destination, &link,
+				RESOLVE_TIMEOUT_MS, resolved, true, &resolution);
+	if (error)
+		return error;
+	wait_for_completion(&resolution.done);
+	/* Waits for the callback to return. */
+	rdma_addr_cancel(&link);
+	sa_path_set_dmac(path, link.dst_dev_addr);
+	return resolution.status;
+}
+
 int end_connect(struct end *end, const struct ib_gid_attr *local, const union ib_gid *peer,
 		__be64 service_id, const void *private_data, u8 private_data_len)
 {
@@ -113,7 +151,7 @@ int end_connect(struct end *end, const struct ib_gid_attr *local, const union ib
 	struct ib_port_attr port;
 	int error;
 
-	error = ib_query_port(local->device, local->port_num, &port);
+	error = resolve_mac(&path, local) ?: ib_query_port(local->device, local->port_num, &port);
 	if (error)
 		return error;
 	path.mtu = port.active_mtu;

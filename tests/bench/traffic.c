@@ -301,10 +301,11 @@ void end_close(struct end *end)
 	end_finish(end, -ECANCELED);
 	if (!IS_ERR_OR_NULL(end->cm_id))
 		ib_destroy_cm_id(end->cm_id);
-	if (!IS_ERR_OR_NULL(end->qp)) {
+	/* A QP that is still in RESET cannot be drained. */
+	if (end->recvs_posted)
 		ib_drain_qp(end->qp);
+	if (!IS_ERR_OR_NULL(end->qp))
 		ib_destroy_qp(end->qp);
-	}
 	if (!IS_ERR_OR_NULL(end->cq))
 		ib_free_cq(end->cq);
 	if (!IS_ERR_OR_NULL(end->pd)) {

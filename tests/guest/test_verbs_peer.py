@@ -21,6 +21,12 @@ def test_a_client_and_a_server(node1, node2, mode, size, count, network):
     assert node2.read(SERVED) == str(count)
 
 
+def test_both_ends_on_one_port(node1):
+    node1.insmod("verbs_peer", local="192.0.2.1", mode="stream", count=500)
+    assert node1.read(SERVED) == "500"
+    assert int(node1.read("/sys/module/verbs_peer/parameters/elapsed_ns")) > 0
+
+
 def test_a_wrong_message_is_not_counted(node1, node2):
     node2.insmod("verbs_peer", role="server", local="192.0.2.2", size=64)
     client = node1.start("insmod $MODULES/verbs_peer.ko role=client local=192.0.2.1 peer=192.0.2.2 size=63")
