@@ -13,13 +13,22 @@
 #define MAX_INLINE	256
 #define ALL_VERIFIED	U32_MAX
 
+/* Kept in a register: knowing it, gcc would load another 64-bit constant for each unrolled word. */
+static u64 pattern_step(void)
+{
+	u64 step = PATTERN_STEP;
+
+	OPTIMIZER_HIDE_VAR(step);
+	return step;
+}
+
 static void generate(void *data, u32 size, u64 number)
 {
-	u64 word = (number + 1) * PATTERN_SEED;
+	u64 word = (number + 1) * PATTERN_SEED, step = pattern_step();
 	__le64 *next = data, *stop = next + size / 8, tail;
 
 #pragma GCC unroll 8
-	for (; next != stop; next++, word += PATTERN_STEP)
+	for (; next != stop; next++, word += step)
 		*next = cpu_to_le64(word);
 	tail = cpu_to_le64(word);
 	if (size % 8)
@@ -28,12 +37,12 @@ static void generate(void *data, u32 size, u64 number)
 
 static bool verify(const void *data, u32 size, u64 number)
 {
-	u64 word = (number + 1) * PATTERN_SEED;
+	u64 word = (number + 1) * PATTERN_SEED, step = pattern_step();
 	const __le64 *next = data, *stop = next + size / 8;
 	__le64 tail;
 
 #pragma GCC unroll 8
-	for (; next != stop; next++, word += PATTERN_STEP)
+	for (; next != stop; next++, word += step)
 		if (*next != cpu_to_le64(word))
 			return false;
 	tail = cpu_to_le64(word);

@@ -21,6 +21,17 @@ def test_a_client_and_a_server(node1, node2, mode, size, count, network):
     assert node2.read(SERVED) == str(count)
 
 
+def test_the_wire_carries_the_documented_pattern(lab, node1, node2):
+    capture = lab.shared / "capture"
+    tcpdump = node1.start(["tcpdump", "-Z", "root", "--immediate-mode", "-U", "-i", "eth0", "-w", str(capture)])
+    node1.wait_until(lambda: "listening" in tcpdump.output, "tcpdump to listen")
+    node2.insmod("verbs_peer", role="server", local="192.0.2.2", size=101, count=3)
+    node1.insmod("verbs_peer", role="client", local="192.0.2.1", peer="192.0.2.2", size=101, count=3)
+    words = ((3 * 0x9E3779B97F4A7C15 + index * 0xD1B54A32D192ED03) % 2**64 for index in range(13))
+    third = b"".join(word.to_bytes(8, "little") for word in words)[:101]
+    node1.wait_until(lambda: capture.read_bytes().count(third) >= 2, "the third request and its reply")
+
+
 def test_both_ends_on_one_port(node1):
     node1.insmod("verbs_peer", local="192.0.2.1", mode="stream", count=500)
     assert node1.read(SERVED) == "500"
