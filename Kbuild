@@ -20,6 +20,8 @@ ib_softhca-y += rust/softhca/wire/lib.o rust/softhca/edge/shim.o
 
 ifdef TANDEM_TESTS
 $(call simple-module,lab_fault,tests/modules/lab_fault)
+obj-m += softhca_probe.o
+softhca_probe-y := $(addprefix tests/modules/softhca_probe/,main.o end.o scenarios.o)
 obj-m += verbs_peer.o
 verbs_peer-y := $(addprefix tests/bench/,main.o connect.o traffic.o)
 endif

@@ -2,7 +2,7 @@
 # Shortcuts to scripts/. What kbuild builds is in Kbuild.
 
 KDIR ?= /lib/modules/$(shell uname -r)/build
-export KDIR KSRC K
+export KDIR KSRC K FABRIC
 
 pytest = scripts/in-root pytest $${K:+-k "$$K"}
 
@@ -15,8 +15,8 @@ modules: ## Build the modules for the running kernel, or for KDIR=, into build/<
 metadata: ## Rebuild the Rust metadata that KDIR lacks, from the kernel's source (KSRC=)
 	+@scripts/kbuild metadata
 
-demo: ## Boot two guests, connect them and exchange 1000 verified messages
-	@scripts/in-root python3 -m tandem_lab.demo
+demo: ## Boot two guests, connect them and exchange 1000 verified messages; FABRIC=ib for InfiniBand
+	@scripts/in-root python3 -m tandem_lab.demo $${FABRIC:+"$$FABRIC"}
 
 test: $(if $(K),,lint test-host) ## Lint, host tests and guest tests; K=name runs only the matching pytest tests
 	@$(pytest) --kernel stock

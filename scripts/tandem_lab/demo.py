@@ -1,10 +1,13 @@
 # SPDX-License-Identifier: GPL-2.0
 """make demo: one check between two nodes, and what each has to say about it."""
 
+import argparse
 import sys
 
 from . import Config, Lab, LabError, Node
 from .errors import exit_status
+from .fabrics import FABRICS
+from .infiniband import InfiniBand
 
 ENDPOINT = "/sys/class/tandem/tandem0"
 
@@ -12,6 +15,11 @@ ENDPOINT = "/sys/class/tandem/tandem0"
 def load(node: Node, **parameters: str) -> None:
     print(f"node{node.number}# insmod ib_tandem.ko", *(f"{name}={value}" for name, value in parameters.items()))
     node.insmod("ib_tandem", check=True, timeout=None, **parameters)
+
+
+def show_subnet(node: Node) -> None:
+    for tool in ("ibstatus", "sminfo", "ibhosts", "ibnetdiscover"):
+        print(f"node{node.number}# {tool}\n{node.run([tool]).output}", flush=True)
 
 
 def report(node: Node, role: str) -> None:
@@ -23,6 +31,8 @@ def report(node: Node, role: str) -> None:
 
 def demonstrate(lab: Lab) -> None:
     primary, secondary = lab.nodes
+    if isinstance(lab.fabric, InfiniBand):
+        show_subnet(primary)
     for node in lab.nodes:
         node.clear_log()
     load(secondary, role="secondary")
@@ -40,9 +50,13 @@ def demonstrate(lab: Lab) -> None:
 
 
 def main() -> None:
-    config = Config()
+    parser = argparse.ArgumentParser("make demo", usage="%(prog)s [FABRIC=" + "|".join(FABRICS) + "]")
+    parser.add_argument(
+        "FABRIC", choices=FABRICS, nargs="?", default=Config.fabric, type=lambda name: name.strip().lower()
+    )
+    config = Config(fabric=parser.parse_args().FABRIC)
     config.build()
-    print("==> Booting two guests on Debian's kernel, joined by Soft-RoCE", flush=True)
+    print(f"==> Booting two guests on Debian's kernel, joined by {FABRICS[config.fabric].title}", flush=True)
     with Lab(config) as lab:
         demonstrate(lab)
 

@@ -10,6 +10,9 @@ DEVICES = "/sys/class/infiniband"
 
 
 class Fabric(ABC):
+    title: str
+    """What to call it in a sentence."""
+
     @abstractmethod
     def bring_up(self, node: Node) -> None:
         """Configure one node. Called after each boot, and again to repair what a test changed."""
@@ -33,6 +36,8 @@ class Fabric(ABC):
 
 class Roce(Fabric):
     """Soft-RoCE: rxe0 on eth0, and rxe1 on eth1."""
+
+    title = "Soft-RoCE"
 
     def address(self, node: Node, cable: int = 0) -> str:
         return f"{('192.0.2', '198.51.100')[cable]}.{node.number}"

@@ -14,8 +14,13 @@ PARAMETERS = "/sys/module/ib_softhca/parameters"
 
 
 class InfiniBand(Fabric):
-    """softhca0 has port 1 on eth0, and port 2 on eth1 or down. Each cable is a subnet of its own."""
+    """softhca0 has port 1 on eth0, and port 2 on eth1 or down. Each cable is a subnet of its own.
 
+    opensm activates no port that lacks a neighbour. So a lone node's cables are veth pairs, and at their
+    far ends is softhca1, with the addresses of node 2.
+    """
+
+    title = "InfiniBand: two-port software adapters, one cable, and OpenSM on node 2"
     limits = "normal"
 
     def __init__(self) -> None:
@@ -61,19 +66,32 @@ class InfiniBand(Fabric):
             and all(self._has_manager(node, cable) for cable in self._managed_cables(node))
         )
 
-    def bring_up(self, node: Node) -> None:
-        script = ["set -e", "modprobe -a ib_umad ib_cm"]
-        for cable in range(node.config.cables):
-            script += [f"echo 1 >/proc/sys/net/ipv6/conf/eth{cable}/disable_ipv6"]
-            script += [f"ip link set eth{cable} mtu 4200 up"]
+    def _prepare_cables(self, node: Node) -> str:
+        """Return the adapter's `netdevs`."""
+        cables, script = range(node.config.cables), ["set -e"]
+        adapters = ["eth"]
+        if node.config.nodes == 1:
+            adapters = ["near", "far"]
+            script += [
+                f"[ -e /sys/class/net/near{cable} ] || ip link add near{cable} address 52:54:00:00:0{cable}:01"
+                f" type veth peer name far{cable} address 52:54:00:00:0{cable}:02"
+                for cable in cables
+            ]
+        for name in (f"{prefix}{cable}" for prefix in adapters for cable in cables):
+            script += [f"echo 1 >/proc/sys/net/ipv6/conf/{name}/disable_ipv6", f"ip link set {name} mtu 4200 up"]
         node.run("\n".join(script))
+        return "/".join(f"{prefix}0,{f'{prefix}1' if 1 in cables else '-'}" for prefix in adapters)
+
+    def bring_up(self, node: Node) -> None:
+        node.run("modprobe -a ib_umad ib_cm")
+        netdevs = self._prepare_cables(node)
 
         if not self._has_adapter(node):
             for cable in self._managed_cables(node):
                 self.stop_manager(node, cable)
             if node.exists(PARAMETERS):
                 node.rmmod("ib_softhca")
-            node.insmod("ib_softhca", netdevs=("eth0,-", "eth0,eth1")[node.config.cables - 1], limits=self.limits)
+            node.insmod("ib_softhca", netdevs=netdevs, limits=self.limits)
             node.write(f"{ADAPTER}/node_desc", f"node{node.number} softhca0")
         for name in ("fail_verb", "fail_post"):
             node.write(f"{PARAMETERS}/{name}", 0)
@@ -109,7 +127,7 @@ class InfiniBand(Fabric):
     def _wait_for_port(self, node: Node, cable: int) -> None:
         node.wait_for(f"{ADAPTER}/ports/{cable + 1}/state", "4: ACTIVE")
         # The SA stays silent until its first sweep is over.
-        ends = f"{self.lid(1, cable)}:{self.lid(node.config.nodes, cable)}"
+        ends = f"{self.lid(1, cable)}:{self.lid(2, cable)}"
         query = ["saquery", "-C", "softhca0", "-P", str(cable + 1), "-t", "300", "--src-to-dst", ends]
         node.wait_until(lambda: "PathRecord" in node.run(query, check=False).output, f"a path on cable {cable + 1}")
 

@@ -26,17 +26,13 @@ fn count_down(counter: &Atomic<u32>, call: &str) -> Result {
 /// Fails if `fail_verb` has counted down to this call.
 pub(super) fn verb(call: &str) -> Result {
     // SAFETY: It is a static, and its only other user is the parameter code, a word at a time.
-    count_down(
-        unsafe { Atomic::from_ptr(&raw mut shim::softhca_fail_verb) },
-        call,
-    )
+    let counter = unsafe { Atomic::from_ptr(&raw mut shim::softhca_fail_verb) };
+    count_down(counter, call)
 }
 
 /// Fails if `fail_post` has counted down to this work request.
 pub(super) fn post(call: &str) -> Result {
     // SAFETY: It is a static, and its only other user is the parameter code, a word at a time.
-    count_down(
-        unsafe { Atomic::from_ptr(&raw mut shim::softhca_fail_post) },
-        call,
-    )
+    let counter = unsafe { Atomic::from_ptr(&raw mut shim::softhca_fail_post) };
+    count_down(counter, call)
 }

@@ -7,6 +7,8 @@
 //! Only `ib_core` calls these, with a device of this driver and pointers that are valid as
 //! `struct ib_device_ops` describes.
 
+#![allow(clippy::missing_safety_doc)] // The section above holds for every operation.
+
 use super::objects::hca;
 use crate::adapter::limits::*;
 use crate::adapter::management::{Mad, Verdict, LINK_SPEED, LINK_WIDTH, MAD_LEN};

@@ -7,6 +7,8 @@
 //! Only consumers call the verbs, with objects of this driver and pointers that are valid as
 //! `ib_post_send`, `ib_post_recv` and `ib_poll_cq` describe.
 
+#![allow(clippy::missing_safety_doc)] // The section above holds for every operation.
+
 use super::consumer::QpHandle;
 use super::objects::{hca, own};
 use super::queries::status;

@@ -7,6 +7,8 @@
 //! Only `ib_core` calls these, with objects of this driver and pointers that are valid as
 //! `struct ib_device_ops` describes. It allocates and frees every object but a memory region.
 
+#![allow(clippy::missing_safety_doc)] // The section above holds for every operation.
+
 use super::consumer::{CqHandle, QpHandle};
 use super::objects::{self, hca, own, set_own, Extended};
 use super::queries::status;
@@ -96,9 +98,10 @@ pub(super) unsafe extern "C" fn create_qp(
 ) -> c_int {
     // SAFETY: `qp` has its device and its domain, and the attributes are readable.
     let (device, hca, pd, attr) = unsafe { ((*qp).device, hca((*qp).device), (*qp).pd, &*attr) };
-    // SAFETY: A CQ that the attributes name is alive, and it is ours if its device is.
-    let cq =
-        |cq: *mut c::ib_cq| unsafe { (!cq.is_null() && (*cq).device == device).then(|| own(cq)) };
+    let cq = |cq: *mut c::ib_cq| {
+        // SAFETY: A CQ that the attributes name is alive, and it is ours if its device is.
+        unsafe { (!cq.is_null() && (*cq).device == device).then(|| own(cq)) }
+    };
     status(|| {
         let kind = attributes::qp_kind(attr, &hca.lock().shared.ports)?;
         let setup = QpSetup {
