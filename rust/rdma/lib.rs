@@ -70,7 +70,7 @@ pub use pd::ProtectionDomain;
 pub use port::{LinkLayer, Port, PortStatus};
 pub use rdma_address::{Address, Gid, Guid, Lid, PKey, ParseError};
 pub use rdma_support::{param::TextParam, text::Text, text_params};
-pub use units::{AckTimeout, Mtu, Psn, Qpn, RetryCount, ServiceLevel};
+pub use units::{Access, AckTimeout, Mtu, Psn, Qpn, RetryCount, RnrTimer, ServiceLevel};
 
 module! {
     type: library::Module,

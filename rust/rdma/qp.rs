@@ -16,11 +16,13 @@ use crate::{
 use core::marker::PhantomData;
 use rdma_sys as sys;
 
+mod attributes;
 mod engine;
 mod raw;
 mod receive;
 mod send;
 
+pub use attributes::{Attributes, Grh, Migration, PathAttributes, State};
 pub(crate) use engine::Engine;
 use raw::RawQp;
 pub use raw::Resources;
@@ -199,6 +201,14 @@ impl<H: Handler, S> QueuePair<H, S> {
     /// What the adapter granted.
     pub fn resources(&self) -> Resources {
         self.resources
+    }
+
+    /// Asks the adapter, in or out of service. It sleeps.
+    #[doc(alias = "ib_query_qp")]
+    pub fn attributes(&self) -> Result<Attributes> {
+        let gate = self.port.device().enter();
+        gate.and_then(|gate| RawQp::query(&self.raw, &gate))
+            .during("querying the QP")
     }
 
     /// Calls `look` with the handler, under the queue pair's lock, in or out of service.

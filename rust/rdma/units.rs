@@ -2,7 +2,8 @@
 
 //! The numbers that C would silently mask to a few bits, as types that check their range.
 
-use kernel::time::Delta;
+use kernel::{ffi::c_int, time::Delta};
+use rdma_sys as sys;
 
 macro_rules! bounded {
     ($(#[$doc:meta])* $name:ident($integer:ty) up to $max:literal, shown as $format:literal) => {
@@ -55,6 +56,22 @@ bounded! {
     /// How long to wait for an acknowledgement: 4.096 µs × 2<sup>n</sup>, or for ever if n is 0.
     AckTimeout(u8) up to 31, shown as "{}"
 }
+bounded! {
+    /// How long a sender waits after "receiver not ready", as a code.
+    RnrTimer(u8) up to 31, shown as "{}"
+}
+
+impl RnrTimer {
+    /// The time: 10 µs for code 1, doubling every two codes, and 655 ms for code 0.
+    pub fn duration(self) -> Delta {
+        let code = if self.0 == 0 { 32 } else { self.0 };
+        Delta::from_micros(match code {
+            1 => 10,
+            _ if code % 2 == 0 => 10 << (code / 2),
+            _ => 15 << (code / 2),
+        })
+    }
+}
 
 impl Psn {
     /// A number that packets of an earlier connection are unlikely to match.
@@ -102,3 +119,39 @@ impl Mtu {
 }
 
 display!(for Mtu, |mtu, f| write!(f, "{}", mtu.bytes()));
+
+/// What a peer may do to our memory.
+#[doc(alias = "ib_access_flags")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// Nothing.
+    None,
+    /// RDMA READ.
+    Read,
+    /// RDMA WRITE.
+    Write,
+    /// Both.
+    ReadWrite,
+}
+
+impl Access {
+    pub(crate) fn from_flags(flags: c_int) -> Self {
+        let has = |flag| flags & flag as c_int != 0;
+        match (
+            has(sys::IB_ACCESS_REMOTE_READ),
+            has(sys::IB_ACCESS_REMOTE_WRITE),
+        ) {
+            (false, false) => Self::None,
+            (true, false) => Self::Read,
+            (false, true) => Self::Write,
+            (true, true) => Self::ReadWrite,
+        }
+    }
+}
+
+display!(for Access, |access, f| f.write_str(match access {
+    Access::None => "none",
+    Access::Read => "read",
+    Access::Write => "write",
+    Access::ReadWrite => "read,write",
+}));

@@ -5,7 +5,7 @@
 use super::{id::Id, link::Link, Handler, ServiceId, REQ_PRIVATE_DATA};
 use crate::{
     error::{During, Outcome},
-    qp::{Init, QueuePair},
+    qp::{Attributes, Init, QueuePair},
     scope::Scope,
     Cause, Path, Result,
 };
@@ -125,6 +125,11 @@ impl<H: Handler> Connection<H> {
     /// As [`QueuePair::with_handler`], at any stage.
     pub fn with_handler<R>(&self, look: impl FnOnce(&mut H) -> R) -> Result<R> {
         self.qp.with_handler(look)
+    }
+
+    /// As [`QueuePair::attributes`], at any stage.
+    pub fn attributes(&self) -> Result<Attributes> {
+        self.qp.attributes()
     }
 
     /// Sends a DREQ, again if need be. [`crate::qp::Handler::closed`] follows the peer's DREP. It

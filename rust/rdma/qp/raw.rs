@@ -2,7 +2,7 @@
 
 //! The C queue pair and completion queue: their creation, callbacks and destruction.
 
-use super::{engine::Engine, receive::ReceiveRing, send::SendRing, Config, Handler};
+use super::{engine::Engine, receive::ReceiveRing, send::SendRing, Attributes, Config, Handler};
 use crate::{
     error::{During, Outcome},
     library::check_may_sleep,
@@ -221,6 +221,23 @@ impl<H: Handler> RawQp<H> {
         Ok(to_result(unsafe {
             sys::ib_modify_qp(this.qp.load(Relaxed), &mut attr, mask)
         })?)
+    }
+
+    /// `gate` is that of this queue pair.
+    pub(super) fn query(this: &Handle<Self>, _gate: &Gate<'_>) -> Outcome<Attributes> {
+        // Every bit up to this one.
+        let mask = (2 * sys::IB_QP_DEST_QPN - 1) as c_int;
+        let (mut attr, mut init) = Default::default();
+        let qp = this.qp.load(Relaxed);
+        // SAFETY: The handle and the gate keep the queue pair.
+        let (status, qpn) = unsafe {
+            (
+                sys::ib_query_qp(qp, &mut attr, mask, &mut init),
+                (*qp).qp_num,
+            )
+        };
+        to_result(status)?;
+        Ok(Attributes::from_raw(Qpn::masked(qpn), &attr))
     }
 
     #[inline]

@@ -1,0 +1,218 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What an adapter reports about a queue pair.
+
+use crate::{gid, Access, AckTimeout, Gid, Lid, Mtu, Psn, Qpn, RetryCount, RnrTimer, ServiceLevel};
+use rdma_sys as sys;
+
+/// The state of a queue pair in the adapter. It displays as `RTS` and the like.
+#[doc(alias = "ib_qp_state")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// Just made.
+    Reset,
+    /// It has a port, and takes receives.
+    Init,
+    /// It has a peer.
+    ReadyToReceive,
+    /// In service.
+    ReadyToSend,
+    /// It starts no further sends.
+    SendQueueDrained,
+    /// A send failed. An RC queue pair goes to [`Self::Error`] instead.
+    SendQueueError,
+    /// Out of service.
+    Error,
+}
+
+/// How far a queue pair is from being able to move to an alternate path.
+#[doc(alias = "ib_mig_state")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Migration {
+    /// It has no alternate path, or has used it.
+    Migrated,
+    /// It has one, and awaits a packet which shows that the peer has one too.
+    Rearm,
+    /// It can migrate.
+    Armed,
+}
+
+/// The global route header that a queue pair sends and expects.
+#[doc(alias = "ib_global_route")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Grh {
+    /// The peer's GID.
+    pub dgid: Gid,
+    /// The place of our GID in the port's table.
+    pub sgid_index: u8,
+    /// The flow label.
+    pub flow_label: u32,
+    /// The hop limit, which on RoCE is the time to live.
+    pub hop_limit: u8,
+    /// The traffic class.
+    pub traffic_class: u8,
+}
+
+/// A queue pair's primary or alternate path.
+#[doc(alias = "rdma_ah_attr")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PathAttributes {
+    /// The number of our port.
+    pub port: u32,
+    /// The place of the P_Key in that port's table.
+    pub pkey_index: u16,
+    /// How long to wait for an acknowledgement.
+    pub ack_timeout: AckTimeout,
+    /// The peer's LID, on InfiniBand.
+    pub dlid: Option<Lid>,
+    /// Which of the port's LIDs is ours.
+    pub source_path_bits: u8,
+    /// The next hop's MAC address, on RoCE. Not every driver reports it.
+    pub dmac: Option<[u8; 6]>,
+    /// The service level.
+    pub service_level: ServiceLevel,
+    /// An `enum ib_rate`; 0 is the port's rate.
+    pub static_rate: u8,
+    /// Both ends must have one, or neither.
+    pub grh: Option<Grh>,
+}
+
+/// All that `ib_query_qp` gives for an RC queue pair. What its state does not yet define is zero.
+#[doc(alias = "ib_qp_attr")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Attributes {
+    /// Its number.
+    pub qpn: Qpn,
+    /// Its state.
+    pub state: State,
+    /// The peer's number.
+    pub remote_qpn: Qpn,
+    /// The sequence number of the next packet to send.
+    pub send_psn: Psn,
+    /// The sequence number that it expects next.
+    pub receive_psn: Psn,
+    /// The largest payload of a packet.
+    pub mtu: Option<Mtu>,
+    /// The path in use.
+    pub path: PathAttributes,
+    /// The path to migrate to, unless the state is [`Migration::Migrated`].
+    pub alternate: Option<PathAttributes>,
+    /// Whether it can migrate.
+    pub migration: Migration,
+    /// How often it sends again after a timeout.
+    pub retry_count: RetryCount,
+    /// How often it sends again to a full receiver.
+    pub rnr_retry: RetryCount,
+    /// How long it tells the peer to wait when it has no receive posted.
+    pub min_rnr_timer: RnrTimer,
+    /// What the peer may do to exposed regions.
+    pub remote_access: Access,
+    /// How many of its RDMA READs can be under way.
+    pub reads: u8,
+    /// How many of the peer's can.
+    pub peer_reads: u8,
+    /// The size of the send queue.
+    pub sends: u32,
+    /// The size of the receive queue.
+    pub receives: u32,
+    /// How many buffers one send can have.
+    pub send_segments: u32,
+    /// How many one receive can have.
+    pub receive_segments: u32,
+    /// Sends up to this size can be inline.
+    pub inline_size: u32,
+    /// Whether the send queue is still emptying, in [`State::SendQueueDrained`].
+    pub draining: bool,
+    /// In kbit/s; 0 is no limit.
+    pub rate_limit: u32,
+}
+
+impl PathAttributes {
+    fn from_raw(address: &sys::rdma_ah_attr, port: u32, pkey_index: u16, timeout: u8) -> Self {
+        let (link, grh) = (&address.__bindgen_anon_1, &address.grh);
+        // SAFETY: Every member of the union is made of integers, and all of it is initialised.
+        let (ib, roce) = unsafe { (link.ib.as_ref(), link.roce.as_ref()) };
+        let is_roce = address.type_ == sys::RDMA_AH_ATTR_TYPE_ROCE;
+        Self {
+            port,
+            pkey_index,
+            ack_timeout: AckTimeout::masked(timeout),
+            dlid: Lid::new(ib.dlid).filter(|_| !is_roce),
+            source_path_bits: if is_roce { 0 } else { ib.src_path_bits },
+            dmac: (is_roce && roce.dmac != [0; 6]).then_some(roce.dmac),
+            service_level: ServiceLevel::masked(address.sl),
+            static_rate: address.static_rate,
+            grh: (address.ah_flags & sys::IB_AH_GRH as u8 != 0).then(|| Grh {
+                dgid: gid::from_raw(&grh.dgid),
+                sgid_index: grh.sgid_index,
+                flow_label: grh.flow_label,
+                hop_limit: grh.hop_limit,
+                traffic_class: grh.traffic_class,
+            }),
+        }
+    }
+}
+
+impl Attributes {
+    pub(super) fn from_raw(qpn: Qpn, raw: &sys::ib_qp_attr) -> Self {
+        let migration = match raw.path_mig_state {
+            sys::IB_MIG_REARM => Migration::Rearm,
+            sys::IB_MIG_ARMED => Migration::Armed,
+            _ => Migration::Migrated,
+        };
+        Self {
+            qpn,
+            state: match raw.qp_state {
+                sys::IB_QPS_RESET => State::Reset,
+                sys::IB_QPS_INIT => State::Init,
+                sys::IB_QPS_RTR => State::ReadyToReceive,
+                sys::IB_QPS_RTS => State::ReadyToSend,
+                sys::IB_QPS_SQD => State::SendQueueDrained,
+                sys::IB_QPS_SQE => State::SendQueueError,
+                _ => State::Error,
+            },
+            remote_qpn: Qpn::masked(raw.dest_qp_num),
+            send_psn: Psn::masked(raw.sq_psn),
+            receive_psn: Psn::masked(raw.rq_psn),
+            mtu: Mtu::from_code(raw.path_mtu),
+            path: PathAttributes::from_raw(&raw.ah_attr, raw.port_num, raw.pkey_index, raw.timeout),
+            alternate: (migration != Migration::Migrated).then(|| {
+                let (port, pkey_index) = (raw.alt_port_num, raw.alt_pkey_index);
+                PathAttributes::from_raw(&raw.alt_ah_attr, port, pkey_index, raw.alt_timeout)
+            }),
+            migration,
+            retry_count: RetryCount::masked(raw.retry_cnt),
+            rnr_retry: RetryCount::masked(raw.rnr_retry),
+            min_rnr_timer: RnrTimer::masked(raw.min_rnr_timer),
+            remote_access: Access::from_flags(raw.qp_access_flags),
+            reads: raw.max_rd_atomic,
+            peer_reads: raw.max_dest_rd_atomic,
+            sends: raw.cap.max_send_wr,
+            receives: raw.cap.max_recv_wr,
+            send_segments: raw.cap.max_send_sge,
+            receive_segments: raw.cap.max_recv_sge,
+            inline_size: raw.cap.max_inline_data,
+            draining: raw.sq_draining != 0,
+            rate_limit: raw.rate_limit,
+        }
+    }
+}
+
+display!(for State, |state, f| f.write_str(match state {
+    State::Reset => "RESET",
+    State::Init => "INIT",
+    State::ReadyToReceive => "RTR",
+    State::ReadyToSend => "RTS",
+    State::SendQueueDrained => "SQD",
+    State::SendQueueError => "SQE",
+    State::Error => "ERR",
+}));
+
+display!(for Migration, |state, f| f.write_str(match state {
+    Migration::Migrated => "migrated",
+    Migration::Rearm => "rearm",
+    Migration::Armed => "armed",
+}));
