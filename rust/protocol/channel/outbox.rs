@@ -1,0 +1,230 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The sending half of a channel.
+
+use super::ring::{footprint, Ring, PREFIX};
+use crate::{
+    frame::{Header, Kind, Writer},
+    link::Traffic,
+    require, Violation,
+};
+use core::ops::DerefMut;
+
+/// The start of a message.
+#[derive(Clone, Copy, Default)]
+struct Mark {
+    sequence: u64,
+    position: u64,
+}
+
+impl Mark {
+    #[inline]
+    fn step_over(&mut self, len: usize) {
+        self.sequence += 1;
+        self.position += footprint(len);
+    }
+}
+
+/// Messages that the peer has not acknowledged. `oldest <= cursor <= newest`.
+pub struct Outbox<B> {
+    ring: Ring<B>,
+    oldest: Mark,
+    /// The message being sent, of which `cursor_sent` bytes are out.
+    cursor: Mark,
+    cursor_sent: usize,
+    /// Where the next message will go.
+    newest: Mark,
+    /// How many messages were ever sent whole, and how many the peer has.
+    sent: u64,
+    acknowledged: u64,
+    /// The stream position up to which the peer has room.
+    limit: u64,
+    /// Somebody waits for `awaited` messages to be acknowledged; we have asked about `asked`.
+    awaited: u64,
+    asked: u64,
+}
+
+impl<B: DerefMut<Target = [u8]>> Outbox<B> {
+    pub(super) fn new(buffer: B) -> Self {
+        let ring = Ring(buffer);
+        Self {
+            limit: ring.capacity(),
+            ring,
+            oldest: Mark::default(),
+            cursor: Mark::default(),
+            cursor_sent: 0,
+            newest: Mark::default(),
+            sent: 0,
+            acknowledged: 0,
+            awaited: 0,
+            asked: 0,
+        }
+    }
+
+    /// The largest message.
+    #[inline]
+    pub fn max_message(&self) -> usize {
+        self.ring.max_message()
+    }
+
+    /// Whether a message of `len` fits now, with room for an end mark after it.
+    #[inline]
+    pub fn has_room(&self, len: usize) -> bool {
+        let used = self.newest.position - self.oldest.position;
+        len <= self.max_message() && used + footprint(len) + PREFIX <= self.ring.capacity()
+    }
+
+    /// Where to put up to `len` bytes of the next message, from `offset` on. There must be room for
+    /// the message. Nothing is sent before [`Self::commit`], so it can be abandoned.
+    #[inline]
+    pub fn draft(&mut self, offset: usize, len: usize) -> &mut [u8] {
+        self.ring
+            .piece_mut(self.newest.position + PREFIX + offset as u64, len)
+    }
+
+    /// Accepts the drafted message of `len` bytes. With 0, it adds an end mark after a message.
+    #[inline]
+    pub fn commit(&mut self, len: usize) {
+        self.ring.set_len_at(self.newest.position, len);
+        self.newest.step_over(len);
+    }
+
+    /// How many messages and end marks have been accepted.
+    pub fn accepted(&self) -> u64 {
+        self.newest.sequence
+    }
+
+    /// How many of them the peer is known to have.
+    #[inline]
+    pub fn acknowledged(&self) -> u64 {
+        self.acknowledged
+    }
+
+    /// Changes whenever there is more room, or more is acknowledged.
+    #[inline]
+    pub fn progress(&self) -> u64 {
+        self.oldest.sequence + self.acknowledged
+    }
+
+    /// How many messages, not counting end marks, may not have arrived.
+    pub fn unacknowledged(&self) -> u64 {
+        let (mut mark, mut count) = (self.oldest, 0);
+        while mark.sequence < self.newest.sequence {
+            let len = self.ring.len_at(mark.position);
+            count += u64::from(len != 0 && mark.sequence >= self.acknowledged);
+            mark.step_over(len);
+        }
+        count
+    }
+
+    /// Somebody is about to wait for what is accepted to be acknowledged, so the peer should hurry.
+    pub fn await_acknowledgement(&mut self) {
+        self.awaited = self.newest.sequence;
+    }
+
+    /// Asking is put off while there is more to send, since acknowledgements then come anyway.
+    #[inline]
+    pub(super) fn needs_acknowledgement(&self) -> bool {
+        let known = self.asked.max(self.acknowledged);
+        known < self.awaited && known < self.cursor.sequence && self.sendable() == 0
+    }
+
+    pub(super) fn acknowledgement_requested(&mut self) {
+        self.asked = self.cursor.sequence;
+    }
+
+    #[inline]
+    pub(super) fn has_unsent(&self) -> bool {
+        self.cursor.sequence < self.newest.sequence
+    }
+
+    /// How many bytes of stream are unsent and have room at the peer.
+    #[inline]
+    pub(super) fn sendable(&self) -> usize {
+        let next = self.cursor.position + PREFIX + self.cursor_sent as u64;
+        let end = self.limit.min(self.newest.position);
+        match end.checked_sub(next) {
+            // A prefix alone is worth sending only if it is an end mark.
+            Some(0) => usize::from(self.ring.len_at(self.cursor.position) == 0),
+            bytes => bytes.unwrap_or(0) as usize,
+        }
+    }
+
+    pub(super) fn rewind(&mut self) {
+        (self.cursor, self.cursor_sent, self.asked) = (self.oldest, 0, 0);
+        self.discard_acknowledged();
+    }
+
+    /// A message that is half sent stays, since the frames must finish it.
+    #[inline]
+    fn discard_acknowledged(&mut self) {
+        while self.oldest.sequence < self.acknowledged {
+            let at_cursor = self.oldest.sequence == self.cursor.sequence;
+            if at_cursor && self.cursor_sent != 0 {
+                break;
+            }
+            self.oldest
+                .step_over(self.ring.len_at(self.oldest.position));
+            if at_cursor {
+                self.cursor = self.oldest;
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn take_acknowledgement(&mut self, header: &Header) -> Result<(), Violation> {
+        let acknowledged = header.acknowledged.get();
+        require(
+            acknowledged <= self.sent,
+            "a message was acknowledged before it was sent",
+        )?;
+        require(
+            acknowledged >= self.acknowledged,
+            "an acknowledgement was taken back",
+        )?;
+        // The peer can only have freed what we have sent.
+        let limit = self.limit + u64::from(header.limit.get().wrapping_sub(self.limit as u32));
+        require(
+            limit <= self.newest.position + self.ring.capacity(),
+            "the peer offers impossible room",
+        )?;
+        (self.acknowledged, self.limit) = (acknowledged, limit);
+        self.discard_acknowledged();
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn fill(&mut self, frame: &mut Writer<'_>, traffic: &mut Traffic) {
+        frame.header.sequence = self.cursor.sequence.into();
+        while self.has_unsent() {
+            let len = self.ring.len_at(self.cursor.position);
+            let position = self.cursor.position + PREFIX + self.cursor_sent as u64;
+            let kind = if len == 0 { Kind::End } else { Kind::Data };
+            let room = self
+                .limit
+                .checked_sub(position)
+                .map(|room| room as usize & !7);
+            let Some(bytes) =
+                room.and_then(|room| frame.record(kind, len - self.cursor_sent, room))
+            else {
+                break;
+            };
+            self.ring.read(position, bytes);
+            self.cursor_sent += bytes.len();
+            if self.cursor_sent < len {
+                break;
+            }
+            self.cursor_sent = 0;
+            self.cursor.step_over(len);
+            if self.cursor.sequence > self.sent {
+                self.sent = self.cursor.sequence;
+                traffic.tx_messages += u64::from(len != 0);
+                traffic.tx_bytes += len as u64;
+            } else if self.cursor.sequence <= self.acknowledged {
+                // The replay can skip ahead, but the numbers in one frame have no gaps.
+                self.discard_acknowledged();
+                break;
+            }
+        }
+    }
+}

@@ -1,0 +1,198 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One SEND: a header, and then records that each carry all or part of a message.
+
+use crate::{require, Violation};
+use zerocopy::{
+    little_endian::{U16, U32, U64},
+    FromBytes, IntoBytes,
+};
+
+/// The length of a [`Header`].
+pub const HEADER: usize = core::mem::size_of::<Header>();
+/// The length of what precedes a record's bytes.
+pub const RECORD_HEADER: usize = core::mem::size_of::<RecordHeader>();
+/// Every end can receive frames of this size.
+pub const MIN_FRAME: usize = 256;
+
+/// In [`Header::flags`]: the frame spends no credit. It has no records, and returns many credits.
+pub const FREE: u16 = 1 << 0;
+/// In [`Header::flags`]: the sender is waiting for an acknowledgement.
+pub const ACKNOWLEDGE_NOW: u16 = 1 << 1;
+
+/// In a record's flags: the message goes on in the next record.
+const MORE: u8 = 1 << 0;
+
+/// `len` rounded up to the 8 bytes on which records are aligned.
+#[inline]
+pub const fn padded(len: usize) -> usize {
+    (len + 7) & !7
+}
+
+/// The start of every frame.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    zerocopy_derive::FromBytes,
+    zerocopy_derive::IntoBytes,
+    zerocopy_derive::Immutable,
+)]
+#[repr(C)]
+pub struct Header {
+    /// Credits returned.
+    pub credits: U16,
+    /// [`FREE`] and [`ACKNOWLEDGE_NOW`].
+    pub flags: U16,
+    /// On a channel: the low bits of the stream position up to which the sender has room.
+    pub limit: U32,
+    /// The number of the message to which the first record belongs.
+    pub sequence: U64,
+    /// How many whole messages the sender has received.
+    pub acknowledged: U64,
+}
+
+/// What a record holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Bytes of a message.
+    Data = 1,
+    /// On a channel: the last writer has closed. It is empty, and numbered like a message.
+    End = 2,
+    /// In a check: the secondary found a wrong byte.
+    Corrupt = 3,
+}
+
+#[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes, zerocopy_derive::Immutable)]
+#[repr(C)]
+struct RecordHeader {
+    len: U32,
+    kind: u8,
+    flags: u8,
+    reserved: U16,
+}
+
+/// A record in a received frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Record<'a> {
+    /// What it holds.
+    pub kind: Kind,
+    /// Whether its message ends here. If not, it is data and a non-zero multiple of 8 bytes.
+    pub last: bool,
+    /// Its content.
+    pub bytes: &'a [u8],
+}
+
+/// The unread records of a frame.
+pub struct Records<'a>(&'a [u8]);
+
+/// Splits a received frame.
+#[inline]
+pub fn parse(frame: &[u8]) -> Result<(Header, Records<'_>), Violation> {
+    let parts = Header::read_from_prefix(frame).ok();
+    let (header, records) = parts.ok_or(Violation("a frame is shorter than its header"))?;
+    require(
+        header.flags.get() & !(FREE | ACKNOWLEDGE_NOW) == 0,
+        "a frame has unknown flags",
+    )?;
+    Ok((header, Records(records)))
+}
+
+impl<'a> Records<'a> {
+    /// Whether none is left.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The next record, if there is one.
+    #[inline]
+    pub fn take(&mut self) -> Result<Option<Record<'a>>, Violation> {
+        const CUT_OFF: Violation = Violation("a record is longer than its frame");
+        if self.is_empty() {
+            return Ok(None);
+        }
+        let (header, rest) = RecordHeader::read_from_prefix(self.0).ok().ok_or(CUT_OFF)?;
+        let bytes = rest.get(..header.len.get() as usize).ok_or(CUT_OFF)?;
+        self.0 = rest.get(padded(bytes.len())..).ok_or(CUT_OFF)?;
+        let (kind, last) = match (header.kind, header.flags) {
+            (1, 0) => (Kind::Data, true),
+            (1, MORE) => (Kind::Data, false),
+            (2, 0) => (Kind::End, true),
+            (3, 0) => (Kind::Corrupt, true),
+            _ => return Err(Violation("a record is of an unknown kind")),
+        };
+        let aligned = !bytes.is_empty() && bytes.len() % 8 == 0;
+        require(last || aligned, "a message is split at an unaligned place")?;
+        Ok(Some(Record { kind, last, bytes }))
+    }
+}
+
+/// Builds a frame in a buffer.
+pub struct Writer<'a> {
+    /// What the frame will start with.
+    pub header: Header,
+    start: &'a mut [u8; HEADER],
+    rest: &'a mut [u8],
+    len: usize,
+}
+
+impl<'a> Writer<'a> {
+    /// It needs room for a header.
+    #[inline]
+    pub fn new(buffer: &'a mut [u8]) -> Option<Self> {
+        let (start, rest) = buffer.split_first_chunk_mut()?;
+        let aligned = rest.len() & !7;
+        Some(Self {
+            header: Header::default(),
+            start,
+            rest: &mut rest[..aligned],
+            len: HEADER,
+        })
+    }
+
+    /// Whether it has no record yet.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == HEADER
+    }
+
+    /// Adds a record for as much of the `remaining` bytes of a message as fits in the frame and in
+    /// `limit`, a multiple of 8. The caller fills the result.
+    #[inline]
+    pub fn record(&mut self, kind: Kind, remaining: usize, limit: usize) -> Option<&'a mut [u8]> {
+        let len = self
+            .rest
+            .len()
+            .checked_sub(RECORD_HEADER)?
+            .min(limit)
+            .min(remaining);
+        if len == 0 && remaining != 0 {
+            return None;
+        }
+        let header = RecordHeader {
+            len: (len as u32).into(),
+            kind: kind as u8,
+            flags: if len < remaining { MORE } else { 0 },
+            reserved: 0.into(),
+        };
+        let (record, rest) =
+            core::mem::take(&mut self.rest).split_at_mut(RECORD_HEADER + padded(len));
+        (self.rest, self.len) = (rest, self.len + record.len());
+        // The padding would otherwise repeat bytes of an earlier frame.
+        *record.last_chunk_mut()? = [0; 8];
+        let (start, body) = record.split_at_mut(RECORD_HEADER);
+        start.copy_from_slice(header.as_bytes());
+        body.get_mut(..len)
+    }
+
+    /// Writes the header, and gives it and the frame's length.
+    #[inline]
+    pub fn finish(self) -> (Header, usize) {
+        self.start.copy_from_slice(self.header.as_bytes());
+        (self.header, self.len)
+    }
+}

@@ -1,0 +1,163 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Credits: what keeps a sender from outrunning the peer's posted receives.
+//!
+//! A frame spends one credit, and any frame can return some. A receiver deals with each frame at once,
+//! so credits always come back. With nothing to say, or no credit to say it, it returns them in a
+//! [`FREE`] frame once it owes half its window. So at most [`FREE_FRAMES`] of those are under way.
+
+use crate::{
+    frame::{self, Header, Records, Writer, FREE},
+    hello::Hello,
+    require, Violation,
+};
+
+/// Receives to post beyond the window.
+pub const FREE_FRAMES: usize = 2;
+
+/// What has crossed one connection. Bytes are payload only, and a replayed message counts once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Traffic {
+    pub tx_messages: u64,
+    pub tx_bytes: u64,
+    pub rx_messages: u64,
+    pub rx_bytes: u64,
+    /// How often sending had to stop because the peer had no room.
+    pub credit_stalls: u64,
+}
+
+/// Whether a payload has a frame to send.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Demand {
+    /// It has nothing to say.
+    Idle,
+    /// It has messages for which the peer has no room.
+    Blocked,
+    /// It wants a frame.
+    Ready,
+}
+
+/// What uses a link.
+pub trait Payload {
+    /// Whether it wants a frame.
+    fn demand(&self) -> Demand;
+
+    /// Adds records to a frame that has spent a credit, and sets its sequence number.
+    fn fill(&mut self, frame: &mut Writer<'_>, traffic: &mut Traffic);
+
+    /// Puts what it has received into the header of any frame, after [`Self::fill`].
+    fn acknowledge(&mut self, header: &mut Header);
+
+    /// Takes in a frame.
+    fn receive(
+        &mut self,
+        header: &Header,
+        records: Records<'_>,
+        traffic: &mut Traffic,
+    ) -> Result<(), Violation>;
+}
+
+/// One end of one connection.
+pub struct Link {
+    window: u16,
+    peer_window: u16,
+    frame_size: usize,
+    credits: u16,
+    owed: u16,
+    heartbeat_due: bool,
+    stalled: bool,
+    /// What has crossed so far.
+    pub traffic: Traffic,
+}
+
+impl Link {
+    /// Starts from our hello and the peer's.
+    pub fn new(ours: &Hello, theirs: &Hello) -> Self {
+        Self {
+            window: ours.window,
+            peer_window: theirs.window,
+            frame_size: ours.frame_size.min(theirs.frame_size) as usize,
+            credits: theirs.window,
+            owed: 0,
+            heartbeat_due: false,
+            stalled: false,
+            traffic: Traffic::default(),
+        }
+    }
+
+    /// The largest frame that both ends can handle.
+    pub fn frame_size(&self) -> usize {
+        self.frame_size
+    }
+
+    /// Makes a frame due even if there is nothing to say.
+    pub fn beat(&mut self) {
+        self.heartbeat_due = true;
+    }
+
+    /// Takes in a frame. Its receive must be reposted before the next frame is sent.
+    #[inline]
+    pub fn receive(
+        &mut self,
+        frame: &[u8],
+        payload: &mut impl Payload,
+    ) -> Result<Header, Violation> {
+        let (header, records) = frame::parse(frame)?;
+        let returned = header.credits.get();
+        require(
+            returned <= self.peer_window - self.credits,
+            "more credits came back than were spent",
+        )?;
+        if header.flags.get() & FREE != 0 {
+            let justified = records.is_empty() && returned >= self.peer_window.div_ceil(2);
+            require(justified, "a frame that needs a credit spent none")?;
+        } else {
+            require(
+                self.owed < self.window,
+                "the peer sent more frames than it had credits",
+            )?;
+            self.owed += 1;
+        }
+        self.credits += returned;
+        payload.receive(&header, records, &mut self.traffic)?;
+        Ok(header)
+    }
+
+    /// Whether [`Self::write`] is to be called. Ask after every event, until it says no.
+    #[inline]
+    pub fn is_due(&mut self, payload: &impl Payload) -> bool {
+        let demand = payload.demand();
+        let stalled = demand == Demand::Blocked || (demand == Demand::Ready && self.credits == 0);
+        self.traffic.credit_stalls += u64::from(stalled && !self.stalled);
+        self.stalled = stalled;
+        self.spends_credit(demand) || self.owed >= self.window.div_ceil(2)
+    }
+
+    #[inline]
+    fn spends_credit(&self, demand: Demand) -> bool {
+        self.credits != 0 && (demand == Demand::Ready || self.heartbeat_due)
+    }
+
+    /// Builds the frame that is due in `buffer`, of at least [`frame::MIN_FRAME`] bytes. It gives the
+    /// frame's header and length, and the frame must then be sent.
+    #[inline]
+    pub fn write(
+        &mut self,
+        buffer: &mut [u8],
+        payload: &mut impl Payload,
+    ) -> Option<(Header, usize)> {
+        let size = buffer.len().min(self.frame_size);
+        let mut frame = Writer::new(&mut buffer[..size])?;
+        if self.spends_credit(payload.demand()) {
+            self.credits -= 1;
+            payload.fill(&mut frame, &mut self.traffic);
+        } else {
+            frame.header.flags = FREE.into();
+        }
+        self.heartbeat_due = false;
+        frame.header.credits = core::mem::take(&mut self.owed).into();
+        payload.acknowledge(&mut frame.header);
+        Some(frame.finish())
+    }
+}

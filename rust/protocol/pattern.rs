@@ -1,0 +1,88 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The bytes of a check's messages. Every word depends on its message's number and on its place, so
+//! lost, repeated, shifted and stale data all show.
+
+const MESSAGE_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
+const WORD_STEP: u64 = 0xd1b5_4a32_d192_ed03;
+
+#[inline]
+fn word_at(message: u64, offset: usize) -> u64 {
+    let first = message.wrapping_add(1).wrapping_mul(MESSAGE_STEP);
+    first.wrapping_add((offset as u64 / 8).wrapping_mul(WORD_STEP))
+}
+
+/// Writes the part of `message` that starts at `offset`, a multiple of 8.
+#[inline]
+pub fn fill(message: u64, offset: usize, bytes: &mut [u8]) {
+    let mut word = word_at(message, offset);
+    let mut chunks = bytes.chunks_exact_mut(8);
+    for chunk in &mut chunks {
+        chunk.copy_from_slice(&word.to_le_bytes());
+        word = word.wrapping_add(WORD_STEP);
+    }
+    for (byte, value) in chunks.into_remainder().iter_mut().zip(word.to_le_bytes()) {
+        *byte = value;
+    }
+}
+
+/// The first wrong byte of a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Corruption {
+    /// The message's number, from 0.
+    pub message: u64,
+    /// The byte's place in it.
+    pub offset: u32,
+    /// What should be there.
+    pub expected: u8,
+    /// What is there.
+    pub found: u8,
+}
+
+impl core::fmt::Display for Corruption {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        let Self {
+            message,
+            offset,
+            expected,
+            found,
+        } = self;
+        write!(
+            f,
+            "message {message} is wrong at offset {offset}: {found:#04x}, not {expected:#04x}"
+        )
+    }
+}
+
+/// Compares the part of `message` that starts at `offset`, a multiple of 8.
+#[inline]
+pub fn verify(message: u64, offset: usize, bytes: &[u8]) -> Result<(), Corruption> {
+    let (mut word, mut difference) = (word_at(message, offset), 0);
+    let chunks = bytes.chunks_exact(8);
+    let tail = chunks.remainder();
+    for chunk in chunks {
+        difference |= word ^ u64::from_le_bytes(chunk.try_into().unwrap_or_default());
+        word = word.wrapping_add(WORD_STEP);
+    }
+    match difference {
+        0 => locate(message, offset + bytes.len() - tail.len(), tail),
+        _ => locate(message, offset, bytes),
+    }
+}
+
+#[inline]
+fn locate(message: u64, start: usize, bytes: &[u8]) -> Result<(), Corruption> {
+    for (offset, &found) in (start..).zip(bytes) {
+        let expected = word_at(message, offset).to_le_bytes()[offset % 8];
+        if found != expected {
+            let offset = offset as u32;
+            return Err(Corruption {
+                message,
+                offset,
+                expected,
+                found,
+            });
+        }
+    }
+    Ok(())
+}
