@@ -5,12 +5,18 @@ include $(src)/rust/rules.mk
 obj-m += rust_rdma_support.o
 $(call library,rdma_sys,rust/sys/lib)
 $(call library,rdma_support,rust/support/lib,rdma_sys)
-$(call module,rust_rdma_support,rust/sys/lib rust/support/lib $(addprefix rust/sys/,kernel verbs))
+$(call module,rust_rdma_support,rust/sys/lib rust/support/lib $(addprefix rust/sys/,kernel trace verbs))
+CFLAGS_rust/sys/trace.o += -I$(src)/rust/sys
 
 obj-m += rust_rdma.o
 $(call library,rdma_address,rust/address/lib)
 $(call library,rdma,rust/rdma/lib,rdma_sys rdma_support rdma_address)
 $(call module,rust_rdma,rust/address/lib rust/rdma/lib)
+
+obj-m += ib_tandem.o
+$(call library,tandem_protocol,rust/protocol/lib)
+$(call library,tandem,rust/tandem/lib,rdma rdma_support tandem_protocol)
+$(call module,ib_tandem,rust/protocol/lib rust/tandem/lib)
 
 $(call simple-module,rdma_echo,samples/rdma_echo,rdma)
 

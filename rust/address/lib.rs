@@ -51,7 +51,7 @@ pub struct Gid(pub [u8; 16]);
 impl Gid {
     /// The GID of the port `guid` in a subnet.
     pub const fn new(subnet_prefix: u64, guid: Guid) -> Self {
-        Self(((subnet_prefix as u128) << 64 | guid.0 as u128).to_be_bytes())
+        Self((((subnet_prefix as u128) << 64) | guid.0 as u128).to_be_bytes())
     }
 
     /// The upper half.

@@ -87,7 +87,7 @@ fn grouped_guid(text: &str) -> Option<u64> {
     };
     text.split(':').try_fold(0, |value: u64, group| {
         let group = digits(group, 16).filter(|_| group.len() == width)?;
-        Some(value << (4 * width) | group as u64)
+        Some((value << (4 * width)) | group as u64)
     })
 }
 

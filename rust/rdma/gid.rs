@@ -6,7 +6,7 @@
 
 use crate::{scope::Gate, Gid, LinkLayer, Port, Text};
 use core::marker::PhantomData;
-use kernel::{error::from_err_ptr, sync::rcu};
+use kernel::{error::from_err_ptr, str::CStrExt, sync::rcu};
 use rdma_sys as sys;
 
 /// One of a port's addresses.
@@ -33,6 +33,15 @@ pub(crate) fn to_raw(gid: Gid) -> sys::ib_gid {
     // SAFETY: As in `from_raw`.
     *unsafe { raw.raw.as_mut() } = gid.0;
     raw
+}
+
+/// The GID in the hardware address of the interface `name`, if that is an IPoIB one.
+pub(crate) fn of_ipoib_netdev(name: &str) -> kernel::error::Result<Option<Gid>> {
+    let name = kernel::str::CString::try_from_fmt(format_args!("{name}"))?;
+    let mut gid = sys::ib_gid::default();
+    // SAFETY: `name` is a C string, and `gid` is writable.
+    let found = unsafe { sys::ipoib_netdev_gid(name.as_char_ptr(), &mut gid) };
+    Ok(found.then(|| from_raw(&gid)))
 }
 
 /// A reference to a table entry. It cannot outlive the gate, so device removal finds none.

@@ -96,6 +96,18 @@ impl Port {
         })
     }
 
+    /// Whether the network interface `name` runs over this port: as RoCE's Ethernet, or as IPoIB.
+    pub fn has_netdev(&self, name: &str) -> Result<bool> {
+        self.query("looking up the netdev", |gate| {
+            let ipoib = crate::gid::of_ipoib_netdev(name)?.map(|gid| gid.guid());
+            let is_named = |own: &GidEntry| match own.netdev {
+                Some(netdev) => *netdev == *name,
+                None => Some(own.gid.guid()) == ipoib,
+            };
+            Ok(self.gids_in(gate)?.iter().any(is_named))
+        })
+    }
+
     /// Whether `peer` is to be looked for from this port: a LID or GUID on InfiniBand, a GID with the
     /// port's subnet prefix, or an IP address that is routed through the port.
     pub fn leads_to(&self, peer: Address) -> Result<bool> {

@@ -5,12 +5,16 @@
 
 use kernel::prelude::*;
 
+pub mod chardev;
+pub mod global;
 pub mod lock;
 pub mod param;
 pub mod random;
 pub mod ratelimit;
 pub mod sysfs;
 pub mod text;
+pub mod trace;
+pub mod usercopy;
 pub mod worker;
 
 module! {
@@ -24,6 +28,11 @@ struct Support;
 
 impl kernel::Module for Support {
     fn init(_module: &'static ThisModule) -> Result<Self> {
+        // SAFETY: This is the only call, and no other module can use this one yet.
+        unsafe {
+            chardev::NODES.init();
+            global::GLOBALS.init();
+        }
         Ok(Self)
     }
 }

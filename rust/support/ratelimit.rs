@@ -7,7 +7,7 @@
 use kernel::{prelude::*, types::Opaque};
 use rdma_sys as sys;
 
-/// Lets ten lines through every five seconds, and logs how many it held back.
+/// Lets a burst of lines through every five seconds, and logs how many it held back.
 ///
 /// # Invariants
 ///
@@ -26,11 +26,11 @@ unsafe impl Sync for RateLimit {}
 
 impl RateLimit {
     /// `name` starts the line that counts what was held back.
-    pub fn new(name: &'static CStr) -> impl PinInit<Self> {
+    pub fn new(name: &'static CStr, burst: c_int) -> impl PinInit<Self> {
         // INVARIANT: Initialised here.
         pin_init!(Self {
             // SAFETY: `slot` is writable.
-            state <- Opaque::ffi_init(|slot| unsafe { sys::ratelimit_default_init(slot) }),
+            state <- Opaque::ffi_init(|slot| unsafe { sys::ratelimit_init(slot, burst) }),
             name,
         })
     }

@@ -164,6 +164,8 @@ impl Class {
     pub fn new(name: &'static CStr) -> Result<Arc<Self>> {
         // SAFETY: `name` is a static C string.
         let class = from_err_ptr(unsafe { sys::class_create(name.as_char_ptr()) })?;
+        // SAFETY: The class has no devices yet, so nobody reads this.
+        unsafe { (*class).devnode = Some(sys::class_devnode) };
         // INVARIANT: Created above.
         Ok(Arc::new(Self(class), GFP_KERNEL)?)
     }
@@ -193,8 +195,14 @@ unsafe impl Send for Device {}
 unsafe impl Sync for Device {}
 
 impl Device {
-    /// Registers the device. Its files exist before user space hears of it.
-    pub fn new(class: &Arc<Class>, name: &CStr, groups: &[Group]) -> Result<Self> {
+    /// Registers the device. Its files exist before user space hears of it. With a `node`, it
+    /// also appears as `/dev/<class>/<name>`, for root only.
+    pub fn new(
+        class: &Arc<Class>,
+        name: &CStr,
+        node: Option<&crate::chardev::Node>,
+        groups: &[Group],
+    ) -> Result<Self> {
         // SAFETY: A `device_attribute` starts with a `struct attribute`, and the closure gets one
         // that is writable and inside a `File`.
         let mut table = unsafe {
@@ -207,7 +215,7 @@ impl Device {
             sys::device_create_with_groups(
                 class.0,
                 ptr::null_mut(),
-                0,
+                node.map_or(0, |node| node.number()),
                 ptr::null_mut(),
                 table.list.as_mut_ptr(),
                 c"%s".as_char_ptr(),

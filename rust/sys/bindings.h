@@ -15,8 +15,13 @@ void rust_rdma_spin_unlock_bh(spinlock_t *lock);
 bool rust_rdma_spin_trylock_bh(spinlock_t *lock);
 bool rust_rdma_in_atomic_callback(void);
 int rust_rdma_netdev_identify(const struct net_device *netdev, char name[IFNAMSIZ]);
+bool rust_rdma_ipoib_netdev_gid(const char *name, union ib_gid *gid);
 struct net *rust_rdma_dev_net_rcu(const struct net_device *netdev);
-void rust_rdma_ratelimit_default_init(struct ratelimit_state *state);
+void rust_rdma_ratelimit_init(struct ratelimit_state *state, int burst);
+size_t rust_rdma_copy_from_iter_nofault(void *to, size_t len, struct iov_iter *from);
+size_t rust_rdma_copy_to_iter_nofault(const void *from, size_t len, struct iov_iter *to);
+unsigned int rust_rdma_task_flags(void);
+char *rust_rdma_class_devnode(const struct device *device, umode_t *mode);
 void rust_rdma_timer_setup(struct timer_list *timer, void (*expired)(struct timer_list *));
 void rust_rdma_timer_arm(struct timer_list *timer, unsigned int ms);
 void rust_rdma_device_attr_init(struct device_attribute *attr,
@@ -25,6 +30,10 @@ void rust_rdma_device_attr_init(struct device_attribute *attr,
 void rust_rdma_kobj_attr_init(struct kobj_attribute *attr,
 			      ssize_t (*show)(struct kobject *, struct kobj_attribute *, char *),
 			      ssize_t (*store)(struct kobject *, struct kobj_attribute *, const char *, size_t));
+
+/* trace.c */
+void rust_rdma_trace_frame(bool sent, u32 qpn, u32 len, u16 credits, u16 flags, u64 sequence, u64 acknowledged);
+void rust_rdma_trace_state(const char *endpoint, const char *state);
 
 /* verbs.c */
 bool rust_rdma_rdma_is_port_valid(const struct ib_device *device, u32 port);

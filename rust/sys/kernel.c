@@ -30,14 +30,49 @@ int rust_rdma_netdev_identify(const struct net_device *netdev, char name[IFNAMSI
 	return READ_ONCE(netdev->ifindex);
 }
 
+bool rust_rdma_ipoib_netdev_gid(const char *name, union ib_gid *gid)
+{
+	struct net_device *netdev;
+
+	guard(rcu)();
+	netdev = dev_get_by_name_rcu(&init_net, name);
+	if (!netdev || netdev->type != ARPHRD_INFINIBAND)
+		return false;
+	memcpy(gid, netdev->dev_addr + 4, sizeof(*gid));
+	return true;
+}
+
 struct net *rust_rdma_dev_net_rcu(const struct net_device *netdev)
 {
 	return dev_net_rcu(netdev);
 }
 
-void rust_rdma_ratelimit_default_init(struct ratelimit_state *state)
+void rust_rdma_ratelimit_init(struct ratelimit_state *state, int burst)
 {
-	ratelimit_default_init(state);
+	ratelimit_state_init(state, DEFAULT_RATELIMIT_INTERVAL, burst);
+}
+
+size_t rust_rdma_copy_from_iter_nofault(void *to, size_t len, struct iov_iter *from)
+{
+	guard(pagefault)();
+	return copy_from_iter(to, len, from);
+}
+
+size_t rust_rdma_copy_to_iter_nofault(const void *from, size_t len, struct iov_iter *to)
+{
+	guard(pagefault)();
+	return copy_to_iter(from, len, to);
+}
+
+unsigned int rust_rdma_task_flags(void)
+{
+	return current->flags;
+}
+
+/* Puts a class's nodes in a directory of its name under /dev. */
+char *rust_rdma_class_devnode(const struct device *device, umode_t *mode)
+{
+	return kasprintf(GFP_KERNEL, "%s/%s", device->class->name, dev_name(device));
 }
 
 void rust_rdma_timer_setup(struct timer_list *timer, void (*expired)(struct timer_list *))

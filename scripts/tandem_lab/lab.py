@@ -81,8 +81,7 @@ class Lab:
         in_parallel(self.load_library, nodes)
 
     def load_library(self, node: Node) -> None:
-        if (self.config.modules / "ib_tandem.ko").exists():
-            node.load_dependencies("ib_tandem")
+        node.load_dependencies("ib_tandem")
 
     def warnings(self) -> list[str]:
         return [f"the kernel of {node} warned:\n{warning}" for node in self.nodes if (warning := node.warning())]

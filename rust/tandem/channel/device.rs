@@ -1,0 +1,48 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! `/dev/tandem/<endpoint>`.
+
+use super::{user::User, Hub};
+use kernel::{
+    fs::File,
+    iov::{IovIterDest, IovIterSource},
+    prelude::*,
+    sync::poll::PollTable,
+};
+use rdma_support::chardev::{Opener, Patience, Readiness, Stream};
+
+impl Opener for Hub {
+    fn open(&self) -> Result<KBox<dyn Stream>> {
+        Ok(KBox::new(Hub::open(self)?, GFP_KERNEL)?)
+    }
+}
+
+impl Stream for User {
+    fn read(&self, to: &mut IovIterDest<'_>, nonblocking: bool) -> Result<usize> {
+        User::read(self, to, nonblocking, false)
+    }
+
+    fn write(&self, from: &mut IovIterSource<'_>, nonblocking: bool) -> Result<usize> {
+        User::write(self, from, nonblocking)
+    }
+
+    fn poll(&self, file: &File, table: &PollTable<'_>) -> Readiness {
+        User::poll(self, file, table)
+    }
+
+    fn readable_bytes(&self) -> usize {
+        User::readable_bytes(self)
+    }
+
+    fn fsync(&self) -> Result {
+        self.sync()
+    }
+
+    fn flush(&self, patience: Patience) -> Result {
+        User::flush(self, patience)
+    }
+
+    fn release(&self, patience: Patience) {
+        self.finish(patience);
+    }
+}

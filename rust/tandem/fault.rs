@@ -1,0 +1,124 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Failures as `error_code` and `last_error` show them.
+
+use core::fmt::Display;
+use kernel::error::code::ENOMEM;
+use rdma::{Cause, CompletionStatus, RejectReason, Text};
+
+/// The stable words of `error_code`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Code {
+    NoDevice,
+    AmbiguousDevice,
+    LinkDown,
+    NoSm,
+    NoPkey,
+    NoAddress,
+    NoPath,
+    NoAnswer,
+    NoListener,
+    StaleConnection,
+    Rejected,
+    ServiceInUse,
+    PeerTimeout,
+    Disconnected,
+    Corrupt,
+    Protocol,
+    Transport,
+    Stopped,
+    ChannelReset,
+    NoMemory,
+    Verbs,
+}
+
+impl Code {
+    pub(crate) fn word(self) -> &'static str {
+        match self {
+            Self::NoDevice => "no_device",
+            Self::AmbiguousDevice => "ambiguous_device",
+            Self::LinkDown => "link_down",
+            Self::NoSm => "no_sm",
+            Self::NoPkey => "no_pkey",
+            Self::NoAddress => "no_address",
+            Self::NoPath => "no_path",
+            Self::NoAnswer => "no_answer",
+            Self::NoListener => "no_listener",
+            Self::StaleConnection => "stale_connection",
+            Self::Rejected => "rejected",
+            Self::ServiceInUse => "service_in_use",
+            Self::PeerTimeout => "peer_timeout",
+            Self::Disconnected => "disconnected",
+            Self::Corrupt => "corrupt",
+            Self::Protocol => "protocol",
+            Self::Transport => "transport",
+            Self::Stopped => "stopped",
+            Self::ChannelReset => "channel_reset",
+            Self::NoMemory => "no_memory",
+            Self::Verbs => "verbs",
+        }
+    }
+
+    pub(crate) fn because(self, text: impl Display) -> Fault {
+        Fault {
+            code: self,
+            text: Text::new(text),
+        }
+    }
+}
+
+impl From<Cause> for Code {
+    fn from(cause: Cause) -> Self {
+        match cause {
+            Cause::Revoked => Self::NoDevice,
+            Cause::LinkDown => Self::LinkDown,
+            Cause::NoSubnetManager => Self::NoSm,
+            Cause::MissingPKey(_) => Self::NoPkey,
+            Cause::NoSourceAddress(_) | Cause::StalePath(_) => Self::NoAddress,
+            Cause::NoPath(_) | Cause::NoNeighbour(_) => Self::NoPath,
+            Cause::NoAnswer => Self::NoAnswer,
+            Cause::Rejected(RejectReason::INVALID_SERVICE_ID) => Self::NoListener,
+            Cause::Rejected(RejectReason::STALE_CONN) => Self::StaleConnection,
+            Cause::Rejected(_) | Cause::PeerMtu(_) | Cause::Refused => Self::Rejected,
+            Cause::ServiceInUse(_) => Self::ServiceInUse,
+            Cause::Completion(CompletionStatus::RETRY_EXC_ERR) => Self::PeerTimeout,
+            Cause::Completion(CompletionStatus::LOC_LEN_ERR) => Self::Protocol,
+            Cause::Completion(_) | Cause::Event(_) => Self::Transport,
+            Cause::Disconnected | Cause::Withdrawn => Self::Disconnected,
+            Cause::Errno(ENOMEM) => Self::NoMemory,
+            _ => Self::Verbs,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Fault {
+    pub(crate) code: Code,
+    pub(crate) text: Text<320>,
+}
+
+impl Fault {
+    /// Says first where, or with whom, it happened.
+    pub(crate) fn at(self, place: impl Display) -> Self {
+        self.code.because(format_args!("{place}: {}", self.text))
+    }
+}
+
+impl From<rdma::Error> for Fault {
+    fn from(error: rdma::Error) -> Self {
+        Code::from(error.cause()).because(error)
+    }
+}
+
+impl From<kernel::alloc::AllocError> for Fault {
+    fn from(_: kernel::alloc::AllocError) -> Self {
+        Code::NoMemory.because("out of memory")
+    }
+}
+
+impl From<kernel::error::Error> for Fault {
+    fn from(errno: kernel::error::Error) -> Self {
+        let cause = Cause::Errno(errno);
+        Code::from(cause).because(cause)
+    }
+}

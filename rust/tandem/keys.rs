@@ -1,0 +1,28 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The one list of settings, from which the module parameters and the configfs attributes are made.
+
+/// Calls `$use!` with each setting's index, name, default and description.
+macro_rules! with_keys {
+    ($use:ident) => {
+        $use! {
+            0 role "" "primary, secondary or loopback (default: no endpoint)";
+            1 peer "" "Primary only: the LID, GID, port GUID or IP address to reach";
+            2 allow "" "Secondary only: comma list of up to 32 addresses that may connect (default: all)";
+            3 device "" "RDMA device, device/port or netdev (default: the port that reaches the peer, or all)";
+            4 service "7470" "Service number, 1 to 65535 (default 7470)";
+            5 mode "ping" "ping, stream or channel (default ping)";
+            6 count "1000" "Messages in a check; 0 runs until stopped (default 1000)";
+            7 size "64" "Bytes in each message of a check, 0 to 1M (default 64)";
+            8 depth "64" "Most sends in flight, 1 to 1024 (default 64)";
+            9 connect_timeout_ms "0" "Give up after this many ms without a connection; 0 keeps trying (default 0)";
+            10 peer_timeout_ms "5000" "A silent peer is lost after this many ms, 100 to 3600000 (default 5000)";
+            11 pkey "" "Partition key (default: the port's first)";
+            12 sl "" "Service level, 0 to 15 (default: the subnet administrator's choice)";
+            13 tos "" "Traffic class or IP type of service, 0 to 255 (default 0)";
+            14 ack_timeout "" "Resend after 4.096 us * 2^n, 0 (never) to 31 (default: all tries fit in half of peer_timeout_ms)";
+            15 retry_count "6" "Resends after a timeout, 0 to 7 (default 6)";
+            16 rnr_retry "7" "Resends to a full receiver, 0 to 7; 7 is for ever (default 7)";
+        }
+    };
+}

@@ -1,0 +1,410 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The state machine of an endpoint that listens.
+
+use crate::{
+    fabric::{self, Watch},
+    fault::{Code, Fault},
+    peer::{self, News, Peer, Purpose},
+    session::Ending,
+    settings::Settings,
+    stats::{Counter, Time},
+    status::{Shared, State},
+    sysfs,
+};
+use core::fmt::Display;
+use kernel::{
+    new_mutex,
+    prelude::*,
+    sync::{Arc, Mutex},
+    time::Delta,
+};
+use rdma::{
+    cm::{ListenHandler, Listener, Request, ServiceId},
+    Cause, Device,
+};
+use rdma_support::{
+    sysfs::Directory,
+    worker::{Job, Waker},
+};
+use tandem_protocol::{
+    channel::Admission,
+    check::Verdict,
+    hello::{Hello, Mode},
+    refusal::{Reason, Refusal},
+};
+
+/// The most checks that one secondary serves at once. Its channel comes on top.
+const MAX_CONNECTIONS: usize = 256;
+/// The least time that a primary has to finish the handshake. The CM would let it choose hours.
+const HANDSHAKE_TIME: Delta = Delta::from_secs(10);
+/// How long a primary has to hear of a wrong byte and hang up.
+const LINGER: Delta = Delta::from_secs(2);
+/// Routes, names and other listeners change without an event.
+const SURVEY_PERIOD: Delta = Delta::from_secs(1);
+
+type Queue = Arc<Mutex<KVec<Request>>>;
+
+/// Hands requests to the worker.
+struct Doorman(Queue, Waker);
+
+impl ListenHandler for Doorman {
+    fn request(&mut self, request: Request) {
+        let mut queue = self.0.lock();
+        // A request that is not queued is dropped, which rejects it.
+        if queue.len() <= MAX_CONNECTIONS && queue.push(request, GFP_KERNEL).is_ok() {
+            self.1.wake();
+        }
+    }
+}
+
+/// One primary's connection. Fields drop in order: its files go first.
+struct Guest {
+    files: Option<Directory>,
+    peer: Peer,
+    number: u64,
+    hello: Hello,
+    /// When a wrong byte was reported.
+    failed: Option<Time>,
+}
+
+impl Guest {
+    fn has_channel(&self) -> bool {
+        self.hello.mode == Mode::Channel
+    }
+}
+
+impl Display for Guest {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        write!(
+            f,
+            "connection {} from {}",
+            self.number,
+            self.peer.view.path.dgid()
+        )
+    }
+}
+
+pub(crate) struct Secondary {
+    shared: Arc<Shared>,
+    watch: Watch,
+    settings: Settings,
+    listeners: KVec<(Device, Listener)>,
+    /// When the ports were last looked at, if something was wrong then.
+    obstructed: Option<Time>,
+    requests: Queue,
+    guests: KVec<Guest>,
+    connections: Arc<Directory>,
+    accepted: u64,
+    /// Since when the channel has had a primary but no connection.
+    deserted: Option<Time>,
+}
+
+impl Job for Secondary {
+    fn run(&mut self) -> Option<Delta> {
+        let mut status = self.shared.status.lock();
+        let orders = core::mem::take(&mut status.orders);
+        self.settings = status.settings;
+        drop(status);
+
+        if self.watch.has_news()
+            || self
+                .obstructed
+                .is_some_and(|at| at.elapsed() >= SURVEY_PERIOD)
+        {
+            self.survey();
+        }
+        // Before the requests, so that one which replaces an ended connection finds its place free.
+        let mut index = 0;
+        while index < self.guests.len() {
+            match self.attend(index) {
+                Some(fault) => self.dismiss(index, fault),
+                None => index += 1,
+            }
+        }
+        if orders.stop {
+            self.reset_channel("0 was written to run");
+        }
+        let patience = || Some(self.settings.connect_timeout()? - self.deserted?.elapsed());
+        let mut patience = patience();
+        if patience.take_if(|left| *left <= Delta::ZERO).is_some() {
+            self.reset_channel("connect_timeout_ms has passed");
+        }
+        let requests = core::mem::take(&mut *self.requests.lock());
+        requests
+            .into_iter()
+            .for_each(|request| self.answer(request));
+
+        let tick = self.guests.iter().map(|guest| guest.peer.tick()).min();
+        [tick, patience, self.obstructed.map(|_| SURVEY_PERIOD)]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+}
+
+impl Secondary {
+    pub(crate) fn new(shared: Arc<Shared>, watch: Watch, connections: Directory) -> Result<Self> {
+        let settings = shared.status.lock().settings;
+        Ok(Self {
+            shared,
+            watch,
+            settings,
+            listeners: KVec::new(),
+            obstructed: None,
+            requests: Arc::pin_init(new_mutex!(KVec::new()), GFP_KERNEL)?,
+            guests: KVec::new(),
+            connections: Arc::new(connections, GFP_KERNEL)?,
+            accepted: 0,
+            deserted: None,
+        })
+    }
+
+    fn survey(&mut self) {
+        match self.listen() {
+            Ok(()) => {
+                if self.obstructed.take().is_some() {
+                    self.shared.status.lock().fault = None;
+                }
+                self.shared.set_state(State::Listening);
+            }
+            Err((fault, state)) => {
+                self.obstructed = Some(Time::now());
+                self.shared.set_fault(fault);
+                self.shared.set_state(state);
+            }
+        }
+    }
+
+    /// Listens on every device that the settings allow, also while its ports are down.
+    fn listen(&mut self) -> Result<(), (Fault, State)> {
+        let found = self.watch.fabric.ports(self.settings.device);
+        let ports = found.as_deref().unwrap_or_default();
+        self.listeners
+            .retain(|(device, _)| ports.iter().any(|port| port.device() == device));
+        let (mut ports, mut trouble) = (found.map_err(|fault| (fault, State::Waiting))?, None);
+        ports.retain(|port| {
+            self.listen_on(port.device())
+                .map_err(|fault| trouble = Some(fault.at(port.device())))
+                .is_ok()
+        });
+        let active = fabric::keep_active(&mut ports);
+        match (trouble, active) {
+            (Some(fault), _) if !ports.is_empty() => Err((fault, State::Listening)),
+            (Some(fault), _) | (None, Err(fault)) => Err((fault, State::Waiting)),
+            (None, Ok(())) => Ok(()),
+        }
+    }
+
+    fn listen_on(&mut self, device: &Device) -> Result<(), Fault> {
+        if self.listeners.iter().all(|(known, _)| known != device) {
+            let (port, service) = (
+                self.settings.service,
+                ServiceId::from_port(self.settings.service),
+            );
+            let doorman = Doorman(self.requests.clone(), self.shared.waker.clone());
+            self.listeners.push(
+                (device.clone(), Listener::new(device, service, doorman)?),
+                GFP_KERNEL,
+            )?;
+            self.shared.log.step(format_args!(
+                "listening on {device}, service {port} (ID {service})"
+            ));
+        }
+        Ok(())
+    }
+
+    fn answer(&mut self, request: Request) {
+        let from = request.path().dgid();
+        let (refusal, fault) = match self.admit(&request) {
+            Ok((hello, purpose)) => match self.accept(request, hello, purpose) {
+                Ok(()) => return,
+                Err(fault) => (None, fault),
+            },
+            Err(refusal) => (Some((request, refusal)), Code::Rejected.because(refusal)),
+        };
+        // Logged first, so that whoever sees the primary fail finds the reason here too.
+        self.shared
+            .count_fault(fault.at(format_args!("refused a REQ from {from}")));
+        if let Some((request, refusal)) = refusal {
+            // If this fails, the primary has gone or will try again.
+            let _ = request.reject(&refusal.encode());
+        }
+    }
+
+    fn admit(&mut self, request: &Request) -> Result<(Hello, Purpose), Refusal> {
+        let path = request.path();
+        if !self.settings.allows(path) {
+            return Err(Reason::NotAllowed.into());
+        }
+        if self
+            .settings
+            .device
+            .is_some_and(|selector| !selector.matches(path.port()))
+        {
+            return Err(Reason::WrongPort.into());
+        }
+        let hello = Hello::decode(request.private_data())?;
+        if hello.mode != Mode::Channel {
+            if self
+                .guests
+                .iter()
+                .filter(|guest| !guest.has_channel())
+                .count()
+                >= MAX_CONNECTIONS
+            {
+                return Err(Refusal::new(Reason::Full, MAX_CONNECTIONS as u32));
+            }
+            return Ok((hello, Purpose::TheirCheck));
+        }
+
+        let hub = self.shared.hub.clone().ok_or(Reason::NoChannel)?;
+        match hub.admit(&hello) {
+            Admission::Refuse(reason) => return Err(reason.into()),
+            Admission::Reset => self.reset_channel("the primary restarted or was reset"),
+            // The primary has given up its old connection, even if we have not noticed.
+            Admission::Join => self.dismiss_channel(),
+        }
+        let attachment = hub.attach().map_err(|_| Reason::Resources)?;
+        attachment.pair(&hello);
+        self.deserted.get_or_insert_with(Time::now);
+        Ok((hello, Purpose::Channel(attachment)))
+    }
+
+    fn accept(&mut self, request: Request, hello: Hello, purpose: Purpose) -> Result<(), Fault> {
+        self.accepted += 1;
+        let (number, shared, path) = (self.accepted, &*self.shared, request.path());
+        let trace =
+            |line: &dyn Display| shared.log.step(format_args!("connection {number}: {line}"));
+        let (mode, qpn) = (hello.mode.name(), request.remote_qpn());
+        trace(&format_args!(
+            "REQ from {}, QP {qpn}, for {mode} on {}: {path}",
+            hello.identity,
+            path.port()
+        ));
+        let prepared =
+            match peer::prepare(shared, &self.settings, path, Some(hello), purpose, trace) {
+                Ok(prepared) => prepared,
+                Err(fault) => {
+                    // If this fails, the primary has gone or will try again.
+                    let _ = request.reject(&Refusal::from(Reason::Resources).encode());
+                    return Err(fault);
+                }
+            };
+        let connection = request.accept(prepared.qp, &prepared.hello.encode())?;
+        trace(&"QP in RTR, then RTS; REP sent");
+        let peer = Peer::new(connection, prepared.parts)?;
+        Ok(self.guests.push(
+            Guest {
+                files: None,
+                peer,
+                number,
+                hello,
+                failed: None,
+            },
+            GFP_KERNEL,
+        )?)
+    }
+
+    /// Looks after one connection. If that is over, it gives the fault that ended it, if any.
+    fn attend(&mut self, index: usize) -> Option<Option<Fault>> {
+        let (guest, shared) = (&mut self.guests[index], &self.shared);
+        loop {
+            let fault = match guest.peer.poll() {
+                News::Nothing => {
+                    let limit = HANDSHAKE_TIME.max(self.settings.peer_timeout());
+                    if guest.peer.is_established() || guest.peer.age() < limit {
+                        return None;
+                    }
+                    Code::NoAnswer.because("the primary did not finish the handshake")
+                }
+                News::Established(_) => {
+                    shared.log.step(format_args!(
+                        "connection {}: RTU received: connected",
+                        guest.number
+                    ));
+                    let view = &guest.peer.view;
+                    match shared
+                        .connected(view)
+                        .and_then(|()| sysfs::connection(&self.connections, guest.number, view))
+                    {
+                        Ok(files) => {
+                            guest.files = Some(files);
+                            if guest.has_channel() {
+                                self.deserted = None;
+                                shared.channel_connected();
+                            }
+                            continue;
+                        }
+                        Err(errno) => errno.into(),
+                    }
+                }
+                News::Verdict(verdict) => {
+                    if guest.failed.is_none() {
+                        guest.failed = Some(Time::now());
+                        shared.count_fault(Ending::Verdict(verdict).fault()?.at(&guest));
+                    }
+                    return guest
+                        .failed
+                        .filter(|at| at.elapsed() >= LINGER)
+                        .map(|_| None);
+                }
+                _ if guest.failed.is_some() => return Some(None),
+                News::Ended(ending) => {
+                    return Some(match (guest.peer.verdict(), ending) {
+                        (Some(verdict @ Verdict::Corrupt(..)), _) => {
+                            Ending::Verdict(verdict).fault()
+                        }
+                        // A primary may leave at any time.
+                        (_, Ending::Closed(error)) if error.cause() == Cause::Disconnected => None,
+                        _ => ending.fault(),
+                    });
+                }
+                News::Lost(fault) => fault,
+            };
+            return Some(Some(fault));
+        }
+    }
+
+    fn dismiss(&mut self, index: usize, fault: Option<Fault>) {
+        let Ok(guest) = self.guests.remove(index) else {
+            return;
+        };
+        let view = guest.peer.view.clone();
+        match fault {
+            Some(fault) => self.shared.count_fault(fault.at(&guest)),
+            None => {
+                let messages = view.meter.read().get(Counter::RxMessages);
+                self.shared
+                    .log
+                    .step(format_args!("{guest}: closed after {messages} messages"));
+            }
+        }
+        if guest.has_channel() {
+            self.deserted.get_or_insert_with(Time::now);
+        }
+        drop(guest);
+        self.shared.disconnected(&view);
+    }
+
+    fn dismiss_channel(&mut self) {
+        if let Some(index) = self.guests.iter().position(Guest::has_channel) {
+            self.dismiss(index, None);
+        }
+    }
+
+    fn reset_channel(&mut self, why: &str) {
+        self.dismiss_channel();
+        self.shared.reset_channel(why);
+        self.deserted = None;
+    }
+}
+
+impl Drop for Secondary {
+    /// Waits, so that another endpoint can take the service at once.
+    fn drop(&mut self) {
+        self.listeners
+            .drain_all()
+            .for_each(|(_, listener)| listener.close());
+    }
+}

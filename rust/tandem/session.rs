@@ -1,0 +1,344 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The data path of one connection: it runs in the queue pair's callbacks, and moves frames between
+//! the queue pair and the protocol.
+
+use crate::{
+    channel::Attachment,
+    stats::{Latency, Meter, Time},
+};
+use kernel::{prelude::*, sync::Arc};
+use rdma::{
+    cm::{self, REJ_PRIVATE_DATA, REP_PRIVATE_DATA},
+    qp::{self, SendQueue},
+};
+use rdma_support::{trace, worker::Waker};
+use tandem_protocol::{
+    check::{Check, Side, Verdict},
+    frame::Header,
+    hello::Hello,
+    link::{Link, Payload},
+    refusal::{Reason, Refusal},
+    Violation,
+};
+
+/// What a connection carries.
+pub(crate) enum Work {
+    Check(Check, Option<Stopwatch>),
+    Channel(Attachment),
+}
+
+/// Times a primary's pings. Each starts when the one before ends.
+pub(crate) struct Stopwatch {
+    latency: Arc<Latency>,
+    started: Time,
+}
+
+impl Stopwatch {
+    pub(crate) fn new(latency: Arc<Latency>) -> Self {
+        Self {
+            latency,
+            started: Time::now(),
+        }
+    }
+
+    #[inline]
+    fn lap(&mut self) {
+        let now = Time::now();
+        self.latency
+            .record((now - core::mem::replace(&mut self.started, now)).as_nanos() as u64);
+    }
+}
+
+/// Why a connection is over.
+#[derive(Clone, Copy)]
+pub(crate) enum Ending {
+    /// The primary's check is over.
+    Verdict(Verdict),
+    Violation(Violation),
+    /// The secondary said no.
+    Refused(Refusal),
+    /// The primary says no to the secondary's answer.
+    BadReply(Refusal),
+    Closed(rdma::Error),
+    /// The endpoint ended it.
+    Halted,
+}
+
+/// What the endpoint's worker needs to know.
+#[derive(Clone, Copy)]
+pub(crate) struct Report {
+    pub(crate) opened: bool,
+    pub(crate) theirs: Option<Hello>,
+    pub(crate) ending: Option<Ending>,
+    pub(crate) verdict: Option<Verdict>,
+    pub(crate) frames_received: u64,
+    pub(crate) frames_sent: u64,
+}
+
+/// The part of a session that is the same for every payload.
+struct Wire {
+    link: Link,
+    meter: Arc<Meter>,
+    qpn: u32,
+    frames_received: u64,
+    frames_sent: u64,
+}
+
+impl Wire {
+    #[inline]
+    fn trace(&self, sent: bool, header: &Header, len: usize) {
+        let (credits, flags) = (header.credits.get(), header.flags.get());
+        trace::frame(
+            sent,
+            self.qpn,
+            len as u32,
+            credits,
+            flags,
+            header.sequence.get(),
+            header.acknowledged.get(),
+        );
+    }
+
+    #[inline]
+    fn receive(&mut self, frame: &[u8], payload: &mut impl Payload) -> Result<(), Violation> {
+        self.frames_received += 1;
+        let header = self.link.receive(frame, payload)?;
+        self.trace(false, &header, frame.len());
+        Ok(())
+    }
+
+    /// Sends frames while any is due and there is room. `signal` asks after each whether its
+    /// completion is wanted.
+    #[inline]
+    fn pump<P: Payload>(
+        &mut self,
+        send: &mut SendQueue<'_>,
+        payload: &mut P,
+        signal: impl Fn(&mut P) -> bool,
+    ) {
+        while self.link.is_due(payload) {
+            let Some(mut slot) = send.reserve() else {
+                break;
+            };
+            let Some((header, len)) = self.link.write(&mut slot, payload) else {
+                break;
+            };
+            self.trace(true, &header, len);
+            self.frames_sent += 1;
+            // Posting fails only for a length beyond the slot, in which the frame was made.
+            let _ = if signal(payload) {
+                slot.post_signalled(len)
+            } else {
+                slot.post(len)
+            };
+        }
+        self.meter.publish(&self.link.traffic);
+    }
+}
+
+pub(crate) struct Session {
+    side: Side,
+    ours: Hello,
+    theirs: Option<Hello>,
+    wire: Wire,
+    work: Work,
+    opened: bool,
+    ending: Option<Ending>,
+    waker: Waker,
+}
+
+/// What has happened, for [`Session::advance`].
+#[derive(Clone, Copy)]
+enum Occasion<'a> {
+    Ready,
+    Frame(&'a [u8]),
+    SendCompleted,
+    /// A user or the clock may have made a frame due.
+    Nudge,
+}
+
+impl Session {
+    /// A secondary has the primary's hello from the start.
+    pub(crate) fn new(
+        ours: Hello,
+        theirs: Option<Hello>,
+        work: Work,
+        meter: Arc<Meter>,
+        waker: Waker,
+    ) -> Self {
+        let link = Link::new(&ours, &theirs.unwrap_or(ours));
+        Self {
+            side: theirs.map_or(Side::Primary, |_| Side::Secondary),
+            ours,
+            theirs,
+            wire: Wire {
+                link,
+                meter,
+                qpn: 0,
+                frames_received: 0,
+                frames_sent: 0,
+            },
+            work,
+            opened: false,
+            ending: None,
+            waker,
+        }
+    }
+
+    /// For the tracepoints.
+    pub(crate) fn set_qpn(&mut self, qpn: rdma::Qpn) {
+        self.wire.qpn = qpn.get();
+    }
+
+    pub(crate) fn report(&self) -> Report {
+        Report {
+            opened: self.opened,
+            theirs: self.theirs,
+            ending: self.ending,
+            verdict: match &self.work {
+                Work::Check(check, _) => check.verdict(),
+                Work::Channel(_) => None,
+            },
+            frames_received: self.wire.frames_received,
+            frames_sent: self.wire.frames_sent,
+        }
+    }
+
+    /// Called a few times a second. With `beat`, a frame goes out even if there is nothing to say.
+    pub(crate) fn tick(&mut self, send: &mut SendQueue<'_>, beat: bool) {
+        if beat {
+            self.wire.link.beat();
+        }
+        if let Work::Channel(attachment) = &self.work {
+            attachment.with(|channel| channel.inbox.acknowledge_soon());
+        }
+        self.nudge(send);
+    }
+
+    /// Sends what a channel's user has made due.
+    pub(crate) fn nudge(&mut self, send: &mut SendQueue<'_>) {
+        self.advance(send, Occasion::Nudge);
+    }
+
+    /// Stops the data path, so that the counters are final.
+    pub(crate) fn halt(&mut self) {
+        self.end(Ending::Halted);
+    }
+
+    fn end(&mut self, ending: Ending) {
+        if self.ending.is_none() {
+            self.ending = Some(ending);
+            self.wire.meter.stop_clock();
+            self.waker.wake();
+        }
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, send: &mut SendQueue<'_>, occasion: Occasion<'_>) {
+        if self.ending.is_some() {
+            return;
+        }
+        let wire = &mut self.wire;
+        let outcome = match &mut self.work {
+            Work::Check(check, stopwatch) => {
+                let before = (wire.link.traffic.rx_messages, check.verdict().is_some());
+                let outcome = match occasion {
+                    Occasion::Frame(frame) => wire.receive(frame, check),
+                    _ => Ok(()),
+                };
+                match (stopwatch, occasion) {
+                    (Some(stopwatch), Occasion::Ready) => stopwatch.started = Time::now(),
+                    (Some(stopwatch), _) if wire.link.traffic.rx_messages != before.0 => {
+                        stopwatch.lap()
+                    }
+                    _ => {}
+                }
+                if outcome.is_ok() {
+                    wire.pump(send, check, |_| false);
+                }
+                if let (false, Some(verdict)) = (before.1, check.verdict()) {
+                    self.conclude(verdict);
+                }
+                outcome
+            }
+            Work::Channel(attachment) => {
+                let outcome = attachment.with(|channel| {
+                    match occasion {
+                        Occasion::Ready => channel.connect(wire.link.frame_size()),
+                        Occasion::Frame(frame) => wire.receive(frame, channel)?,
+                        Occasion::SendCompleted => channel.send_completed(),
+                        Occasion::Nudge => {}
+                    }
+                    wire.pump(send, channel, |channel| channel.take_signal());
+                    Ok(())
+                });
+                outcome.unwrap_or(Ok(()))
+            }
+        };
+        if let Err(violation) = outcome {
+            self.wire.meter.publish(&self.wire.link.traffic);
+            self.end(Ending::Violation(violation));
+        }
+    }
+
+    /// A secondary stays connected, so that its verdict reaches the primary.
+    fn conclude(&mut self, verdict: Verdict) {
+        match (self.side, verdict) {
+            (Side::Primary, _) => self.end(Ending::Verdict(verdict)),
+            (Side::Secondary, Verdict::Pass) => self.wire.meter.stop_clock(),
+            (Side::Secondary, _) => self.waker.wake(),
+        }
+    }
+
+    fn judge_reply(&self, private_data: &[u8]) -> Result<Hello, Refusal> {
+        let (ours, theirs) = (&self.ours, Hello::decode(private_data)?);
+        let agrees = (theirs.mode, theirs.count, theirs.size) == (ours.mode, ours.count, ours.size)
+            && match &self.work {
+                Work::Channel(attachment) => attachment.pair_with_reply(&theirs),
+                Work::Check(..) => true,
+            };
+        agrees.then_some(theirs).ok_or(Reason::Malformed.into())
+    }
+}
+
+impl qp::Handler for Session {
+    fn ready(&mut self, send: &mut SendQueue<'_>) {
+        if self.ending.is_none() {
+            self.opened = true;
+            self.wire.meter.start_clock();
+            self.waker.wake();
+        }
+        self.advance(send, Occasion::Ready);
+    }
+
+    fn received(&mut self, send: &mut SendQueue<'_>, frame: &[u8]) {
+        self.advance(send, Occasion::Frame(frame));
+    }
+
+    fn sent(&mut self, send: &mut SendQueue<'_>) {
+        self.advance(send, Occasion::SendCompleted);
+    }
+
+    fn closed(&mut self, reason: rdma::Error) {
+        self.end(Ending::Closed(reason));
+    }
+}
+
+impl cm::Handler for Session {
+    fn replied(&mut self, private_data: &[u8; REP_PRIVATE_DATA]) -> Result {
+        let theirs = self.judge_reply(private_data).map_err(|refusal| {
+            self.end(Ending::BadReply(refusal));
+            EPROTO
+        })?;
+        self.wire.link = Link::new(&self.ours, &theirs);
+        self.theirs = Some(theirs);
+        Ok(())
+    }
+
+    fn rejected(&mut self, private_data: &[u8; REJ_PRIVATE_DATA]) {
+        if let Some(refusal) = Refusal::decode(private_data) {
+            self.end(Ending::Refused(refusal));
+        }
+    }
+}

@@ -1,0 +1,287 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What an endpoint's worker and its sysfs files share.
+
+use crate::{
+    channel::Hub,
+    fault::{Code, Fault},
+    log::Log,
+    session::Session,
+    settings::Settings,
+    stats::{Counter, Latency, Meter, Totals},
+};
+use kernel::{
+    new_mutex,
+    prelude::*,
+    str::CString,
+    sync::{Arc, Mutex},
+};
+use rdma::{
+    qp::{Attributes, QueuePair},
+    Path,
+};
+use rdma_support::{sysfs, trace, worker::Waker};
+use tandem_protocol::hello::Name;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum State {
+    Waiting,
+    Listening,
+    Connecting,
+    Connected,
+    Closed,
+}
+
+impl State {
+    pub(crate) fn word(self) -> &'static CStr {
+        match self {
+            Self::Waiting => c"waiting",
+            Self::Listening => c"listening",
+            Self::Connecting => c"connecting",
+            Self::Connected => c"connected",
+            Self::Closed => c"closed",
+        }
+    }
+}
+
+/// The `result` file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Outcome {
+    None,
+    Running,
+    Pass,
+    Fail,
+}
+
+impl Outcome {
+    pub(crate) fn word(self) -> &'static str {
+        match self {
+            Self::None => "none",
+            Self::Running => "running",
+            Self::Pass => "pass",
+            Self::Fail => "fail",
+        }
+    }
+}
+
+struct Adapter {
+    qp: Option<Arc<QueuePair<Session>>>,
+    /// What it last reported, for when the queue pair is gone.
+    attributes: Option<Attributes>,
+}
+
+/// What sysfs shows of one connection. It can outlive that.
+#[pin_data]
+pub(crate) struct View {
+    pub(crate) path: Path,
+    pub(crate) meter: Arc<Meter>,
+    #[pin]
+    adapter: Mutex<Adapter>,
+}
+
+impl View {
+    pub(crate) fn new(path: Path, meter: Arc<Meter>) -> Result<Arc<Self>> {
+        let adapter = Adapter {
+            qp: None,
+            attributes: None,
+        };
+        Arc::pin_init(
+            pin_init!(Self { path, meter, adapter <- new_mutex!(adapter) }),
+            GFP_KERNEL,
+        )
+    }
+
+    pub(crate) fn set_queue_pair(&self, qp: Option<Arc<QueuePair<Session>>>) {
+        self.adapter.lock().qp = qp;
+    }
+
+    pub(crate) fn remember(&self, attributes: Option<Attributes>) {
+        let mut adapter = self.adapter.lock();
+        adapter.attributes = attributes.or(adapter.attributes);
+    }
+
+    pub(crate) fn attributes(&self) -> Option<Attributes> {
+        let adapter = self.adapter.lock();
+        adapter
+            .qp
+            .as_ref()
+            .and_then(|qp| qp.attributes().ok())
+            .or(adapter.attributes)
+    }
+}
+
+/// What was written to `run`, and has not yet reached the worker.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Orders {
+    pub(crate) start: bool,
+    pub(crate) stop: bool,
+}
+
+pub(crate) struct Status {
+    pub(crate) settings: Settings,
+    pub(crate) state: State,
+    pub(crate) outcome: Outcome,
+    pub(crate) fault: Option<Fault>,
+    pub(crate) orders: Orders,
+    /// Of the connections that have ended, and of the endpoint itself.
+    past: Totals,
+    live: KVec<Arc<View>>,
+    pub(crate) latest: Option<Arc<View>>,
+    pub(crate) latency: Option<Arc<Latency>>,
+    /// Set while the endpoint is in sysfs.
+    pub(crate) device: Option<Arc<sysfs::Device>>,
+}
+
+impl Status {
+    pub(crate) fn totals(&self) -> Totals {
+        let mut totals = self.past;
+        self.live
+            .iter()
+            .for_each(|view| totals += view.meter.read());
+        totals
+    }
+
+    pub(crate) fn count(&mut self, counter: Counter) {
+        self.past.count(counter);
+    }
+
+    pub(crate) fn restart_statistics(&mut self, latency: Arc<Latency>) {
+        (self.past, self.latency) = (Totals::default(), Some(latency));
+    }
+
+    pub(crate) fn set_outcome(&mut self, outcome: Outcome) {
+        self.outcome = outcome;
+        self.notify(c"result");
+    }
+
+    fn notify(&self, file: &CStr) {
+        if let Some(device) = &self.device {
+            device.notify(file);
+        }
+    }
+}
+
+#[pin_data]
+pub(crate) struct Shared {
+    pub(crate) name: Name,
+    #[pin]
+    pub(crate) log: Log,
+    pub(crate) waker: Waker,
+    /// With `mode=channel`.
+    pub(crate) hub: Option<Arc<Hub>>,
+    #[pin]
+    pub(crate) status: Mutex<Status>,
+}
+
+impl Shared {
+    pub(crate) fn new(
+        name: Name,
+        text: CString,
+        settings: Settings,
+        waker: Waker,
+        hub: Option<Arc<Hub>>,
+    ) -> Result<Arc<Self>> {
+        let status = Status {
+            settings,
+            state: State::Closed,
+            outcome: Outcome::None,
+            fault: None,
+            orders: Orders::default(),
+            past: Totals::default(),
+            live: KVec::new(),
+            latest: None,
+            latency: None,
+            device: None,
+        };
+        let shared = pin_init!(Self { name, log <- Log::new(text), waker, hub, status <- new_mutex!(status) });
+        Arc::pin_init(shared, GFP_KERNEL)
+    }
+
+    pub(crate) fn set_state(&self, state: State) {
+        let mut status = self.status.lock();
+        if core::mem::replace(&mut status.state, state) != state {
+            trace::state(&self.log.name, state.word());
+            status.notify(c"state");
+        }
+    }
+
+    /// Shows a fault that may persist, and logs it unless it is the one already shown.
+    pub(crate) fn set_fault(&self, fault: Fault) {
+        if self.status.lock().fault.replace(fault) != Some(fault) {
+            self.log.fault("", &fault);
+        }
+    }
+
+    /// Shows, counts and logs a fault that ended or prevented a connection.
+    pub(crate) fn count_fault(&self, fault: Fault) {
+        let mut status = self.status.lock();
+        status.count(Counter::Errors);
+        status.fault = Some(fault);
+        self.log.fault("", &fault);
+    }
+
+    /// A connection is established: its counters now add to the endpoint's.
+    pub(crate) fn connected(&self, view: &Arc<View>) -> Result {
+        let mut status = self.status.lock();
+        status.live.push(view.clone(), GFP_KERNEL)?;
+        (status.latest, status.fault) = (Some(view.clone()), None);
+        Ok(())
+    }
+
+    /// Keeps the counters of a connection that has ended.
+    pub(crate) fn disconnected(&self, view: &Arc<View>) {
+        let mut status = self.status.lock();
+        if let Some(index) = status.live.iter().position(|live| Arc::ptr_eq(live, view)) {
+            status.past += view.meter.read();
+            drop(status.live.remove(index));
+        }
+    }
+
+    /// Counts every connection of a channel after its first as a reconnect.
+    pub(crate) fn channel_connected(&self) {
+        if self.hub.as_ref().is_some_and(|hub| hub.note_connection()) {
+            self.status.lock().count(Counter::Reconnects);
+        }
+    }
+
+    /// Ends the channel, and starts a fresh one.
+    pub(crate) fn reset_channel(&self, why: &str) {
+        if let Some(lost) = self.hub.as_ref().map(|hub| hub.reset()) {
+            self.count_fault(Code::ChannelReset.because(format_args!(
+                "{why}; {lost} messages were never acknowledged"
+            )));
+        }
+    }
+
+    /// Whether a check is under way, or the channel has not been given up.
+    pub(crate) fn is_running(&self, status: &Status) -> bool {
+        status.outcome == Outcome::Running
+            || (self.hub.is_some() && (status.state != State::Closed || status.orders.start))
+    }
+
+    /// Readies a primary for a new check, or for its channel. The worker then starts it.
+    pub(crate) fn order_start(&self) -> Result {
+        let latency = Latency::new()?;
+        let mut status = self.status.lock();
+        if self.is_running(&status) {
+            return Err(EBUSY);
+        }
+        (status.orders, status.fault) = (
+            Orders {
+                start: true,
+                stop: false,
+            },
+            None,
+        );
+        if self.hub.is_none() {
+            status.restart_statistics(latency);
+        }
+        status.set_outcome(if self.hub.is_some() {
+            Outcome::None
+        } else {
+            Outcome::Running
+        });
+        self.waker.wake();
+        Ok(())
+    }
+}
