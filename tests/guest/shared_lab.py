@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tandem_lab import CommandFailed, Config, Lab, LabError, Node, leaks
 from tandem_lab.waiting import in_parallel
 
+CONFIGFS = "/sys/kernel/config/tandem"
 NETWORK = r"""printf '%s\n' address route 'neighbour show nud permanent' 'netns list' | ip -batch -"""
 
 
@@ -81,6 +82,8 @@ class SharedLab:
 
     def _unload(self, node: Node, keep: list[str]) -> None:
         """Unload the modules that were built here, except `keep`."""
+        if node.exists(CONFIGFS) and (endpoints := node.listdir(CONFIGFS)):
+            node.run(["rmdir", *(f"{CONFIGFS}/{name}" for name in endpoints)])
         folder = self.lab.config.modules
         if names := [name for name in node.loaded_modules() if name not in keep and (folder / f"{name}.ko").exists()]:
             node.rmmod(*names)
