@@ -1,0 +1,117 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The library under misuse from safe code, and its handshake when CM messages are lost."""
+
+import json
+import re
+
+import pytest
+
+HANDLERS = ["client handler", "listen handler", "active handler", "passive handler", "query's closure"]
+CM_ATTRIBUTES = {"REP": 0x13, "RTU": 0x14}
+
+
+def resources(node):
+    (device,) = json.loads(node.run(["rdma", "-j", "resource"]).output)
+    return {kind: device[kind] for kind in ("pd", "cq", "qp")}
+
+
+def assert_all_dropped(node):
+    log = node.dmesg()
+    assert [handler for handler in HANDLERS if f"dropped the {handler}" not in log] == []
+
+
+@pytest.mark.debug_too
+@pytest.mark.leaks("the module forgets its handles; what they stand for must still go")
+@pytest.mark.parametrize("case", ["leak", "leak_and_fail"])
+def test_unloading_destroys_what_was_leaked(node1, case):
+    before = resources(node1)
+    loaded = node1.insmod("rdma_misuse", case=case, check=False)
+    if case == "leak":
+        assert loaded.status == 0
+        assert resources(node1)["qp"] == before["qp"] + 3
+        node1.rmmod("rdma_misuse")
+    else:
+        assert "Input/output error" in loaded.output
+    assert_all_dropped(node1)
+    assert resources(node1) == before
+
+
+@pytest.mark.debug_too
+def test_objects_can_be_closed_in_their_own_callbacks(node1):
+    before = resources(node1)
+    node1.insmod("rdma_misuse", case="callback")
+    node1.wait_for_log("passive handler: ECONNRESET: DREQ from the peer")
+    node1.wait_for_log("dropped the active handler")
+    for attempt in ("locking", "waiting", "allocating"):
+        assert re.search(f"{attempt} in a callback: EDEADLK: .*defer it", node1.dmesg())
+    assert "closed the listener in its callback" in node1.dmesg()
+    assert resources(node1)["qp"] == before["qp"] + 1
+
+    node1.run(["rdma", "link", "delete", "rxe0"])
+    assert "closed the client in its callback" in node1.dmesg()
+    node1.rmmod("rdma_misuse")
+    assert_all_dropped(node1)
+
+
+@pytest.mark.debug_too
+def test_handles_kept_past_removal_give_enodev(node1):
+    node1.insmod("rdma_misuse", case="keep")
+    node1.run(["rdma", "link", "delete", "rxe0"])
+    node1.rmmod("rdma_misuse")
+    outcomes = dict(re.findall(r"kept (\w+): (\w+)", node1.dmesg()))
+    assert outcomes == dict.fromkeys(["port", "device", "PD", "query", "connection", "handler", "ID", "QP"], "ENODEV")
+    assert_all_dropped(node1)
+
+
+def test_limits_are_named(node1):
+    node1.insmod("rdma_misuse", case="limits")
+    for line in [
+        r"no sends: EINVAL: creating the QP: 0 sends, but 1 to \d+ fit",
+        r"huge queue: EINVAL: creating the QP: \d+ receives, but 1 to \d+ fit",
+        r"huge buffers: EINVAL: .* but 1 to 1048576 fit",
+        r"long private data: EINVAL: sending the REQ: 93 bytes of private data, but 0 to 92 fit",
+        r"second listener: EADDRINUSE: listening: service 0x1060009 already has a listener",
+        r"long message: EINVAL: sending: 65 bytes, but 0 to 64 fit",
+        r"fifth send: EAGAIN: sending: the send queue is full",
+    ]:
+        assert re.search(line, node1.dmesg()), line
+
+
+@pytest.mark.debug_too
+def test_a_disconnect_is_answered(node1):
+    node1.insmod("rdma_misuse", case="disconnect")
+    node1.wait_for_log("passive handler: ECONNRESET: DREQ from the peer")
+    node1.wait_for_log("active handler: ECONNRESET: DREP from the peer")
+
+
+@pytest.fixture
+def lose(lab):
+    """Drops every CM message of one kind that a node receives over IPv4."""
+    nodes = []
+
+    def start(node, message):
+        nodes.append(node)
+        # A UD SEND's opcode follows the IP and UDP headers; the MAD's attribute ID is 36 bytes on.
+        match = f"match u8 0x64 0xff at 28 match u16 {CM_ATTRIBUTES[message]:#x} 0xffff at 64"
+        node.run(f"tc qdisc add dev eth0 clsact && tc filter add dev eth0 ingress protocol ip u32 {match} action drop")
+        return lambda: int(re.search(r"dropped (\d+)", node.run("tc -s filter show dev eth0 ingress").output)[1])
+
+    yield start
+    for node in nodes:
+        node.run("tc qdisc del dev eth0 clsact")
+
+
+def test_data_stands_in_for_a_lost_rtu(node1, node2, lose):
+    dropped = lose(node2, "RTU")
+    node2.insmod("rdma_echo")
+    node1.insmod("rdma_echo", peer="192.0.2.2")
+    node1.wait_for_log("all 3 words came back")
+    assert dropped() >= 1
+
+
+def test_both_ends_give_up_when_every_rep_is_lost(node1, node2, lose):
+    lose(node1, "REP")
+    node2.insmod("rdma_echo")
+    node1.insmod("rdma_echo", peer="192.0.2.2")
+    node1.wait_for_log("server gone: waiting for the REP: no answer from the peer")
+    node2.wait_for_log("client gone: (waiting for the RTU: no answer|connecting: REJ)")

@@ -1,0 +1,307 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Misuses the library from safe code, on a connection to its own port, and logs what happens.
+
+#![forbid(unsafe_code)]
+
+use core::mem::forget;
+use kernel::{
+    new_mutex,
+    prelude::*,
+    sync::{Arc, Mutex},
+};
+use rdma::{
+    cm::{self, Connection, ListenHandler, Listener, Request, ServiceId},
+    qp::{self, QueuePair, SendQueue},
+    Address, Client, ClientHandler, Device, Lid, Path, PathQuery, Port, ProtectionDomain,
+};
+
+module! {
+    type: Misuse,
+    name: "rdma_misuse",
+    description: "Misuses the rdma crate from safe code",
+    license: "GPL",
+}
+
+rdma::text_params! {
+    case = "", "leak, leak_and_fail, callback, keep, limits or disconnect";
+}
+
+const SERVICE: ServiceId = ServiceId::from_port(9);
+const CONFIG: qp::Config = qp::Config::new(4, 4, 64);
+
+fn report<T>(what: &str, result: rdma::Result<T>) {
+    match result {
+        Ok(_) => pr_info!("{}: ok\n", what),
+        Err(error) => pr_info!("{}: {:?}: {}\n", what, Error::from(error), error),
+    }
+}
+
+/// Shows that the library drops the value that holds it.
+struct Witness(&'static str);
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        pr_info!("dropped the {}\n", self.0);
+    }
+}
+
+/// Returns every message, so two of these never stop.
+struct Bouncer {
+    own: Option<KBox<Connection<Bouncer>>>,
+    name: Witness,
+}
+
+impl qp::Handler for Bouncer {
+    fn received(&mut self, send: &mut SendQueue<'_>, message: &[u8]) {
+        if let Some(own) = self.own.take() {
+            report("locking in a callback", own.with_handler(|_| ()));
+            report("waiting in a callback", own.wait());
+            report(
+                "allocating in a callback",
+                ProtectionDomain::new(own.path().port().device()),
+            );
+            KBox::into_inner(own).close();
+            pr_info!("closed the connection in its callback\n");
+        }
+        let _ = send.send(message);
+    }
+
+    fn closed(&mut self, reason: rdma::Error) {
+        report::<()>(self.name.0, Err(reason));
+    }
+}
+
+impl cm::Handler for Bouncer {}
+
+fn queue_pair(
+    port: &Port,
+    config: qp::Config,
+    name: &'static str,
+) -> rdma::Result<QueuePair<Bouncer, qp::Init>> {
+    let bouncer = Bouncer {
+        own: None,
+        name: Witness(name),
+    };
+    QueuePair::new(
+        &ProtectionDomain::new(port.device())?,
+        port,
+        config,
+        bouncer,
+    )
+}
+
+/// What the callbacks share with the module.
+#[derive(Default)]
+struct Things {
+    device: Option<Device>,
+    accepted: Option<Connection<Bouncer>>,
+    /// If set, the callback of that object closes it.
+    listener: Option<Listener>,
+    client: Option<Client>,
+}
+
+type Shared = Arc<Mutex<Things>>;
+
+struct Acceptor(Shared, #[expect(dead_code)] Witness);
+
+impl ListenHandler for Acceptor {
+    fn request(&mut self, request: Request) {
+        let qp = queue_pair(request.path().port(), CONFIG, "passive handler");
+        let mut things = self.0.lock();
+        things.accepted = qp.and_then(|qp| request.accept(qp, &[])).ok();
+        if let Some(listener) = things.listener.take() {
+            listener.close();
+            pr_info!("closed the listener in its callback\n");
+        }
+    }
+}
+
+struct Watcher(Shared, #[expect(dead_code)] Witness);
+
+impl ClientHandler for Watcher {
+    fn added(&self, device: Device) {
+        self.0.lock().device = Some(device);
+    }
+
+    fn removed(&self, _device: &Device) {
+        if let Some(client) = self.0.lock().client.take() {
+            client.close();
+            pr_info!("closed the client in its callback\n");
+        }
+    }
+}
+
+/// One of each handle.
+struct Handles {
+    listener: Option<Listener>,
+    pd: ProtectionDomain,
+    path: Path,
+    query: PathQuery,
+    unconnected: QueuePair<Bouncer, qp::Init>,
+    connection: Connection<Bouncer>,
+    _client: Option<Client>,
+}
+
+impl Handles {
+    fn new(client: Client, shared: &Shared, close_in_callbacks: bool) -> Result<Self> {
+        let device = shared.lock().device.clone().ok_or(ENODEV)?;
+        let port = device.port(1).ok_or(ENODEV)?;
+        let own = port
+            .gids()?
+            .iter()
+            .map(|own| own.gid)
+            .min_by_key(|gid| gid.ip())
+            .ok_or(ENODEV)?;
+        let nobody = match port.link_layer() {
+            rdma::LinkLayer::InfiniBand => Address::Lid(Lid::new(99).ok_or(EINVAL)?),
+            _ => "192.0.2.99".parse().map_err(|_| EINVAL)?,
+        };
+        let acceptor = Acceptor(shared.clone(), Witness("listen handler"));
+        let (mut listener, mut client) = (
+            Some(Listener::new(&device, SERVICE, acceptor)?),
+            Some(client),
+        );
+        if close_in_callbacks {
+            let mut things = shared.lock();
+            (things.listener, things.client) = (listener.take(), client.take());
+        }
+        let path = Path::resolve(&port, Address::Gid(own), Default::default())?;
+        let connection = Connection::connect(
+            queue_pair(&port, CONFIG, "active handler")?,
+            &path,
+            SERVICE,
+            &[],
+        )?;
+        connection.wait()?;
+        let witness = Witness("query's closure");
+        Ok(Self {
+            listener,
+            pd: ProtectionDomain::new(&device)?,
+            query: PathQuery::start(&port, nobody, Default::default(), move || _ = &witness)?,
+            unconnected: queue_pair(&port, CONFIG, "unconnected handler")?,
+            path,
+            connection,
+            _client: client,
+        })
+    }
+
+    fn start_traffic(&self) -> Result {
+        Ok(self
+            .connection
+            .wait()?
+            .send_with(|_, send| send.send(b"ball"))??)
+    }
+
+    fn exceed_limits(&self) -> Result {
+        let port = self.path.port();
+        report(
+            "no sends",
+            queue_pair(port, qp::Config::new(0, 1, 64), "unused handler"),
+        );
+        report(
+            "huge queue",
+            queue_pair(port, qp::Config::new(1, usize::MAX, 64), "unused handler"),
+        );
+        report(
+            "huge buffers",
+            queue_pair(port, qp::Config::new(1, 1, usize::MAX), "unused handler"),
+        );
+        let qp = queue_pair(port, CONFIG, "unused handler")?;
+        report(
+            "long private data",
+            Connection::connect(qp, &self.path, SERVICE, &[0; 93]),
+        );
+        let acceptor = Acceptor(
+            Arc::pin_init(new_mutex!(Things::default()), GFP_KERNEL)?,
+            Witness("unused"),
+        );
+        report(
+            "second listener",
+            Listener::new(port.device(), SERVICE, acceptor),
+        );
+        Ok(self.connection.wait()?.send_with(|_, send| {
+            report("long message", send.send(&[0; 65]));
+            report("fifth send", (0..5).try_for_each(|_| send.send(b"ball")));
+        })?)
+    }
+
+    fn use_all(mut self) {
+        let port = self.path.port().clone();
+        report("kept port", port.status());
+        report("kept device", ProtectionDomain::new(port.device()));
+        let bouncer = Bouncer {
+            own: None,
+            name: Witness("unused handler"),
+        };
+        report("kept PD", QueuePair::new(&self.pd, &port, CONFIG, bouncer));
+        report("kept query", self.query.poll().transpose());
+        report("kept connection", self.connection.queue_pair());
+        report("kept handler", self.connection.with_handler(|_| ()));
+        report("kept ID", self.connection.disconnect());
+        report(
+            "kept QP",
+            Connection::connect(self.unconnected, &self.path, SERVICE, &[]),
+        );
+        self.connection.close();
+        self.listener.into_iter().for_each(Listener::close);
+    }
+}
+
+struct Misuse {
+    handles: Pin<KBox<Mutex<Option<Handles>>>>,
+    shared: Shared,
+    use_at_exit: bool,
+}
+
+impl kernel::Module for Misuse {
+    fn init(module: &'static ThisModule) -> Result<Self> {
+        let name = case.value()?;
+        let name = name.to_str()?;
+        let shared = Arc::pin_init(new_mutex!(Things::default()), GFP_KERNEL)?;
+        let client = Client::register(
+            module,
+            c"rdma_misuse",
+            Watcher(shared.clone(), Witness("client handler")),
+        )?;
+        let handles = Handles::new(client, &shared, name == "callback")?;
+        let kept = match name {
+            "leak" | "leak_and_fail" => {
+                handles.start_traffic()?;
+                forget((handles, shared.clone()));
+                if name == "leak_and_fail" {
+                    return Err(EIO);
+                }
+                None
+            }
+            "callback" => {
+                let qp = handles.connection.wait()?.clone();
+                let own = KBox::new(handles.connection, GFP_KERNEL)?;
+                qp.with_handler(|bouncer| bouncer.own = Some(own))?;
+                qp.send_with(|_, send| send.send(b"ball"))??;
+                None
+            }
+            "keep" => handles.start_traffic().map(|()| Some(handles))?,
+            "limits" => handles.exceed_limits().map(|()| None)?,
+            "disconnect" => handles.connection.disconnect().map(|()| Some(handles))?,
+            _ => return Err(EINVAL),
+        };
+        Ok(Self {
+            handles: KBox::pin_init(new_mutex!(kept), GFP_KERNEL)?,
+            shared,
+            use_at_exit: name == "keep",
+        })
+    }
+}
+
+impl Drop for Misuse {
+    fn drop(&mut self) {
+        // The client's handler holds `shared`, which holds the client.
+        let client = self.shared.lock().client.take();
+        drop(client);
+        let handles = self.handles.lock().take();
+        if let Some(handles) = handles.filter(|_| self.use_at_exit) {
+            handles.use_all();
+        }
+    }
+}
