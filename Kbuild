@@ -27,6 +27,7 @@ ib_softhca-y += rust/softhca/wire/lib.o rust/softhca/edge/shim.o
 ifdef TANDEM_TESTS
 $(call simple-module,lab_fault,tests/modules/lab_fault)
 $(call simple-module,rdma_misuse,tests/modules/rdma_misuse,rdma)
+$(call simple-module,scripted_peer,tests/modules/scripted_peer,rdma)
 obj-m += softhca_probe.o
 softhca_probe-y := $(addprefix tests/modules/softhca_probe/,main.o end.o scenarios.o)
 obj-m += verbs_peer.o

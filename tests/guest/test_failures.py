@@ -1,0 +1,288 @@
+# SPDX-License-Identifier: GPL-2.0
+"""What goes wrong around a check, on Soft-RoCE: settings, devices, peers and teardown."""
+
+import contextlib
+import time
+
+import pytest
+from endpoint import Endpoint
+
+PEER = "192.0.2.2"
+ADD_DEVICE = ["rdma", "link", "add", "rxe0", "type", "rxe", "netdev", "eth0"]
+DELETE_DEVICE = ["rdma", "link", "delete", "rxe0"]
+ENDLESS = {"mode": "stream", "count": 0, "size": "64k"}
+
+
+@contextlib.contextmanager
+def within(node, seconds):
+    """A deadline, which the debug kernel is too slow for."""
+    start = time.monotonic()
+    yield
+    assert node.config.kernel == "debug" or time.monotonic() - start < seconds
+
+
+def unload(node):
+    with within(node, 5):
+        node.rmmod("ib_tandem")
+    assert_nothing_is_left(node)
+
+
+def assert_nothing_is_left(node):
+    """Only the management QP of the device remains."""
+    node.wait_until(lambda: "type RC" not in node.run(["rdma", "resource", "show", "qp"]).output, "the QPs to go")
+
+
+def delete_device(node):
+    with within(node, 5):
+        node.run(DELETE_DEVICE)
+
+
+def load_primary(node, **settings):
+    return Endpoint.load(node, **{"role": "primary", "peer": PEER, "count": 10} | settings)
+
+
+def test_a_bad_parameter_fails_the_load_and_is_named(node1):
+    gid = "fe80:0:0:0:5254:0:2"
+    cases = [
+        ({"role": "primry"}, "role=primry: expected primary, secondary or loopback"),
+        ({"role": "primary"}, "role=primary needs peer="),
+        ({"role": "primary", "peer": "192.0.2.256"}, "peer=192.0.2.256: expected an IPv4 address"),
+        ({"role": "primary", "peer": gid}, f"peer={gid}: expected a GID or IPv6 address of eight"),
+        ({"role": "primary", "peer": "0"}, "peer=0: expected a unicast LID, 1 to 0xbfff"),
+        ({"role": "primary", "peer": "0xc000"}, "peer=0xc000: expected a unicast LID, 1 to 0xbfff"),
+        ({"role": "secondary", "peer": PEER}, f"peer={PEER}: only for role=primary"),
+        ({"role": "secondary", "allow": f"{PEER},nobody"}, f"allow={PEER},nobody: nobody: expected a LID"),
+        ({"role": "loopback", "size": "-1"}, "size=-1: expected 0 to 1M bytes"),
+        ({"role": "loopback", "size": "2M"}, "size=2M: expected 0 to 1M bytes"),
+        ({"role": "loopback", "depth": "0"}, "depth=0: expected a number from 1 to 1024"),
+        ({"role": "loopback", "retry_count": "8"}, "retry_count=8: expected a number from 0 to 7"),
+    ]
+    for parameters, line in cases:
+        since = node1.mark()
+        job = node1.insmod("ib_tandem", check=False, **parameters)
+        assert job.status and "Invalid parameters" in job.output, parameters
+        assert line in node1.dmesg(since)
+    Endpoint.load(node1, role="loopback", count=10).wait_for_pass()
+
+
+@pytest.mark.debug_too
+def test_a_failed_load_leaves_nothing(node1):
+    assert node1.insmod("ib_tandem", check=False, role="loopback", size="2M").status
+    assert not node1.exists("/sys/class/tandem")
+
+
+def test_both_roles_wait_for_a_device(lab, node1, node2):
+    for node in lab.nodes:
+        node.run(DELETE_DEVICE)
+    primary, secondary = load_primary(node1), Endpoint.load(node2, role="secondary")
+    for endpoint in (primary, secondary):
+        assert (endpoint.read("state"), endpoint.read("error_code")) == ("waiting", "no_device")
+        assert "those that exist: none" in endpoint.read("last_error")
+    for node in lab.nodes:
+        node.run(ADD_DEVICE)
+    primary.wait_for_pass()
+    assert (secondary.read("state"), secondary.read("error_code")) == ("listening", "none")
+
+
+@pytest.mark.parametrize("appears", ["added", "renamed"])
+def test_a_named_device_is_awaited(node1, node2, appears):
+    Endpoint.load(node2, role="secondary")
+    primary = load_primary(node1, device="nosuch")
+    assert (primary.read("state"), primary.read("error_code")) == ("waiting", "no_device")
+    assert primary.read("last_error") == "device=nosuch matches no RDMA port; those that exist: rxe0/1"
+    if appears == "added":
+        node1.run("rdma link delete rxe0 && rdma link add nosuch type rxe netdev eth0")
+    else:
+        node1.run("rdma dev set rxe0 name nosuch")
+    try:
+        primary.wait_for_pass()
+        assert primary.read("path/device") == "nosuch"
+    finally:
+        node1.run("rdma dev set nosuch name rxe0")
+
+
+def test_an_early_primary_connects_once_its_service_has_a_listener(node1, node2):
+    with within(node1, 5):
+        primary = load_primary(node1, service=99)
+    assert "REJ 8" in primary.wait_for_error("no_listener")
+    Endpoint.create(node2, "other", role="secondary")
+    # Ten seconds take the back-off to its longest pause.
+    start = time.monotonic()
+    while time.monotonic() - start < 10:
+        assert (primary.read("state"), primary.read("result")) == ("connecting", "running")
+        time.sleep(0.5)
+    assert "service 99: " in primary.read("last_error")
+    assert "the peer has no listener on that service" in primary.read("last_error")
+    assert node1.dmesg().count("no_listener") == node1.dmesg().count("REQ sent") == 1
+
+    Endpoint.create(node2, "wanted", role="secondary", service=99)
+    primary.wait_for_pass(timeout=5)
+    assert (primary.read("error_code"), primary.read("last_error")) == ("none", "")
+
+
+def test_nobody_at_the_address(node1):
+    patient = Endpoint.create(node1, "patient", role="primary", peer="192.0.2.77")
+    hasty = Endpoint.create(node1, "hasty", enable=False, role="primary", peer="192.0.2.77", connect_timeout_ms=1000)
+    start = time.monotonic()
+    hasty.configure(enable=1)
+    error = hasty.wait_for_failure("no_path")
+    assert 1 <= time.monotonic() - start < 2
+    assert "within 1000 ms (connect_timeout_ms)" in error
+    assert "nobody answers at 192.0.2.77" in error
+    assert "nobody answers at 192.0.2.77" in patient.wait_for_error("no_path")
+    assert patient.read("result") == "running"
+
+
+def test_a_peer_without_a_device_gives_no_answer(node1, node2):
+    node2.run(DELETE_DEVICE)
+    assert "no answer from the peer" in load_primary(node1, connect_timeout_ms=1000).wait_for_failure("no_answer")
+
+
+@pytest.mark.debug_too
+@pytest.mark.parametrize("victim", ["secondary", "primary"])
+def test_a_frozen_peer_is_lost_in_time(node1, node2, kernel, victim):
+    seconds = 2 if kernel == "stock" else 8
+    secondary = Endpoint.load(node2, role="secondary", peer_timeout_ms=seconds * 1000)
+    primary = load_primary(node1, count=0, peer_timeout_ms=seconds * 1000)
+    secondary.wait_for_traffic()
+    survivor, frozen = (primary, node2) if victim == "secondary" else (secondary, node1)
+    frozen.freeze()
+    with within(node1, seconds + 1):
+        if survivor is primary:
+            error = primary.wait_for_failure("peer_timeout")
+        else:
+            error = secondary.wait_for_error("peer_timeout")
+            node2.wait_until(lambda: not secondary.connections(), "the connection to go")
+    assert "the peer stopped answering" in error or "the peer has been silent" in error
+    assert_nothing_is_left(survivor.node)
+
+    frozen.thaw()
+    assert primary.wait_for_result() == "fail"
+    primary.check(count=10)
+
+
+@pytest.mark.debug_too
+def test_rmmod_without_a_connection(node1, node2):
+    for settings, state in [({"device": "nosuch"}, "waiting"), ({"peer": "192.0.2.77"}, "connecting")]:
+        assert load_primary(node1, **settings).read("state") == state
+        unload(node1)
+    load_primary(node1).wait_for_error("no_listener")
+    unload(node1)
+
+    assert Endpoint.load(node2, role="secondary", device="nosuch").read("state") == "waiting"
+    unload(node2)
+    Endpoint.load(node2, role="secondary")
+    load_primary(node1).wait_for_pass()
+    unload(node1)
+    unload(node2)
+
+
+@contextlib.contextmanager
+def half_open(primary, secondary):
+    """The REQ of a new check has arrived, but no REP does."""
+    primary.wait_for_pass()
+    since = secondary.node.mark()
+    # ARP must still work.
+    secondary.node.run("""tc qdisc add dev eth0 root handle 1: prio && tc qdisc add dev eth0 parent 1:3 netem loss 100%
+        tc filter add dev eth0 parent 1: protocol ip u32 match u32 0 0 flowid 1:3""")
+    try:
+        primary.start()
+        secondary.node.wait_for_log("REP sent", since)
+        assert primary.read("state") == "connecting"
+        yield
+    finally:
+        secondary.node.run("tc qdisc delete dev eth0 root")
+
+
+@pytest.mark.debug_too
+def test_rmmod_during_the_handshake(node1, node2):
+    secondary = Endpoint.load(node2, role="secondary")
+    with half_open(load_primary(node1), secondary):
+        unload(node2)
+        unload(node1)
+
+
+@pytest.mark.debug_too
+def test_rmmod_while_streaming(node1, node2):
+    secondary = Endpoint.load(node2, role="secondary")
+    load_primary(node1, **ENDLESS)
+    secondary.wait_for_traffic()
+    unload(node1)
+    node2.wait_until(lambda: not secondary.connections(), "the connection to go")
+    assert secondary.read("error_code") == "none"
+
+    primary = load_primary(node1, **ENDLESS)
+    secondary.wait_for_traffic()
+    unload(node2)
+    assert "the connection was closed" in primary.wait_for_failure("disconnected")
+
+
+@pytest.mark.debug_too
+@pytest.mark.parametrize("survivor", ["primary", "secondary"])
+def test_rmmod_with_a_frozen_peer(node1, node2, survivor):
+    """A stream at this depth keeps the primary's send queue full."""
+    secondary = Endpoint.load(node2, role="secondary")
+    load_primary(node1, depth=2, **ENDLESS)
+    secondary.wait_for_traffic()
+    leaving, frozen = (node1, node2) if survivor == "primary" else (node2, node1)
+    frozen.freeze()
+    unload(leaving)
+
+
+@pytest.mark.debug_too
+def test_the_secondarys_device_is_deleted(node1, node2):
+    secondary = Endpoint.load(node2, role="secondary")
+
+    def lose_device():
+        delete_device(node2)
+        secondary.wait_for_state("waiting")
+        secondary.wait_for_error("no_device")
+        node2.wait_until(lambda: not secondary.connections(), "the connection to go")
+        node2.run(ADD_DEVICE)
+        secondary.wait_for_state("listening")
+
+    lose_device()
+    primary = load_primary(node1, **ENDLESS)
+    secondary.wait_for_traffic()
+    lose_device()
+    primary.wait_for_failure("disconnected")
+    primary.check(count=10)
+
+
+@pytest.mark.debug_too
+def test_the_primarys_device_is_deleted(node1, node2):
+    secondary = Endpoint.load(node2, role="secondary")
+    primary = load_primary(node1)
+    with half_open(primary, secondary):
+        delete_device(node1)
+        primary.wait_for_state("waiting")
+    node1.run(ADD_DEVICE)
+    primary.wait_for_pass()
+
+    primary.start(**ENDLESS)
+    secondary.wait_for_traffic()
+    delete_device(node1)
+    assert "the device was removed" in primary.wait_for_failure("no_device")
+    assert primary.files("path")["device"] == "rxe0"
+    assert primary.files("qp")["qpn"]
+    node1.run(ADD_DEVICE)
+    primary.check(count=10)
+
+
+def test_allow_admits_only_those_listed(node1, node2):
+    secondary = Endpoint.load(node2, role="secondary", allow="192.0.2.9,2001:DB8::1")
+    reason = "not in the secondary's allow list"
+    assert reason in Endpoint.create(node1, "v4", role="primary", peer=PEER).wait_for_failure("rejected")
+    assert reason in node1.dmesg()
+    node2.wait_for_log(f"refused a REQ from 192.0.2.1: .*{reason}")
+    assert (secondary.read("state"), secondary.read("error_code")) == ("listening", "rejected")
+    Endpoint.create(node1, "v6", role="primary", peer="2001:db8::2", count=10).wait_for_pass()
+
+
+def test_a_second_secondary_waits_for_the_service(node1, node2):
+    first = Endpoint.create(node2, "first", role="secondary")
+    second = Endpoint.create(node2, "second", role="secondary")
+    assert (second.read("state"), second.read("error_code")) == ("waiting", "service_in_use")
+    first.remove()
+    second.wait_for_state("listening")
+    load_primary(node1).wait_for_pass()

@@ -1,0 +1,159 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Tandem against a scripted peer. The bytes are built here, with none of the protocol crate's code."""
+
+import re
+import struct
+from collections import namedtuple
+
+import pytest
+from endpoint import PATIENT_MS, Endpoint
+
+PING, STREAM = 1, 2
+DATA, CORRUPT = 1, 3
+OTHER_VERSION = 2
+HELLO = struct.Struct("<4sHBxQQQQIIIH2x32s")
+Hello = namedtuple("Hello", "magic version mode node incarnation resumes count size frame_size timeout_ms window name")
+SIZE = 21
+OURS = Hello(b"TNDM", 1, PING, 0x1234, 1, 0, 3, SIZE, 256, PATIENT_MS, 4, b"script")
+
+
+def hello(**changes):
+    return HELLO.pack(*OURS._replace(**changes)).hex()
+
+
+def refusal(version, reason, detail=0):
+    return struct.pack("<4sHHI", b"TNDM", version, reason, detail)
+
+
+def message(number, wrong_at=None):
+    words = ((number + 1) * 0x9E3779B97F4A7C15 + index * 0xD1B54A32D192ED03 for index in range(SIZE // 8 + 1))
+    content = bytearray(b"".join(struct.pack("<Q", word % 2**64) for word in words)[:SIZE])
+    if wrong_at is not None:
+        content[wrong_at] ^= 0x10
+    return bytes(content)
+
+
+def frame(sequence, acknowledged, content, kind=DATA, credits=1):
+    header = struct.pack("<HHIQQ", credits, 0, 0, sequence, acknowledged)
+    return header + struct.pack("<IBB2x", len(content), kind, 0) + content + bytes(-len(content) % 8)
+
+
+def ping(number, wrong_at=None):
+    return frame(number, number, message(number, wrong_at), credits=min(number, 1))
+
+
+def echo(number, wrong_at=None):
+    return frame(number, number + 1, message(number, wrong_at))
+
+
+def report(number, offset):
+    return struct.pack("<QIBB", number, offset, message(number)[offset], message(number, offset)[offset])
+
+
+def complaint(number, offset, side):
+    found, expected = message(number, offset)[offset], message(number)[offset]
+    return f"message {number} is wrong at offset {offset}: {found:#04x}, not {expected:#04x}, as the {side} received it"
+
+
+def play(node, *frames, **parameters):
+    if "scripted_peer" in node.loaded_modules():
+        node.rmmod("scripted_peer")
+    since = node.mark()
+    node.insmod("scripted_peer", frames=",".join(frame.hex() for frame in frames), **parameters)
+    return since
+
+
+def heard(node, what, count=1, since=None):
+    def enough():
+        found = re.findall(f"heard {what} (\\w+)", node.dmesg(since))
+        return len(found) >= count and [bytes.fromhex(text) for text in found[:count]]
+
+    return node.wait_until(enough, f"{count} of {what}")
+
+
+def their_hello(node, what):
+    theirs = Hello(*HELLO.unpack_from(heard(node, what)[0]))
+    assert theirs.incarnation
+    return theirs._replace(incarnation=1)
+
+
+def tandems_hello(node):
+    guid = int(node.read("/sys/class/infiniband/rxe0/node_guid").replace(":", ""), 16)
+    return OURS._replace(node=guid, frame_size=32768, window=20, name=b"tandem0".ljust(32, b"\0"))
+
+
+def load_primary(node, **settings):
+    return Endpoint.load(node, role="primary", peer="192.0.2.2", count=3, size=SIZE, **settings)
+
+
+def test_a_primary_sends_the_documented_bytes(node1, node2):
+    play(node2, *map(echo, range(3)), hello=hello())
+    load_primary(node1).wait_for_pass()
+    assert their_hello(node2, "REQ") == tandems_hello(node1)
+    assert heard(node2, "frame", 3) == [ping(number) for number in range(3)]
+
+
+@pytest.mark.debug_too
+def test_a_secondary_echoes_and_then_reports_a_wrong_byte(node1, node2):
+    secondary = Endpoint.load(node2, role="secondary")
+    play(node1, ping(0), ping(1), ping(2, wrong_at=19), peer="192.0.2.2", hello=hello())
+    assert their_hello(node1, "REP") == tandems_hello(node2)
+    assert heard(node1, "frame", 3) == [echo(0), echo(1), frame(2, 2, report(2, 19), kind=CORRUPT)]
+    assert complaint(2, 19, "secondary") in secondary.wait_for_error("corrupt")
+    node1.wait_for_log("closed: .*the connection was closed")
+    node2.wait_until(lambda: not secondary.connections(), "the connection to go")
+    assert (secondary.read("state"), secondary.stat("errors"), secondary.stat("rx_messages")) == ("listening", 1, 2)
+
+
+@pytest.mark.debug_too
+def test_a_wrong_byte_in_an_echo_fails_the_check(node1, node2):
+    play(node2, echo(0), echo(1, wrong_at=9), hello=hello())
+    primary = load_primary(node1)
+    assert complaint(1, 9, "primary") in primary.wait_for_failure("corrupt")
+    assert complaint(1, 9, "primary") in node1.dmesg()
+    assert (primary.stat("rx_messages"), primary.stat("errors")) == (1, 1)
+
+
+def test_a_wrong_byte_that_the_secondary_reports_fails_the_check(node1, node2):
+    play(node2, frame(0, 2, report(2, 20), kind=CORRUPT), hello=hello(mode=STREAM))
+    assert complaint(2, 20, "secondary") in load_primary(node1, mode="stream").wait_for_failure("corrupt")
+
+
+def test_a_secondary_refuses_a_bad_hello_and_keeps_listening(node1, node2):
+    secondary = Endpoint.load(node2, role="secondary")
+    cases = [
+        ({"version": 2}, refusal(1, OTHER_VERSION, 2), "protocol version 2 was offered, but version 1 is needed"),
+        ({"magic": b"NVMe"}, refusal(1, 1), "the handshake is not Tandem's"),
+        ({"name": b"two\nlines"}, refusal(1, 3), "out of range"),
+        ({"mode": 99}, refusal(1, 4), "does not know this mode"),
+    ]
+    for changes, answer, reason in cases:
+        since = play(node1, peer="192.0.2.2", hello=hello(**changes))
+        assert heard(node1, "REJ", since=since)[0].startswith(answer)
+        assert reason in secondary.wait_for_error("rejected")
+        node2.wait_for_log(f"refused a REQ from 192.0.2.1: .*{reason}")
+    load_primary(node1).wait_for_pass()
+    assert secondary.stat("errors") == len(cases)
+
+
+@pytest.mark.debug_too
+def test_a_primary_names_the_versions_whichever_end_refuses(node1, node2):
+    play(node2, refusal=refusal(2, OTHER_VERSION, 1).hex())
+    primary = load_primary(node1)
+    assert "version 1 was offered, but version 2 is needed" in primary.wait_for_failure("rejected")
+    node1.wait_for_log("fail: rejected: .*version 1 was offered")
+
+    play(node2, hello=hello(version=2))
+    primary.start()
+    assert "REP: protocol version 2 was offered, but version 1 is needed" in primary.wait_for_failure("rejected")
+    node2.wait_for_log("closed: .*REJ 28")
+
+
+def test_a_frame_that_breaks_the_protocol_ends_only_its_connection(node1, node2):
+    secondary = Endpoint.load(node2, role="secondary")
+    for bad, reason in [(ping(0)[:23], "shorter than its header"), (ping(1), "more credits came back")]:
+        since = play(node1, bad, peer="192.0.2.2", hello=hello())
+        node1.wait_for_log("closed: ", since)
+        node2.wait_for_log(f"protocol: .*{reason}")
+    assert secondary.read("error_code") == "protocol"
+    load_primary(node1).wait_for_pass()

@@ -1,0 +1,167 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A peer on Tandem's default service that says what its parameters tell it to, and logs what it hears.
+
+#![forbid(unsafe_code)]
+
+use core::fmt;
+use kernel::{new_mutex, prelude::*, sync::Mutex};
+use rdma::{
+    cm::{self, Connection, ListenHandler, Listener, Request, ServiceId},
+    qp::{self, Init, QueuePair, SendQueue},
+    Address, Client, ClientHandler, Device, Path, Port, ProtectionDomain,
+};
+
+module! {
+    type: ScriptedPeer,
+    name: "scripted_peer",
+    description: "Test peer that sends given bytes",
+    license: "GPL",
+}
+
+rdma::text_params! {
+    peer = "", "Whom to connect to. Without it, listen";
+    hello = "", "The private data of the REQ or REP, in hexadecimal";
+    refusal = "", "Send a REJ with this instead of a REP";
+    frames = "", "Comma list of frames: one answers each that arrives, and a client starts with one";
+}
+
+const SERVICE: ServiceId = ServiceId::from_port(7470);
+const CONFIG: qp::Config = qp::Config::new(8, 8, 256);
+
+fn from_hex(text: &str) -> Result<KVec<u8>> {
+    let mut bytes = KVec::new();
+    for pair in text.as_bytes().chunks(2) {
+        let byte = u8::from_str_radix(core::str::from_utf8(pair)?, 16);
+        bytes.push(byte.map_err(|_| EINVAL)?, GFP_KERNEL)?;
+    }
+    Ok(bytes)
+}
+
+fn log(what: &str, bytes: &[u8]) {
+    struct Hex<'a>(&'a [u8]);
+
+    impl fmt::Display for Hex<'_> {
+        fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            self.0.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+        }
+    }
+    pr_info!("heard {} {}\n", what, format_args!("{}", Hex(bytes)));
+}
+
+struct Script {
+    speaks_first: bool,
+    /// The next one is last.
+    unsent: KVec<KVec<u8>>,
+}
+
+impl Script {
+    fn queue_pair(port: &Port, speaks_first: bool) -> Result<QueuePair<Self, Init>> {
+        let mut unsent = KVec::new();
+        for frame in frames.value()?.to_str()?.rsplit_terminator(',') {
+            unsent.push(from_hex(frame)?, GFP_KERNEL)?;
+        }
+        let pd = ProtectionDomain::new(port.device())?;
+        let script = Self {
+            speaks_first,
+            unsent,
+        };
+        Ok(QueuePair::new(&pd, port, CONFIG, script)?)
+    }
+
+    fn speak(&mut self, send: &mut SendQueue<'_>) {
+        if let Some(Err(error)) = self.unsent.pop().map(|frame| send.send(&frame)) {
+            pr_err!("{}\n", error);
+        }
+    }
+}
+
+impl qp::Handler for Script {
+    fn ready(&mut self, send: &mut SendQueue<'_>) {
+        if self.speaks_first {
+            self.speak(send);
+        }
+    }
+
+    fn received(&mut self, send: &mut SendQueue<'_>, frame: &[u8]) {
+        log("frame", frame);
+        self.speak(send);
+    }
+
+    fn closed(&mut self, reason: rdma::Error) {
+        pr_info!("closed: {}\n", reason);
+    }
+}
+
+impl cm::Handler for Script {
+    fn replied(&mut self, private_data: &[u8; cm::REP_PRIVATE_DATA]) -> Result {
+        log("REP", private_data);
+        Ok(())
+    }
+
+    fn rejected(&mut self, private_data: &[u8; cm::REJ_PRIVATE_DATA]) {
+        log("REJ", private_data);
+    }
+}
+
+struct Server(Option<Connection<Script>>);
+
+impl Server {
+    fn answer(&mut self, request: Request) -> Result {
+        log("REQ", request.private_data());
+        let reason = from_hex(refusal.value()?.to_str()?)?;
+        if !reason.is_empty() {
+            return Ok(request.reject(&reason)?);
+        }
+        let qp = Script::queue_pair(request.path().port(), false)?;
+        self.0 = Some(request.accept(qp, &from_hex(hello.value()?.to_str()?)?)?);
+        Ok(())
+    }
+}
+
+impl ListenHandler for Server {
+    fn request(&mut self, request: Request) {
+        if let Err(errno) = self.answer(request) {
+            pr_err!("cannot answer: {:?}\n", errno);
+        }
+    }
+}
+
+fn start(device: &Device) -> Result<KBox<dyn Send>> {
+    let server = peer.value()?;
+    if server.is_empty() {
+        let listener = Listener::new(device, SERVICE, Server(None))?;
+        return Ok(KBox::new(listener, GFP_KERNEL)?);
+    }
+    let server: Address = server.to_str()?.parse().map_err(|_| EINVAL)?;
+    let port = device.port(1).ok_or(ENODEV)?;
+    let path = Path::resolve(&port, server, Default::default())?;
+    let private_data = from_hex(hello.value()?.to_str()?)?;
+    let qp = Script::queue_pair(&port, true)?;
+    let connection = Connection::connect(qp, &path, SERVICE, &private_data)?;
+    Ok(KBox::new(connection, GFP_KERNEL)?)
+}
+
+/// The listener or connection of the latest device.
+struct Kept(Pin<KBox<Mutex<Option<KBox<dyn Send>>>>>);
+
+impl ClientHandler for Kept {
+    fn added(&self, device: Device) {
+        let started = start(&device).inspect_err(|errno| pr_err!("cannot start: {:?}\n", errno));
+        *self.0.lock() = started.ok();
+    }
+
+    fn removed(&self, _device: &Device) {}
+}
+
+struct ScriptedPeer {
+    _client: Client,
+}
+
+impl kernel::Module for ScriptedPeer {
+    fn init(module: &'static ThisModule) -> Result<Self> {
+        let kept = Kept(KBox::pin_init(new_mutex!(None), GFP_KERNEL)?);
+        let client = Client::register(module, c"scripted_peer", kept)?;
+        Ok(Self { _client: client })
+    }
+}
