@@ -167,7 +167,8 @@ impl<H: Handler> QueuePair<H, ReadyToReceive> {
 
 impl<H: Handler> QueuePair<H> {
     /// Sends from outside a callback: calls `fill` under the queue pair's lock, and posts what it
-    /// queued. It works in task and softirq context. Once the queue pair is out of service, it fails
+    /// queued. It works in task and softirq context, but not from any queue pair's handler.
+    /// Once the queue pair is out of service, it fails
     /// with the reason.
     #[doc(alias = "ib_post_send")]
     pub fn send_with<R>(&self, fill: impl FnOnce(&mut H, &mut SendQueue<'_>) -> R) -> Result<R> {
@@ -244,9 +245,9 @@ impl<H: Handler, S> QueuePair<H, S> {
         self.raw.engine(run)
     }
 
-    /// Sleeps until the queue pair has opened or closed.
-    pub(crate) fn wait_until_settled(&self) -> Outcome {
-        self.raw.wait_until_settled()
+    /// Sleeps until the queue pair has opened or closed, the time is up or a signal comes.
+    pub(crate) fn wait_until_settled(&self, limit_ms: u32) -> Outcome {
+        self.raw.wait_until_settled(limit_ms)
     }
 
     pub(crate) fn check_port(&self, path: &Path) -> Outcome {

@@ -2,6 +2,8 @@
 
 //! Safe wrappers for what Tandem needs and the `kernel` crate lacks. Each can go when the kernel
 //! gains its own, so modules outside this project should not depend on them.
+//!
+//! As with the `kernel` crate's own registrations, a module must drop these values before it unloads.
 
 use kernel::prelude::*;
 

@@ -8,7 +8,7 @@ use core::cell::UnsafeCell;
 use kernel::{
     container_of,
     prelude::*,
-    sync::{Arc, LockClassKey},
+    sync::{new_spinlock_irq, Arc, LockClassKey, SpinLockIrq},
     time::Delta,
     types::Opaque,
 };
@@ -40,6 +40,10 @@ struct Shared {
     #[pin]
     timer: Opaque<sys::timer_list>,
     job: UnsafeCell<Option<KBox<dyn Job>>>,
+    /// Queueing marks the work as pending before it inserts it. Without this, a second waker could
+    /// return in between, and its flush would find nothing to wait for.
+    #[pin]
+    queueing: SpinLockIrq<()>,
 }
 
 // SAFETY: Work items and timers may be used from any thread, and `Job` is `Send`.
@@ -50,6 +54,7 @@ unsafe impl Sync for Shared {}
 impl Shared {
     fn wake(&self) {
         let any_cpu = sys::wq_misc_consts_WORK_CPU_UNBOUND as c_int;
+        let _queueing = self.queueing.lock();
         // SAFETY: `work` is initialised. It is disabled before it can be freed, and then this does
         // nothing.
         unsafe { sys::queue_work_on(any_cpu, sys::system_dfl_wq, self.work.get()) };
@@ -95,18 +100,19 @@ impl Worker {
     pub fn new(name: &'static CStr, key: Pin<&'static LockClassKey>) -> Result<Self> {
         // INVARIANT: Both are initialised here, and the work item starts disabled.
         let shared = pin_init!(Shared {
-            // SAFETY: `slot` is writable, and the name and key are static.
-            work <- Opaque::ffi_init(|slot| unsafe {
-                let name = name.as_char_ptr();
-                sys::init_work_with_key(slot, Some(Shared::run), false, name, key.as_ptr());
-                sys::disable_work(slot);
-            }),
-            // SAFETY: `slot` is writable.
-            timer <- Opaque::ffi_init(|slot| unsafe {
-                sys::timer_setup(slot, Some(Shared::expired))
-            }),
-            job: UnsafeCell::new(None),
-        });
+                   // SAFETY: `slot` is writable, and the name and key are static.
+                   work <- Opaque::ffi_init(|slot| unsafe {
+                       let name = name.as_char_ptr();
+                       sys::init_work_with_key(slot, Some(Shared::run), false, name, key.as_ptr());
+                       sys::disable_work(slot);
+                   }),
+                   // SAFETY: `slot` is writable.
+                   timer <- Opaque::ffi_init(|slot| unsafe {
+                       sys::timer_setup(slot, Some(Shared::expired))
+                   }),
+                   job: UnsafeCell::new(None),
+        queueing <- new_spinlock_irq!(()),
+               });
         Ok(Self {
             shared: Arc::pin_init(shared, GFP_KERNEL)?,
             started: false,

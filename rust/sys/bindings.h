@@ -14,6 +14,8 @@ void rust_rdma_spin_lock_bh(spinlock_t *lock);
 void rust_rdma_spin_unlock_bh(spinlock_t *lock);
 bool rust_rdma_spin_trylock_bh(spinlock_t *lock);
 bool rust_rdma_in_atomic_callback(void);
+bool rust_rdma_handler_is_running(void);
+void rust_rdma_handler_set_running(bool running);
 int rust_rdma_netdev_identify(const struct net_device *netdev, char name[IFNAMSIZ]);
 bool rust_rdma_ipoib_netdev_gid(const char *name, union ib_gid *gid);
 struct net *rust_rdma_dev_net_rcu(const struct net_device *netdev);

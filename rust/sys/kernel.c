@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Shims for the support crate. */
+/* Shims for what is not RDMA's own. */
 #include "bindings.h"
 
 void rust_rdma_spin_lock_bh(spinlock_t *lock)
@@ -21,6 +21,19 @@ bool rust_rdma_spin_trylock_bh(spinlock_t *lock)
 bool rust_rdma_in_atomic_callback(void)
 {
 	return in_interrupt();
+}
+
+/* The task in a queue pair's handler on this CPU. A softirq counts as the task that it interrupted. */
+static DEFINE_PER_CPU(struct task_struct *, handler_task);
+
+bool rust_rdma_handler_is_running(void)
+{
+	return this_cpu_read(handler_task) == current;
+}
+
+void rust_rdma_handler_set_running(bool running)
+{
+	this_cpu_write(handler_task, running ? current : NULL);
 }
 
 /* struct net_device is opaque to Rust. Returns the index; a concurrent rename can tear the name. */

@@ -27,6 +27,8 @@ use tandem_protocol::{
 const FRAME_SIZE: usize = 32 << 10;
 /// With the spare receives and the sends, a connection's frames take 1.5 MiB.
 const WINDOW: usize = 20;
+/// The least time that a peer has to finish the handshake. The CM would let it ask for hours.
+const HANDSHAKE_TIME: Delta = Delta::from_secs(15);
 const LONGEST_TICK: Delta = Delta::from_millis(250);
 
 /// A queue pair that is ready for the handshake.
@@ -193,11 +195,6 @@ impl Peer {
             .map_or(LONGEST_TICK, |heartbeat| heartbeat.min(LONGEST_TICK))
     }
 
-    /// How long the handshake has taken so far.
-    pub(crate) fn age(&self) -> Delta {
-        self.heard.at.elapsed()
-    }
-
     pub(crate) fn poll(&mut self) -> News {
         match self.connection.with_handler(|session| session.report()) {
             Ok(report) => self.review(report).unwrap_or_else(News::Lost),
@@ -214,7 +211,8 @@ impl Peer {
                     News::Established(theirs)
                 }
                 (_, _, Some(ending)) => News::Ended(ending),
-                _ => News::Nothing,
+                _ if now - self.heard.at < HANDSHAKE_TIME.max(self.timeout) => News::Nothing,
+                _ => News::Lost(Code::NoAnswer.because("the peer did not finish the handshake")),
             });
         };
         if let Some(ending) = report.ending {

@@ -100,7 +100,8 @@ impl Job for Primary {
             Step::Idle => return None,
             Step::Pause(since, length) => Some(*length - since.elapsed()),
             Step::Talk(peer) if peer.is_established() => return Some(peer.tick()),
-            Step::Resolve(..) | Step::Talk(_) => None,
+            Step::Talk(peer) => Some(peer.tick()),
+            Step::Resolve(..) => None,
         };
         Iterator::chain(wait.into_iter(), self.patience()).min()
     }

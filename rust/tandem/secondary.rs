@@ -36,8 +36,6 @@ use tandem_protocol::{
 
 /// The most checks that one secondary serves at once. Its channel comes on top.
 const MAX_CONNECTIONS: usize = 256;
-/// The least time that a primary has to finish the handshake. The CM would let it choose hours.
-const HANDSHAKE_TIME: Delta = Delta::from_secs(10);
 /// How long a primary has to hear of a wrong byte and hang up.
 const LINGER: Delta = Delta::from_secs(2);
 /// Routes, names and other listeners change without an event.
@@ -311,13 +309,7 @@ impl Secondary {
         let (guest, shared) = (&mut self.guests[index], &self.shared);
         loop {
             let fault = match guest.peer.poll() {
-                News::Nothing => {
-                    let limit = HANDSHAKE_TIME.max(self.settings.peer_timeout());
-                    if guest.peer.is_established() || guest.peer.age() < limit {
-                        return None;
-                    }
-                    Code::NoAnswer.because("the primary did not finish the handshake")
-                }
+                News::Nothing => return None,
                 News::Established(_) => {
                     shared.log.step(format_args!(
                         "connection {}: RTU received: connected",

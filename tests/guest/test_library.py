@@ -42,7 +42,7 @@ def test_objects_can_be_closed_in_their_own_callbacks(node1):
     node1.insmod("rdma_misuse", case="callback")
     node1.wait_for_log("passive handler: ECONNRESET: DREQ from the peer")
     node1.wait_for_log("dropped the active handler")
-    for attempt in ("locking", "waiting", "allocating"):
+    for attempt in ("nesting", "locking", "waiting", "allocating"):
         assert re.search(f"{attempt} in a callback: EDEADLK: .*defer it", node1.dmesg())
     assert "closed the listener in its callback" in node1.dmesg()
     assert resources(node1)["qp"] == before["qp"] + 1

@@ -48,20 +48,22 @@ impl Drop for Witness {
 
 /// Returns every message, so two of these never stop.
 struct Bouncer {
-    own: Option<KBox<Connection<Bouncer>>>,
+    /// Its own connection, and another queue pair.
+    own: Option<KBox<(Connection<Bouncer>, QueuePair<Bouncer, qp::Init>)>>,
     name: Witness,
 }
 
 impl qp::Handler for Bouncer {
     fn received(&mut self, send: &mut SendQueue<'_>, message: &[u8]) {
-        if let Some(own) = self.own.take() {
+        if let Some((own, other)) = self.own.take().map(KBox::into_inner) {
+            report("nesting in a callback", other.with_handler(|_| ()));
             report("locking in a callback", own.with_handler(|_| ()));
             report("waiting in a callback", own.wait());
             report(
                 "allocating in a callback",
                 ProtectionDomain::new(own.path().port().device()),
             );
-            KBox::into_inner(own).close();
+            own.close();
             pr_info!("closed the connection in its callback\n");
         }
         let _ = send.send(message);
@@ -276,7 +278,7 @@ impl kernel::Module for Misuse {
             }
             "callback" => {
                 let qp = handles.connection.wait()?.clone();
-                let own = KBox::new(handles.connection, GFP_KERNEL)?;
+                let own = KBox::new((handles.connection, handles.unconnected), GFP_KERNEL)?;
                 qp.with_handler(|bouncer| bouncer.own = Some(own))?;
                 qp.send_with(|_, send| send.send(b"ball"))??;
                 None

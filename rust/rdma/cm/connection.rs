@@ -16,6 +16,8 @@ use rdma_sys as sys;
 /// The peer has 4.096 µs × 2^18, about a second, to answer each try.
 const RESPONSE_TIMEOUT: u8 = 18;
 const RETRIES: u8 = 4;
+/// A peer can ask the CM for hours, and a wait in a callback holds up the device's removal.
+const WAIT_LIMIT_MS: u32 = 30_000;
 
 /// A queue pair and the CM ID that connects it. Dropping it tells the peer, once and without waiting
 /// for an answer, and abandons sends that are still in flight.
@@ -43,7 +45,8 @@ impl<H: Handler> Connection<H> {
     }
 
     /// Sends a REQ for `service` along `path`, with up to [`REQ_PRIVATE_DATA`] bytes for the listener.
-    /// It sleeps, but does not wait for the answer. The CM tries for about eight seconds.
+    /// It sleeps, but does not wait for the answer. The CM tries for about eight seconds, unless
+    /// the peer asks for more time.
     #[doc(alias = "ib_send_cm_req")]
     pub fn connect(
         qp: QueuePair<H, Init>,
@@ -115,10 +118,13 @@ impl<H: Handler> Connection<H> {
         Ok(status.during("connecting")??.then_some(&self.qp))
     }
 
-    /// Sleeps until the handshake is over. It must not be called where it would keep a
+    /// Sleeps until the handshake is over, for 30 seconds at most, or until a signal comes. It must
+    /// not be called where it would keep a
     /// [`super::ListenHandler`] of the same client from answering.
     pub fn wait(&self) -> Result<&QueuePair<H>> {
-        self.qp.wait_until_settled().during("connecting")?;
+        self.qp
+            .wait_until_settled(WAIT_LIMIT_MS)
+            .during("connecting")?;
         self.queue_pair().map(|_| &self.qp)
     }
 

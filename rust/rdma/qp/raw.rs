@@ -16,8 +16,9 @@ use kernel::{
     prelude::*,
     sync::{
         atomic::{Atomic, Relaxed},
-        CondVar,
+        CondVar, CondVarTimeoutResult,
     },
+    time::msecs_to_jiffies,
     types::Opaque,
 };
 use rdma_support::{lock::SpinLockBh, new_spinlock_bh};
@@ -57,8 +58,6 @@ impl<H> Unpin for Contents<H> {}
 pub(super) struct RawQp<H> {
     #[pin]
     contents: SpinLockBh<Contents<H>>,
-    /// The task that holds the lock. A softirq counts as the task that it interrupted.
-    holder: Atomic<*mut sys::task_struct>,
     #[pin]
     settled: CondVar,
     qp: Atomic<*mut sys::ib_qp>,
@@ -86,7 +85,7 @@ impl<H: Handler> RawQp<H> {
         // INVARIANT: Null, and no engine.
         pin_init!(Self {
             contents <- new_spinlock_bh!(contents, "rdma::QueuePair"),
-            holder: Atomic::new(ptr::null_mut()),
+
             settled <- new_condvar!(),
             qp: Atomic::new(ptr::null_mut()),
             cq: Atomic::new(ptr::null_mut()),
@@ -147,7 +146,7 @@ impl<H: Handler> RawQp<H> {
         };
         // No attribute tells how much inline data an adapter takes.
         let (qp, inline_size) = match create(WANTED_INLINE_SIZE) {
-            Err(EINVAL) => create(0),
+            Err(EINVAL | ENOMEM) => create(0),
             created => created,
         }
         .during(STEP)?;
@@ -242,27 +241,35 @@ impl<H: Handler> RawQp<H> {
 
     #[inline]
     pub(super) fn engine<R>(&self, run: impl FnOnce(&mut Engine<H>) -> R) -> Outcome<R> {
-        let task = current!().as_ptr();
-        if self.holder.load(Relaxed) == task {
+        // A handler that took its own lock, or another queue pair's, could spin for ever.
+        // SAFETY: It only reads this CPU's mark.
+        if unsafe { sys::handler_is_running() } {
             return Err(Cause::AtomicContext);
         }
         let mut contents = self.contents.lock();
         let engine = contents.engine.as_mut().ok_or(Cause::Revoked)?;
         let was_settled = engine.is_settled();
-        self.holder.store(task, Relaxed);
+        // SAFETY: The lock keeps us on this CPU until the mark is cleared below.
+        unsafe { sys::handler_set_running(true) };
         let result = run(engine);
-        self.holder.store(ptr::null_mut(), Relaxed);
+        // SAFETY: As above.
+        unsafe { sys::handler_set_running(false) };
         if !was_settled {
             self.settled.notify_all();
         }
         Ok(result)
     }
 
-    pub(super) fn wait_until_settled(&self) -> Outcome {
+    pub(super) fn wait_until_settled(&self, limit_ms: u32) -> Outcome {
         check_may_sleep()?;
         let mut contents = self.contents.lock();
+        let mut left = msecs_to_jiffies(limit_ms);
         while !contents.engine.as_ref().ok_or(Cause::Revoked)?.is_settled() {
-            self.settled.wait(&mut contents);
+            left = match self.settled.wait_interruptible_timeout(&mut contents, left) {
+                CondVarTimeoutResult::Woken { jiffies } => jiffies,
+                CondVarTimeoutResult::Timeout => return Err(Cause::NoAnswer),
+                CondVarTimeoutResult::Signal { .. } => return Err(EINTR.into()),
+            };
         }
         Ok(())
     }
