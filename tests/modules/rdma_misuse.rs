@@ -46,10 +46,12 @@ impl Drop for Witness {
     }
 }
 
+/// A handler's own connection, and another queue pair.
+type Own = (Connection<Bouncer>, QueuePair<Bouncer, qp::Init>);
+
 /// Returns every message, so two of these never stop.
 struct Bouncer {
-    /// Its own connection, and another queue pair.
-    own: Option<KBox<(Connection<Bouncer>, QueuePair<Bouncer, qp::Init>)>>,
+    own: Option<KBox<Own>>,
     name: Witness,
 }
 

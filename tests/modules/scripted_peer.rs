@@ -143,7 +143,9 @@ fn start(device: &Device) -> Result<KBox<dyn Send>> {
 }
 
 /// The listener or connection of the latest device.
-struct Kept(Pin<KBox<Mutex<Option<KBox<dyn Send>>>>>);
+struct Kept(Pin<KBox<Mutex<Option<Anything>>>>);
+
+type Anything = KBox<dyn Send>;
 
 impl ClientHandler for Kept {
     fn added(&self, device: Device) {
