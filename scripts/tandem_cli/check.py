@@ -1,0 +1,189 @@
+# SPDX-License-Identifier: GPL-2.0
+"""tandem check"""
+
+import contextlib
+import math
+import os
+import re
+import select
+import time
+from argparse import Namespace
+from typing import Any
+
+from . import dump, hosts, kernel
+from .kernel import Endpoint
+from .progress import Progress
+from .report import ADVICE, FAILED, PASSED, CannotRun, Report, printable
+
+PERCENTILES = ("min", "p50", "p99", "max")
+ROW = "{:<7}{:>8}{:>10}{:>11}{:>11}{:>11}{:>11}{:>11}{:>12}"
+HEADINGS = ("MODE", "BYTES", "MESSAGES", *(f"{name} us" for name in PERCENTILES), "MB/s", "MESSAGES/s")
+LOCAL_FAULTS = ("no_device", "ambiguous_device")
+FIRST_COUNT = 4
+GRACE_SECONDS = 5
+
+Step = dict[str, Any]
+
+
+class CheckFailed(Exception):
+    def __init__(self, code: str, text: str) -> None:
+        super().__init__(text)
+        self.code, self.text = code, text
+
+
+def remove_abandoned() -> None:
+    """A check that was killed outright leaves its endpoint, which would keep the module in use."""
+    for name in os.listdir(kernel.CONFIGFS):
+        match = re.fullmatch(r"tandem-check-(\d+)", name)
+        if match and (int(match[1]) == os.getpid() or not os.path.exists(f"/proc/{match[1]}")):
+            Endpoint(name).remove()
+
+
+def next_count(count: int, elapsed: float, wanted: float) -> int | None:
+    """How many messages would fill `wanted` seconds, or None if this run came near enough."""
+    if elapsed >= wanted / 2:
+        return None
+    # A short run's rate says little.
+    return math.ceil(count * min(100, wanted / max(elapsed, 1e-9)))
+
+
+def row(step: Step) -> str:
+    latency = [f"{step['rtt_ns'][name] / 1000:.1f}" if step["rtt_ns"] else "-" for name in PERCENTILES]
+    rates = f"{step['bytes_per_second'] / 1e6:.2f}", f"{step['messages_per_second']:.0f}"
+    return ROW.format(step["mode"], step["size"], step["messages"], *latency, *rates)
+
+
+class Sweep:
+    def __init__(self, options: Namespace) -> None:
+        self.options = options
+        self.endpoint = Endpoint(f"tandem-check-{os.getpid()}")
+        self.progress = Progress(len(options.modes) * len(options.sizes))
+        self.steps: list[Step] = []
+        self.address = ""
+        self.untried: list[str] = []
+
+    def configure(self) -> None:
+        """Every value is judged before anything is sent."""
+        options, endpoint = self.options, self.endpoint
+        if "channel" in options.modes:
+            raise CannotRun("a channel is no check", "leave it out of --mode")
+        if not options.peer:
+            raise CannotRun("PEER is empty")
+        for key, values in (("mode", options.modes), ("size", options.sizes)):
+            for value in values:
+                endpoint.configure(**{key: value})
+        if "peer_timeout_ms" in options.settings:
+            raise CannotRun("peer_timeout_ms is decided by --timeout")
+        timeout_ms = round(1000 * options.timeout)
+        endpoint.configure(**options.settings | {"connect_timeout_ms": timeout_ms, "peer_timeout_ms": timeout_ms})
+        endpoint.configure(role="primary")
+        self.untried = hosts.addresses(options.peer, options.timeout)
+
+    def messages(self) -> int:
+        return max(int(self.endpoint.read(f"stats/{way}_messages")) for way in ("tx", "rx"))
+
+    def wait(self, count: int, is_final: bool) -> None:
+        """The module's own timeouts end a check. Should they not, this does."""
+        endpoint, done, moved = self.endpoint, 0, time.monotonic()
+        started = moved
+        patience = 2 * self.options.timeout + GRACE_SECONDS
+        with open(f"{endpoint.folder}/result", "rb", buffering=0) as file:
+            while (result := os.pread(file.fileno(), 64, 0).strip()) == b"running":
+                if (code := endpoint.read("error_code")) in LOCAL_FAULTS:
+                    raise CannotRun(endpoint.read("last_error"), ADVICE[code])
+                now = time.monotonic()
+                if (messages := self.messages()) != done:
+                    done, moved = messages, now
+                if now - moved > patience:
+                    raise CheckFailed("stalled", f"no message moved for {patience:g} s")
+                share = done / count if is_final else min(done / count, (now - started) / self.options.seconds)
+                self.progress.show(share, f"{done} messages" if done else endpoint.read("state"))
+                select.select([], [], [file], 0.2)
+        if result != b"pass":
+            raise CheckFailed(endpoint.read("error_code"), endpoint.read("last_error"))
+
+    def exchange(self, mode: str, size: str, count: int) -> None:
+        endpoint, is_final = self.endpoint, self.options.count is not None
+        if self.address:
+            endpoint.write(mode=mode, size=size, count=count, run=1)
+            return self.wait(count, is_final)
+        # A host's first address need not be on the RDMA network.
+        while True:
+            self.address = self.untried.pop(0)
+            endpoint.configure(enable=0, peer=self.address, mode=mode, size=size, count=count)
+            endpoint.configure(enable=1)
+            try:
+                return self.wait(count, is_final)
+            except CheckFailed:
+                if not self.untried or endpoint.read("path/device"):
+                    raise
+
+    def measure(self, mode: str, size: str) -> Step:
+        count = self.options.count or FIRST_COUNT
+        while True:
+            self.exchange(mode, size, count)
+            elapsed_ns = max(1, int(self.endpoint.read("stats/elapsed_ns")))
+            if self.options.count or not (more := next_count(count, elapsed_ns / 1e9, self.options.seconds)):
+                break
+            count = more
+        size_bytes = int(self.endpoint.read("size"))
+        latency = {name: int(self.endpoint.read(f"stats/rtt_{name}_ns")) for name in PERCENTILES}
+        return {
+            "mode": mode,
+            "size": size_bytes,
+            "messages": count,
+            "elapsed_ns": elapsed_ns,
+            "rtt_ns": latency if latency["max"] else None,
+            "bytes_per_second": round(size_bytes * count * 1e9 / elapsed_ns),
+            "messages_per_second": round(count * 1e9 / elapsed_ns, 1),
+        }
+
+    def say(self, line: str) -> None:
+        self.progress.clear()
+        if not self.options.json:
+            print(printable(line), flush=True)
+
+    def path(self) -> kernel.Tree:
+        return kernel.read_tree(f"{self.endpoint.folder}/path")
+
+    def run(self) -> Report:
+        options, failure = self.options, None
+        for mode, size in ((mode, size) for mode in options.modes for size in options.sizes):
+            self.progress.next_step(f"{mode} {size}")
+            try:
+                self.steps.append(self.measure(mode, size))
+            except CheckFailed as error:
+                failure = {"mode": mode, "size": int(self.endpoint.read("size")), "fix": ADVICE.get(error.code, "")}
+                failure |= {"error_code": error.code, "last_error": error.text}
+                break
+            if len(self.steps) == 1:
+                path = self.path()
+                peer = options.peer if options.peer == self.address else f"{options.peer} ({self.address})"
+                self.say(f"{peer} through {path['device']}/{path['port']}, MTU {path['mtu']}")
+                self.say(ROW.format(*HEADINGS))
+            self.say(row(self.steps[-1]))
+
+        data = {"result": "fail" if failure else "pass", "peer": options.peer, "address": self.address}
+        data |= {"path": self.path(), "steps": self.steps, "failure": failure}
+        if not failure:
+            return Report(PASSED, data, ["pass"])
+        lines = ["fail: {mode} of {size} bytes: {error_code}: {last_error}".format_map(failure)]
+        return Report(FAILED, data, lines + [f"  fix: {failure['fix']}"] * bool(failure["fix"]))
+
+
+def run(options: Namespace) -> Report:
+    kernel.prepare_configfs()
+    remove_abandoned()
+    sweep = Sweep(options)
+    try:
+        sweep.endpoint.create()
+        sweep.configure()
+        # Opened first, so that a bad name wastes no check.
+        with open(options.dump, "w") if options.dump else contextlib.nullcontext() as file:
+            report = sweep.run()
+            if file:
+                print(*dump.take([sweep.endpoint.name]).lines, sep="\n", file=file)
+        return report
+    finally:
+        sweep.endpoint.remove()
+        sweep.progress.clear()

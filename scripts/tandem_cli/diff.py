@@ -1,0 +1,168 @@
+# SPDX-License-Identifier: GPL-2.0
+"""tandem diff"""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from ipaddress import IPv6Address
+from typing import NamedTuple
+
+from . import dump
+from .report import FAILED, PASSED, CannotRun, Report, integer
+
+PSNS = 1 << 24
+LARGEST_SEND = 1 << 20
+HEARTBEATS = 1 << 16
+"""Packets that no counter shows. At the default pace this is hours of them."""
+
+
+class End:
+    """One end of one connection, in a dump."""
+
+    def __init__(self, source: str, folder: str, files: dict[str, str]) -> None:
+        self.source, self.folder, self._files = source, folder, files
+        self.is_live = "/connections/" in folder or files.get(f"{folder}/state") == "connected"
+        self.own = self.number("qp/qpn"), self.gid("path/sgid")
+        self.other = self.number("qp/dest_qpn"), self.gid("path/dgid")
+
+    def __str__(self) -> str:
+        return f"{self.source}:{self.folder}"
+
+    def text(self, file: str) -> str:
+        if (value := self._files.get(f"{self.folder}/{file}")) is None:
+            raise CannotRun(f"{self.source} lacks {self.folder}/{file}", "copy the whole dump again")
+        return value
+
+    def _bad(self, file: str, kind: str) -> CannotRun:
+        return CannotRun(f"{self.source}: {self.folder}/{file} is '{self.text(file)[:60]}', which is no {kind}")
+
+    def number(self, file: str) -> int:
+        try:
+            return integer(self.text(file))
+        except ValueError:
+            raise self._bad(file, "number") from None
+
+    def gid(self, file: str) -> IPv6Address:
+        try:
+            return IPv6Address(self.text(file))
+        except ValueError:
+            raise self._bad(file, "GID") from None
+
+
+class Finding(NamedTuple):
+    topic: str
+    disagrees: bool
+    """Otherwise the values differ, but a sound connection could show that."""
+    text: str
+
+
+def ends(name: str) -> list[End]:
+    files = dump.load(name)
+    if not files:
+        raise CannotRun(f"{name} holds no dump of an endpoint", "make it with 'tandem dump'")
+    folders = [path.removesuffix("/qp/qpn") for path, value in files.items() if path.endswith("/qp/qpn") and value]
+    if not folders:
+        raise CannotRun(f"{name} shows no connection", "dump after the ends have connected, or use 'check --dump'")
+    # A secondary shows its latest connection twice. That under connections/ has counters of its own.
+    found = sorted((End(name, folder, files) for folder in folders), key=lambda end: end.is_live)
+    return list({(end.own, end.other): end for end in found}.values())
+
+
+def likeness(a: End, b: End) -> int:
+    """How many of the two QPNs and two GIDs point at each other."""
+    return sum(x == y for x, y in zip(a.own + a.other, b.other + b.own, strict=True))
+
+
+def pair_up(ours: list[End], theirs: list[End]) -> list[tuple[End, End]]:
+    candidates = [(a, b) for a in ours for b in theirs if (a.own, a.other) != (b.own, b.other)]
+    if not candidates:
+        raise CannotRun("both dumps show the same end", "take one on each node")
+    candidates.sort(key=lambda pair: likeness(*pair), reverse=True)
+    pairs: list[tuple[End, End]] = []
+    taken = set()
+    for a, b in candidates:
+        # A fault may spoil any of the four, so the likeliest pair is compared however it looks.
+        if (likeness(a, b) >= 3 or not pairs) and not {a, b} & taken:
+            pairs.append((a, b))
+            taken |= {a, b}
+    return pairs
+
+
+def contrast(a: End, ours: str, b: End, theirs: str) -> str:
+    def value(end: End, file: str) -> str:
+        return f"{end.source} has {file.removeprefix('qp/')} {end.text(file)}"
+
+    return f"{value(a, ours)}, but {value(b, theirs)}"
+
+
+def psn_slack(a: End, b: End) -> int:
+    """How far apart the PSNs of a sound connection can be."""
+    mtu = max(256, min(end.number("qp/path_mtu") for end in (a, b)))
+    outstanding = max(end.number("qp/max_send_wr") for end in (a, b))
+    # Nothing larger is posted than a frame or a message, and all that was posted has been counted.
+    volume = max(end.number(f"stats/{way}_bytes") for end in (a, b) for way in ("tx", "rx"))
+    slack = outstanding + min(volume, outstanding * LARGEST_SEND) // mtu
+    if a.is_live or b.is_live:
+        # The dumps are from different moments.
+        slack += HEARTBEATS
+        for sender, receiver in ((a, b), (b, a)):
+            for unit, packet in (("messages", 1), ("bytes", mtu)):
+                slack += 2 * abs(sender.number(f"stats/tx_{unit}") - receiver.number(f"stats/rx_{unit}")) // packet
+    return slack
+
+
+def one_way(a: End, b: End) -> Iterator[Finding]:
+    """What `a` sends, against what `b` expects."""
+    if a.number("qp/dest_qpn") != b.number("qp/qpn"):
+        yield Finding("QPN", True, contrast(a, "qp/dest_qpn", b, "qp/qpn"))
+    if ahead := (a.number("qp/sq_psn") - b.number("qp/rq_psn")) % PSNS:
+        gap, text = min(ahead, PSNS - ahead), contrast(a, "qp/sq_psn", b, "qp/rq_psn")
+        if gap > psn_slack(a, b):
+            yield Finding("PSN", True, f"{text}; traffic cannot explain a gap of {gap}")
+        else:
+            cause = "traffic between the dumps" if a.is_live or b.is_live else "packets in flight at the end"
+            yield Finding("PSN", False, f"{text}; {cause} can explain a gap of {gap}")
+    if a.number("qp/max_rd_atomic") > b.number("qp/max_dest_rd_atomic"):
+        yield Finding("read depth", True, contrast(a, "qp/max_rd_atomic", b, "qp/max_dest_rd_atomic"))
+    dgid = "qp/dgid" if a.text("qp/dgid") else "path/dgid"
+    if a.gid(dgid) != b.gid("path/sgid"):
+        yield Finding("GID", True, contrast(a, dgid, b, "path/sgid"))
+    # Through a router, the destination LID is the router's.
+    is_routed = a.gid("path/sgid").packed[:8] != b.gid("path/sgid").packed[:8]
+    if a.text("qp/dlid") and not is_routed and a.number("qp/dlid") != b.number("path/slid"):
+        yield Finding("LID", True, contrast(a, "qp/dlid", b, "path/slid"))
+
+
+def compare(a: End, b: End) -> Iterator[Finding]:
+    yield from one_way(a, b)
+    yield from one_way(b, a)
+    for topic, file in (("MTU", "qp/path_mtu"), ("GRH", "qp/grh")):
+        if a.number(file) != b.number(file):
+            yield Finding(topic, True, contrast(a, file, b, file))
+    ours, theirs = a.number("path/pkey"), b.number("path/pkey")
+    if (ours ^ theirs) & 0x7FFF:
+        yield Finding("P_Key", True, contrast(a, "path/pkey", b, "path/pkey"))
+    elif not (ours | theirs) & 0x8000:
+        yield Finding("P_Key", True, f"both have {ours:#06x}, and two limited members cannot talk")
+    for topic, file in (("state", "qp/state"), ("migration", "qp/path_mig_state")):
+        if a.text(file) != b.text(file):
+            yield Finding(topic, False, contrast(a, file, b, file))
+
+
+def run(options: Namespace) -> Report:
+    if options.A == options.B == "-":
+        raise CannotRun("only one dump can come from standard input")
+    ours, theirs = ends(options.A), ends(options.B)
+    pairs = pair_up(ours, theirs)
+    connections, lines, agree = [], [], True
+    for a, b in pairs:
+        findings = sorted(compare(a, b), key=lambda finding: not finding.disagrees)
+        topics = ", ".join(dict.fromkeys(finding.topic for finding in findings if finding.disagrees))
+        agree = agree and not topics
+        connections.append({"a": a.folder, "b": b.folder, "findings": [finding._asdict() for finding in findings]})
+        lines.append(f"{a} and {b} {f'disagree on {topics}' if topics else 'agree'}")
+        lines += [f"  {'' if each.disagrees else 'note: '}{each.topic}: {each.text}" for each in findings]
+        if likeness(a, b) < 3:
+            lines.append("  note: these may be ends of different connections")
+    unpaired = [str(end) for end in ours + theirs if not any(end in pair for pair in pairs)]
+    lines += [f"{end} has no other end in these dumps" for end in unpaired]
+    return Report(PASSED if agree else FAILED, {"agree": agree, "connections": connections, "unpaired": unpaired}, lines)

@@ -1,0 +1,134 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The module's files in sysfs and configfs."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from .report import CannotRun
+
+SYSFS = "/sys/class/tandem"
+CONFIGFS = "/sys/kernel/config/tandem"
+GONE = (errno.ENOENT, errno.ENODEV)
+DRIVER_CORE = {"dev", "power", "subsystem", "uevent"}
+
+Tree = dict[str, Any]
+"""A folder: each file's text, and each folder's tree."""
+
+
+def read(path: str) -> str:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall().decode(errors="replace").strip()
+
+
+def read_tree(folder: str, without: frozenset[str] = frozenset()) -> Tree:
+    tree: Tree = {}
+    for entry in sorted(os.scandir(folder), key=lambda entry: (entry.is_dir(), entry.name)):
+        if entry.name not in DRIVER_CORE | without:
+            tree[entry.name] = read_each(entry.path, without) if entry.name == "connections" else _read(entry, without)
+    return tree
+
+
+def _read(entry: os.DirEntry[str], without: frozenset[str]) -> Tree | str:
+    return read_tree(entry.path, without) if entry.is_dir() else read(entry.path)
+
+
+def read_each(folder: str, without: frozenset[str], names: list[str] | None = None) -> dict[str, Tree]:
+    """Endpoints or connections. One that goes meanwhile is left out."""
+    trees = {}
+    for name in names or sorted(os.listdir(folder)):
+        try:
+            trees[name] = read_tree(f"{folder}/{name}", without)
+        except OSError as error:
+            if error.errno not in GONE:
+                raise
+    return trees
+
+
+def endpoints(names: list[str], without: frozenset[str] = frozenset()) -> dict[str, Tree]:
+    """Those that are named, or all."""
+    if not os.path.isdir(SYSFS):
+        raise CannotRun("ib_tandem is not loaded", "run 'modprobe ib_tandem' as root, or 'tandem doctor'")
+    existing = sorted(os.listdir(SYSFS))
+    names = [os.path.basename(name.rstrip("/")) for name in names]
+    for name in names:
+        if name not in existing:
+            raise CannotRun(f"no endpoint is called '{name}'; those that exist: {', '.join(existing) or 'none'}")
+    return read_each(SYSFS, without, names)
+
+
+def prepare_configfs() -> None:
+    if os.geteuid():
+        raise CannotRun("only root can make or remove an endpoint", "run this with sudo")
+    if not os.path.isdir(SYSFS):
+        from .programs import run
+
+        status, output = run("modprobe", "ib_tandem", seconds=60)
+        if status:
+            raise CannotRun(f"ib_tandem did not load: {output}", "run 'tandem doctor'")
+    if not os.path.isdir(CONFIGFS):
+        raise CannotRun("configfs is not mounted", "run 'mount -t configfs configfs /sys/kernel/config'")
+
+
+def _new_log_lines(log: int) -> Iterator[str]:
+    with contextlib.suppress(OSError):
+        while record := os.read(log, 8192):
+            yield record.decode(errors="replace").partition(";")[2].partition("\n")[0]
+
+
+class Endpoint:
+    """One in configfs. The module judges every value, so that there is one parser."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.folder, self.config = f"{SYSFS}/{name}", f"{CONFIGFS}/{name}"
+
+    @contextlib.contextmanager
+    def _explained(self, what: str) -> Iterator[None]:
+        """A refusal is only an errno; the module's reason is in the kernel's log."""
+        with contextlib.ExitStack() as stack:
+            log = None
+            with contextlib.suppress(OSError):
+                log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+                stack.callback(os.close, log)
+                os.lseek(log, 0, os.SEEK_END)
+            try:
+                yield
+            except OSError as error:
+                lines = [] if log is None else _new_log_lines(log)
+                reasons = [reason for line in lines if (reason := line.partition(f": {self.name}: ")[2])]
+                raise CannotRun(reasons[-1] if reasons else f"{what}: {error.strerror}") from error
+
+    def _store(self, folder: str, key: str, value: object) -> None:
+        with self._explained(f"{key}={value}"), open(f"{folder}/{key}", "wb", buffering=0) as file:
+            file.write(os.fsencode(f"{value}\n"))
+
+    def exists(self) -> bool:
+        return os.path.isdir(self.config)
+
+    def create(self) -> None:
+        with self._explained(f"making the endpoint '{self.name}'"):
+            os.mkdir(self.config)
+
+    def remove(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.rmdir(self.config)
+
+    def configure(self, /, **settings: object) -> None:
+        known = os.listdir(self.config)
+        for key, value in settings.items():
+            if key not in known:
+                raise CannotRun(f"there is no setting '{key}'", "see 'modinfo ib_tandem' for the list")
+            self._store(self.config, key, value)
+
+    def setting(self, key: str) -> str:
+        return read(f"{self.config}/{key}")
+
+    def read(self, file: str) -> str:
+        return read(f"{self.folder}/{file}")
+
+    def write(self, **files: object) -> None:
+        for file, value in files.items():
+            self._store(self.folder, file, value)

@@ -1,0 +1,56 @@
+# SPDX-License-Identifier: GPL-2.0
+"""tandem listen"""
+
+import os
+from argparse import Namespace
+
+from .kernel import CONFIGFS, Endpoint, prepare_configfs
+from .report import ADVICE, FAILED, PASSED, CannotRun, Report
+
+HOPELESS = ("no_device", "service_in_use")
+
+
+def stop(endpoint: Endpoint) -> Report:
+    if not endpoint.exists():
+        existing = ", ".join(sorted(os.listdir(CONFIGFS))) or "none"
+        raise CannotRun(f"configfs has no endpoint '{endpoint.name}'; those that it has: {existing}", "give --name")
+    endpoint.remove()
+    return Report(PASSED, {"endpoint": endpoint.name, "state": "removed"}, [f"{endpoint.name} is removed"])
+
+
+def start(endpoint: Endpoint, settings: dict[str, str]) -> None:
+    endpoint.create()
+    try:
+        endpoint.configure(**settings, enable=1)
+        if (code := endpoint.read("error_code")) in HOPELESS:
+            raise CannotRun(endpoint.read("last_error"), ADVICE[code])
+    except BaseException:
+        endpoint.remove()
+        raise
+
+
+def confirm(endpoint: Endpoint, settings: dict[str, str]) -> None:
+    """Asking again for what is there is no error. A wider or narrower `allow` is not the same."""
+    for key, value in ({"allow": "", "device": "", "enable": "1"} | settings).items():
+        if (present := endpoint.setting(key)) != value.strip():
+            raise CannotRun(
+                f"{endpoint.name} exists, with {key}={present}",
+                f"run 'tandem listen --stop --name {endpoint.name}' first, or give another --name",
+            )
+
+
+def run(options: Namespace) -> Report:
+    prepare_configfs()
+    settings = options.settings | {"role": "secondary"}
+    endpoint = Endpoint(options.name or f"listen-{options.service}")
+    if options.stop:
+        return stop(endpoint)
+    (confirm if endpoint.exists() else start)(endpoint, settings)
+
+    files = {name: endpoint.read(name) for name in ("state", "error_code", "last_error")}
+    data = {"endpoint": endpoint.name, "service": options.service, **files}
+    if files["state"] == "waiting":
+        lines = [f"{endpoint.name} will listen once a port is usable: {files['last_error']}"]
+        return Report(FAILED, data, lines)
+    lines = [f"{endpoint.name} listens on service {options.service}, until 'tandem listen --stop' with these options"]
+    return Report(PASSED, data, lines)

@@ -1,0 +1,149 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The command line."""
+
+import argparse
+import importlib
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from .report import COULD_NOT_RUN, CannotRun, Report, integer, printable
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+RESERVED = ("role", "peer", "enable", "service", "mode", "count", "size", "connect_timeout_ms")
+"""Settings that the commands or their own options decide."""
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise CannotRun(message, f"see '{self.prog} --help'")
+
+
+def between(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        value = kind(text)
+        if not least <= value <= most:
+            raise argparse.ArgumentTypeError(f"expected {least} to {most}, not {text}")
+        return value
+
+    return number
+
+
+def items(text: str) -> list[str]:
+    if not (found := [item.strip().lower() for item in text.split(",") if item.strip()]):
+        raise argparse.ArgumentTypeError("expected a comma list")
+    return found
+
+
+def setting(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not '{text}'")
+    if key.strip() in RESERVED:
+        raise argparse.ArgumentTypeError(f"{key} is decided by the command or by an option of its own")
+    return key.strip(), value
+
+
+def parser() -> Parser:
+    top = Parser("tandem", description="Check kernel RDMA between two nodes.", epilog="See tandem(8).")
+    commands = top.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, purpose: str) -> Parser:
+        return commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".")
+
+    status = command("status", "show the endpoints and their connections")
+    listen = command("listen", "make a secondary, which serves checks until it is stopped")
+    check = command("check", "exchange verified messages with a peer; show latency and bandwidth")
+    dump = command("dump", "print every file of the endpoints, for diff")
+    diff = command("diff", "name what disagrees between two ends' dumps")
+    doctor = command("doctor", "examine the kernel, modules, ports and subnet manager")
+
+    for each in (status, dump):
+        each.add_argument("endpoints", metavar="ENDPOINT", nargs="*", help="default: all")
+    for name in "AB":
+        diff.add_argument(name, help="a dump, as text or JSON; - is standard input")
+
+    listen.add_argument("--stop", action="store_true", help="remove the secondary")
+    listen.add_argument("--name", help="the endpoint's name (default listen-SERVICE)")
+    listen.add_argument("--allow", metavar="LIST", help="the addresses that may connect (default all)")
+    listen.add_argument("--mode", type=str.lower, help="'channel' also serves a channel")
+
+    option = check.add_argument
+    option("peer", metavar="PEER", type=str.strip, help="host name, IP address, LID, GID or port GUID")
+    option("--mode", dest="modes", metavar="LIST", type=items, default="ping,stream", help="default %(default)s")
+    option("--size", "--sizes", dest="sizes", metavar="LIST", type=items, default="64,1k,16k,256k,1M",
+           help="default %(default)s")
+    option("--depth", metavar="N", help="most sends in flight")
+    option("--timeout", metavar="S", type=between(float, 0.1, 3600), default=10.0,
+           help="seconds to wait for a connection or a silent peer (default 10)")
+    option("--dump", metavar="FILE", help="write a dump of the last connection")
+    length = check.add_mutually_exclusive_group().add_argument
+    length("--seconds", metavar="S", type=between(float, 0.001, 3600), default=0.5,
+           help="about how long to measure each size (default 0.5)")
+    length("--count", metavar="N", type=between(integer, 1, 2**64 - 1), help="send exactly N messages of each size")
+
+    for each in (listen, check):
+        each.add_argument("--device", help="RDMA device, device/port or netdev")
+        each.add_argument("--service", metavar="N", type=between(integer, 1, 65535), default=7470, help="default 7470")
+        each.add_argument("--set", metavar="KEY=VALUE", type=setting, action="append", default=[],
+                          help="any other parameter of ib_tandem")
+    for each in (top, status, listen, check, dump, diff, doctor):
+        each.add_argument("--json", action="store_true", help="print one JSON object")
+    return top
+
+
+def interrupt(number: int, _frame: object) -> NoReturn:
+    # A second signal must not cut the clean-up short.
+    for each in STOP_SIGNALS:
+        signal.signal(each, signal.SIG_IGN)
+    raise CannotRun(f"interrupted by {signal.Signals(number).name}")
+
+
+def execute(options: argparse.Namespace) -> Report:
+    given = {key: getattr(options, key, None) for key in ("device", "service", "allow", "mode", "depth")}
+    options.settings = dict(getattr(options, "set", []))
+    options.settings |= {key: str(value) for key, value in given.items() if value is not None}
+    try:
+        # Importing only one command keeps the start quick on a slow node.
+        report: Report = importlib.import_module(f"{__package__}.{options.command}").run(options)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise CannotRun(f"{error.filename}: {error.strerror}" if error.filename else str(error)) from error
+    return report
+
+
+def show(report: Report, as_json: bool) -> int:
+    for line in [json.dumps(report.data, indent=2)] if as_json else map(printable, report.lines):
+        print(line)
+    sys.stdout.flush()
+    return report.status
+
+
+def attempt() -> int:
+    # Known before parsing, so that a bad command line is reported as JSON too.
+    as_json = "--json" in sys.argv
+    try:
+        options = parser().parse_args()
+        options.json = as_json = as_json or options.json
+        return show(execute(options), as_json)
+    except CannotRun as error:
+        print(f"error: {printable(error.cause)}", file=sys.stderr)
+        if error.fix:
+            print(f"  fix: {printable(error.fix)}", file=sys.stderr)
+        return show(Report(COULD_NOT_RUN, {"error": error.cause, "fix": error.fix}, []), as_json)
+
+
+def main() -> int:
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, interrupt)
+    try:
+        return attempt()
+    except BrokenPipeError:
+        # Python would complain once more, when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return COULD_NOT_RUN

@@ -1,0 +1,53 @@
+# SPDX-License-Identifier: GPL-2.0
+"""What a command has to say, to people and as JSON."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+PASSED, FAILED, COULD_NOT_RUN = 0, 1, 2
+
+
+class Report(NamedTuple):
+    status: int
+    data: dict[str, object]
+    lines: list[str]
+
+
+class CannotRun(Exception):
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(cause)
+        self.cause, self.fix = cause, fix
+
+
+def integer(text: str) -> int:
+    """As the module reads one: a leading zero does not mean octal."""
+    return int(text, 16 if "x" in text.lower() else 10)
+
+
+def printable(text: str) -> str:
+    """Keeps text from a file or a peer from steering the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def table(rows: Iterable[Sequence[str]]) -> list[str]:
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+ADVICE = {
+    "no_device": "run 'tandem doctor' to see the ports",
+    "ambiguous_device": "choose a port with --device",
+    "link_down": "check the cable and the other end's port",
+    "no_sm": "start a subnet manager, such as opensm, on one node of the subnet",
+    "no_pkey": "add the port to that partition in the subnet manager",
+    "no_address": "give the port's netdev an IP address",
+    "no_path": "check the address, and run 'tandem doctor' on both nodes",
+    "no_answer": "run 'tandem doctor' on the peer; on RoCE, let UDP port 4791 through",
+    "no_listener": "run 'tandem listen' on the peer, with the same --service",
+    "rejected": "see 'tandem status' on the peer",
+    "service_in_use": "choose another --service; 'tandem status' shows this node's listeners",
+    "peer_timeout": "see whether the peer is up; if only large sizes fail, compare the MTUs along the path",
+    "corrupt": "suspect the memory, adapters and drivers of both nodes",
+}
+"""What to do next, by `error_code`."""

@@ -1,0 +1,163 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The `tandem` command. Python starts slowly in a guest, so each run has several things to show."""
+
+import json
+import re
+import shlex
+import signal
+import subprocess
+
+import pytest
+from endpoint import PATIENT_MS, Endpoint
+from shared_lab import CONFIGFS
+
+TANDEM = "/src/scripts/tandem"
+PATIENT = f"--timeout {PATIENT_MS // 1000}"
+
+
+def tandem(node, arguments, status=0):
+    job = node.run([TANDEM, *shlex.split(arguments)], check=False)
+    assert job.status == status, job.output
+    return job.output
+
+
+def with_hosts(lab, hosts, command):
+    """A shell command in which only these host names exist."""
+    (lab.shared / "hosts").write_text(hosts)
+    (lab.shared / "nsswitch.conf").write_text("hosts: files\n")
+    (lab.shared / "host.conf").write_text("multi on\n")
+    mounts = "".join(f"mount --bind $SHARED/{name} /etc/{name}; " for name in ("hosts", "nsswitch.conf", "host.conf"))
+    return ["unshare", "--mount", "sh", "-ec", mounts + command]
+
+
+def diff(*dumps):
+    done = subprocess.run([TANDEM, "diff", "--json", *dumps], capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stdout
+    return json.loads(done.stdout)
+
+
+@pytest.fixture
+def loaded(node1):
+    node1.insmod("ib_tandem")
+
+
+@pytest.mark.parametrize("fabric", ["roce", "ib"])
+def test_listen_check_dump_and_diff(lab, node1, node2, loaded):
+    node2.insmod("ib_tandem")
+    assert "listen-99 listens" in tandem(node2, f"listen --service 99 --set peer_timeout_ms={PATIENT_MS}")
+    ours, theirs = lab.shared / "primary", lab.shared / "secondary"
+    options = f"--service 0x63 --size '0, 4K' --count 20 --dump {ours} {PATIENT} --json"
+    report = json.loads(tandem(node1, f"check {lab.fabric.address(node2)} {options}"))
+
+    assert (report["result"], report["path"]["device"]) == ("pass", lab.fabric.device()[0])
+    steps = [(step["mode"], step["size"], step["messages"]) for step in report["steps"]]
+    assert steps == [("ping", 0, 20), ("ping", 4096, 20), ("stream", 0, 20), ("stream", 4096, 20)]
+    ping, stream = report["steps"][1::2]
+    latency = ping["rtt_ns"]
+    assert 0 < latency["min"] <= latency["p50"] <= latency["p99"] <= latency["max"] < ping["elapsed_ns"]
+    assert stream["rtt_ns"] is None
+    assert stream["bytes_per_second"] == round(20 * 4096 * 1e9 / stream["elapsed_ns"])
+    assert Endpoint(node2, "listen-99").stat("rx_bytes") == 2 * 20 * 4096
+    assert node1.listdir(CONFIGFS) == []
+
+    theirs.write_text(tandem(node2, "dump --json"))
+    assert [connection["b"] for connection in diff(ours, theirs)["connections"]] == ["listen-99"]
+
+
+def test_a_check_by_name_on_a_terminal(lab, node1, node2, loaded):
+    Endpoint.load(node2, role="secondary")
+    on_terminal = "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))"
+    command = f"python3 -c '{on_terminal}' {TANDEM} check Far --mode ping --size 64 --seconds 0.3 {PATIENT}"
+    output = node1.run(with_hosts(lab, "192.0.2.2 far\n", command)).output
+
+    assert re.search(r"\r\[[#.]{24}\] +\d+% ping 64: ", output)
+    assert "Far (192.0.2.2) through rxe0/1" in output
+    messages, rate = re.search(r"ping +64 +(\d+)(?: +\d+\.\d+){5} +(\d+)\r\n", output).groups()
+    assert int(messages) / (int(rate) - 0.5) >= 0.15
+    assert output.endswith("pass\r\n")
+
+
+def test_each_address_of_a_host_is_tried_and_a_failure_says_what_to_do(lab, node1, node2, loaded):
+    Endpoint.load(node2, role="secondary", service=1)
+    hosts = "2001:db8::2 far\n192.0.2.2 far\n"
+    job = node1.run(with_hosts(lab, hosts, f"{TANDEM} check far --timeout 1"), check=False)
+    assert job.status == 1
+    assert re.fullmatch(r"fail: ping of 64 bytes: no_listener: .*\n  fix: run 'tandem listen' .*\n", job.output)
+    assert set(re.findall(r"role=primary peer=(\S+)", node1.dmesg())) == {"2001:db8::2", "192.0.2.2"}
+
+
+def test_what_cannot_run_names_the_cause_and_leaves_nothing(lab, node1, loaded):
+    assert "error: size=2m: expected 0 to 1M bytes" in tandem(node1, "check 192.0.2.2 --size 64,2M", status=2)
+    assert "those that exist: rxe0/1" in tandem(node1, f"check 192.0.2.2 --device mlx5_0 {PATIENT}", status=2)
+    job = node1.run(with_hosts(lab, "", f"{TANDEM} check far --json 2>/dev/null"), check=False)
+    assert (job.status, json.loads(job.output)["error"][:29]) == (2, "cannot look up the host 'far'")
+    assert node1.listdir(CONFIGFS) == []
+
+
+def test_a_check_ends_when_its_peer_freezes_or_it_is_told_to(node1, node2, loaded):
+    secondary = Endpoint.load(node2, role="secondary")
+
+    def start(options):
+        job = node1.start([TANDEM, "check", "192.0.2.2", "--count", str(10**9), *options.split()])
+        node1.wait_for(f"/sys/class/tandem/tandem-check-{job.pid}/state", "connected")
+        return job
+
+    killed = start(PATIENT)
+    killed.kill()
+    killed.wait(check=False)
+    interrupted = start(PATIENT)
+    assert node1.listdir(CONFIGFS) == [f"tandem-check-{interrupted.pid}"]
+    interrupted.kill(signal.SIGINT)
+    assert (interrupted.wait(check=False).status, interrupted.output) == (2, "error: interrupted by SIGINT\n")
+    assert node1.listdir(CONFIGFS) == []
+
+    abandoned = start("--timeout 2 --json")
+    secondary.wait_for_traffic()
+    node2.freeze()
+    assert abandoned.wait(check=False).status == 1
+    assert json.loads(abandoned.output)["failure"]["error_code"] == "peer_timeout"
+
+
+def test_status_and_dumps_of_live_connections(lab, node1, node2):
+    secondary = Endpoint.load(node2, role="secondary", mode="channel")
+    Endpoint.load(node1, role="primary", peer="192.0.2.2", mode="channel").wait_for_state("connected")
+    Endpoint.create(node1, "second", role="primary", peer="2001:db8::2", count=3).wait_for_pass()
+    node2.wait_until(lambda: len(secondary.connections()) == 1, "the check's connection to go")
+    (number,) = secondary.connections()
+
+    dumping = node2.start([TANDEM, "dump"])
+    (lab.shared / "1").write_text(tandem(node1, "dump"))
+    (lab.shared / "2").write_text(dumping.wait().output)
+    pairs = {(each["a"], each["b"]) for each in diff(lab.shared / "1", lab.shared / "2")["connections"]}
+    assert pairs == {("tandem0", f"tandem0/connections/{number}"), ("second", "tandem0")}
+
+    showing = node2.start([TANDEM, "status", "--json"])
+    rows = [line.split() for line in tandem(node1, "status").splitlines()]
+    assert rows[1] == ["second", "primary", "closed", "pass", "ping", "rxe0/1", "2001:db8::2", "3", "3", "0"]
+    assert rows[2][:7] == ["tandem0", "primary", "connected", "none", "channel", "rxe0/1", "192.0.2.2"]
+    shown = json.loads(showing.wait().output)["endpoints"]["tandem0"]
+    assert (shown["role"], shown["stats"]["rx_messages"], list(shown["connections"])) == ("secondary", 3, [number])
+
+
+def test_a_listener_is_kept_as_it_is_until_it_is_stopped(node1, loaded):
+    Endpoint.create(node1, "listen-7470", role="secondary", allow="192.0.2.2")
+    tandem(node1, "listen --allow 192.0.2.2")
+    assert "exists, with allow=192.0.2.2" in tandem(node1, "listen", status=2)
+    assert "choose another --service" in tandem(node1, "listen --name other", status=2)
+    tandem(node1, "listen --stop")
+    assert node1.listdir(CONFIGFS) == []
+
+
+@pytest.mark.lab(fabric="ib")
+def test_the_doctor_asks_the_subnet_manager(lab, node1, node2, loaded):
+    findings = json.loads(tandem(node1, "doctor --json"))["findings"]
+    assert [(each["subject"], each["level"]) for each in findings] == [
+        ("kernel", "ok"),
+        ("ib_core", "ok"),
+        ("ib_tandem", "ok"),
+        ("softhca0/1", "ok"),
+        ("SM of softhca0/1", "ok"),
+        ("softhca0/2", "warn"),
+    ]
+    lab.fabric.stop_manager(node2)
+    assert re.search("fail +SM of softhca0/1: .*\n +fix: start a subnet manager", tandem(node1, "doctor", status=1))
