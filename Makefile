@@ -2,11 +2,11 @@
 # Shortcuts to scripts/. What kbuild builds is in Kbuild.
 
 KDIR ?= /lib/modules/$(shell uname -r)/build
-export KDIR KSRC K FABRIC
+export KDIR KSRC K FABRIC PREFIX DESTDIR SIGN_KEY SIGN_CERT
 
 pytest = scripts/in-root pytest $${K:+-k "$$K"}
 
-.PHONY: modules metadata demo test test-host test-debug soak bench lint clean help
+.PHONY: modules metadata install uninstall deb demo test test-host test-debug soak bench lint clean help
 .NOTPARALLEL:
 
 modules: ## Build the modules for the running kernel, or for KDIR=, into build/<release>/
@@ -14,6 +14,15 @@ modules: ## Build the modules for the running kernel, or for KDIR=, into build/<
 
 metadata: ## Rebuild the Rust metadata that KDIR lacks, from the kernel's source (KSRC=)
 	+@scripts/kbuild metadata
+
+install: modules ## Install the modules, the kit for building others on them, and the tandem command
+	@scripts/install modules kit command
+
+uninstall: ## Undo that
+	@scripts/install --remove modules kit command
+
+deb: ## Build a DKMS package into build/
+	@packaging/build-deb
 
 demo: ## Boot two guests, connect them and exchange 1000 verified messages; FABRIC=ib for InfiniBand
 	@scripts/in-root python3 -m tandem_lab.demo $${FABRIC:+"$$FABRIC"}

@@ -46,6 +46,22 @@ stage() {
 	exec {lock}>&-
 }
 
+# bootstrap DIR PACKAGES: make a Debian 13 system, with backports.
+# Through tar, so that every file belongs to the caller, who can then remove the cache.
+bootstrap() {
+	# shellcheck disable=SC2016  # mmdebstrap expands the hook's $1
+	mmdebstrap --variant=apt --verbose --skip=cleanup/apt/lists --include="$2" \
+		--aptopt='APT::Sandbox::User "root"' \
+		--setup-hook='sed -n "s/ trixie main/ trixie-backports main/p" "$1/etc/apt/sources.list" \
+			>"$1/etc/apt/sources.list.d/backports.list"' \
+		trixie - ${TANDEM_MIRROR:+"$TANDEM_MIRROR"} | tar -x --no-same-owner --exclude='./dev/*' -C "$1"
+}
+
+# A path from a make variable, in which the shell has not expanded ~.
+typed_path() { realpath -ms "${1/#\~\//$HOME/}"; }
+
+release_of() { cut -d'"' -f2 "$1/include/generated/utsrelease.h"; }
+
 # The words of the given files, without comments.
 words() { sed 's/#.*//' "$@" | xargs; }
 

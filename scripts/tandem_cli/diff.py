@@ -78,7 +78,7 @@ def pair_up(ours: list[End], theirs: list[End]) -> list[tuple[End, End]]:
         raise CannotRun("both dumps show the same end", "take one on each node")
     candidates.sort(key=lambda pair: likeness(*pair), reverse=True)
     pairs: list[tuple[End, End]] = []
-    taken = set()
+    taken: set[End] = set()
     for a, b in candidates:
         # A fault may spoil any of the four, so the likeliest pair is compared however it looks.
         if (likeness(a, b) >= 3 or not pairs) and not {a, b} & taken:
@@ -143,9 +143,12 @@ def compare(a: End, b: End) -> Iterator[Finding]:
         yield Finding("P_Key", True, contrast(a, "path/pkey", b, "path/pkey"))
     elif not (ours | theirs) & 0x8000:
         yield Finding("P_Key", True, f"both have {ours:#06x}, and two limited members cannot talk")
-    for topic, file in (("state", "qp/state"), ("migration", "qp/path_mig_state")):
-        if a.text(file) != b.text(file):
-            yield Finding(topic, False, contrast(a, file, b, file))
+    # The end that is hung up on goes to ERR.
+    states = {a.text("qp/state"), b.text("qp/state")}
+    if len(states) > 1 and (a.is_live or b.is_live or states != {"RTS", "ERR"}):
+        yield Finding("state", False, contrast(a, "qp/state", b, "qp/state"))
+    if a.text("qp/path_mig_state") != b.text("qp/path_mig_state"):
+        yield Finding("migration", False, contrast(a, "qp/path_mig_state", b, "qp/path_mig_state"))
 
 
 def run(options: Namespace) -> Report:
@@ -165,4 +168,6 @@ def run(options: Namespace) -> Report:
             lines.append("  note: these may be ends of different connections")
     unpaired = [str(end) for end in ours + theirs if not any(end in pair for pair in pairs)]
     lines += [f"{end} has no other end in these dumps" for end in unpaired]
-    return Report(PASSED if agree else FAILED, {"agree": agree, "connections": connections, "unpaired": unpaired}, lines)
+    return Report(
+        PASSED if agree else FAILED, {"agree": agree, "connections": connections, "unpaired": unpaired}, lines
+    )

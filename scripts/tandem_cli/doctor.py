@@ -108,7 +108,9 @@ def examine_manager(machine: Machine, device: str, number: str) -> Finding:
     """A port stays active, and keeps `sm_lid`, after its manager has died. Only asking tells."""
     subject, lid = f"SM of {device}/{number}", machine.read(f"{DEVICES}/{device}/ports/{number}/sm_lid")
     if os.geteuid() or not machine.has("/sys/class/infiniband_mad/abi_version"):
-        return Finding("warn", subject, f"last known at LID {lid}; not asked", "as root: modprobe ib_umad, and run this")
+        return Finding(
+            "warn", subject, f"last known at LID {lid}; not asked", "as root: modprobe ib_umad, and run this"
+        )
     status, output = programs.run("sminfo", "-C", device, "-P", number)
     if status == programs.MISSING:
         return Finding("warn", subject, f"last known at LID {lid}; not asked", "install infiniband-diags, for sminfo")

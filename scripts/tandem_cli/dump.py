@@ -11,11 +11,12 @@ from .kernel import Tree
 from .report import PASSED, CannotRun, Report
 
 LARGEST = 64 << 20
+OBJECT = re.compile(r"^[ \t]*\{", re.MULTILINE)
 LINE = re.compile(r"\s*([\w.-]+/[\w/]+)\s*:(.*)")
 
 
 def flatten(tree: Tree, prefix: str = "") -> dict[str, str]:
-    files = {}
+    files: dict[str, str] = {}
     for name, value in tree.items():
         files |= flatten(value, f"{prefix}{name}/") if isinstance(value, dict) else {prefix + name: str(value)}
     return files
@@ -40,16 +41,18 @@ def _text(name: str) -> str:
     return content.decode(json.detect_encoding(content), errors="replace")
 
 
-def _from_json(name: str, text: str) -> dict[str, str]:
+def _from_json(name: str, text: str, start: int) -> dict[str, str]:
     try:
-        endpoints = json.loads(text).get("endpoints")
-        return flatten(endpoints) if isinstance(endpoints, dict) else {}
+        document, end = json.JSONDecoder().raw_decode(text, start)
+        files = flatten(endpoints) if isinstance(endpoints := document.get("endpoints"), dict) else {}
     except (ValueError, RecursionError) as error:
         raise CannotRun(f"{name} is not valid JSON: {error}", "copy the whole dump again") from error
+    if OBJECT.search(text, end):
+        raise CannotRun(f"{name} holds more than one JSON object", "keep one dump in each file")
+    return files
 
 
 def _from_lines(name: str, text: str) -> dict[str, str]:
-    """Other lines, such as a pasted prompt, are passed over."""
     files: dict[str, str] = {}
     for number, line in enumerate(text.splitlines(), 1):
         if match := LINE.fullmatch(line):
@@ -60,6 +63,7 @@ def _from_lines(name: str, text: str) -> dict[str, str]:
 
 
 def load(name: str) -> dict[str, str]:
-    """Each value by its path, from either form of dump. "-" is standard input."""
+    """Each value by its path, from either form of dump. Lines around it, such as pasted prompts, are passed over."""
     text = _text(name)
-    return (_from_json if text.lstrip().startswith("{") else _from_lines)(name, text)
+    opening = OBJECT.search(text)
+    return _from_json(name, text, opening.end() - 1) if opening else _from_lines(name, text)

@@ -82,6 +82,8 @@ class Endpoint:
     """One in configfs. The module judges every value, so that there is one parser."""
 
     def __init__(self, name: str) -> None:
+        if "/" in name or name in (".", ".."):
+            raise CannotRun(f"'{name}' is a path, not an endpoint's name")
         self.name = name
         self.folder, self.config = f"{SYSFS}/{name}", f"{CONFIGFS}/{name}"
 

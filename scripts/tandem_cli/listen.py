@@ -40,9 +40,9 @@ def confirm(endpoint: Endpoint, settings: dict[str, str]) -> None:
 
 
 def run(options: Namespace) -> Report:
-    prepare_configfs()
     settings = options.settings | {"role": "secondary"}
     endpoint = Endpoint(options.name or f"listen-{options.service}")
+    prepare_configfs()
     if options.stop:
         return stop(endpoint)
     (confirm if endpoint.exists() else start)(endpoint, settings)

@@ -74,22 +74,45 @@ def parser() -> Parser:
     option = check.add_argument
     option("peer", metavar="PEER", type=str.strip, help="host name, IP address, LID, GID or port GUID")
     option("--mode", dest="modes", metavar="LIST", type=items, default="ping,stream", help="default %(default)s")
-    option("--size", "--sizes", dest="sizes", metavar="LIST", type=items, default="64,1k,16k,256k,1M",
-           help="default %(default)s")
+    option(
+        "--size",
+        "--sizes",
+        dest="sizes",
+        metavar="LIST",
+        type=items,
+        default="64,1k,16k,256k,1M",
+        help="default %(default)s",
+    )
     option("--depth", metavar="N", help="most sends in flight")
-    option("--timeout", metavar="S", type=between(float, 0.1, 3600), default=10.0,
-           help="seconds to wait for a connection or a silent peer (default 10)")
+    option(
+        "--timeout",
+        metavar="S",
+        type=between(float, 0.1, 3600),
+        default=10.0,
+        help="seconds to wait for a connection or a silent peer (default 10)",
+    )
     option("--dump", metavar="FILE", help="write a dump of the last connection")
     length = check.add_mutually_exclusive_group().add_argument
-    length("--seconds", metavar="S", type=between(float, 0.001, 3600), default=0.5,
-           help="about how long to measure each size (default 0.5)")
+    length(
+        "--seconds",
+        metavar="S",
+        type=between(float, 0.001, 3600),
+        default=0.5,
+        help="about how long to measure each size (default 0.5)",
+    )
     length("--count", metavar="N", type=between(integer, 1, 2**64 - 1), help="send exactly N messages of each size")
 
     for each in (listen, check):
         each.add_argument("--device", help="RDMA device, device/port or netdev")
         each.add_argument("--service", metavar="N", type=between(integer, 1, 65535), default=7470, help="default 7470")
-        each.add_argument("--set", metavar="KEY=VALUE", type=setting, action="append", default=[],
-                          help="any other parameter of ib_tandem")
+        each.add_argument(
+            "--set",
+            metavar="KEY=VALUE",
+            type=setting,
+            action="append",
+            default=[],
+            help="any other parameter of ib_tandem",
+        )
     for each in (top, status, listen, check, dump, diff, doctor):
         each.add_argument("--json", action="store_true", help="print one JSON object")
     return top

@@ -74,7 +74,7 @@ def test_another_rustc(checkout, headers):
     assert_stops(make(checkout, f"KDIR={headers}"), "built with 'rustc 1.99.0.*but rustc is 'rustc 1", "RUSTC=")
 
 
-@pytest.mark.parametrize("tool", ["RUSTC", "BINDGEN"])
+@pytest.mark.parametrize("tool", ["RUSTC", "BINDGEN", "RUSTFMT"])
 def test_a_missing_tool(checkout, headers, tool):
     assert_stops(make(checkout, f"KDIR={headers}", f"{tool}=absent"), "absent is .?not installed", f"{tool}=")
 

@@ -1,0 +1,14 @@
+# SPDX-License-Identifier: GPL-2.0
+# Builds modules that use the rdma and tandem crates, as this kernel's installed modules were built:
+#
+#   make -C /lib/modules/$(uname -r)/tandem M=$PWD [modules | modules_install | clean]
+
+ifeq ($(filter /%,$(M)),)
+$(error name the module's folder by its full path, as in M=$$PWD)
+endif
+
+.PHONY: modules modules_install clean
+modules modules_install clean:
+	$(MAKE) -C $(CURDIR)/headers/ $(addprefix O=,$(wildcard $(CURDIR)/kernel)) M=$(M) \
+		KBUILD_EXTRA_SYMBOLS="$(CURDIR)/Module.symvers $(KBUILD_EXTRA_SYMBOLS)" \
+		KRUSTFLAGS="-L $(CURDIR)/crates --extern rdma --extern tandem $(KRUSTFLAGS)" $@

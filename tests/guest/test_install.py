@@ -1,0 +1,146 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Installing on a clean Debian 13, as Documentation/install.rst says to, and then using the result.
+
+Packages are installed and modules built in a chroot on the host. A guest then loads them from that root.
+"""
+
+import json
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from endpoint import PATIENT_MS, Endpoint
+
+pytestmark = pytest.mark.soak
+
+APT = "DEBIAN_FRONTEND=noninteractive apt-get -y --no-install-recommends"
+BUILD_TOOLS = "bc bindgen bison flex kmod libdw-dev libelf-dev libssl-dev make rust-src rustc rustfmt xz-utils"
+ENTER = 'mount --rbind /dev "$0/dev"; mount --rbind /sys "$0/sys"; mount -t proc proc "$0/proc"; exec chroot "$0" "$@"'
+
+
+class Root:
+    def __init__(self, path):
+        self.path = path
+        self.release = Path("/cache/kernel/debian/release").read_text().strip()
+        self.kernel = f"/lib/modules/{self.release}"
+
+    def command(self, script):
+        """On the host or in a guest. The mounts end with it."""
+        return [
+            "unshare",
+            "--mount",
+            "--propagation=unchanged",
+            "sh",
+            "-ec",
+            ENTER,
+            str(self.path),
+            "sh",
+            "-ec",
+            script,
+        ]
+
+    def run(self, script, succeeds=True):
+        done = subprocess.run(
+            self.command(script), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=3600
+        )
+        log = "".join(log.read_text()[-4000:] for log in self.path.glob("var/lib/dkms/tandem/*/build/make.log"))
+        assert (done.returncode == 0) == succeeds, f"{script}\n{done.stdout[-6000:]}\n{log}"
+        return done.stdout
+
+    def install_the_source_named_in(self, output):
+        (package,) = set(re.findall(r"fix: run 'apt install (linux-source-[\d.]+=\S+)'", output))
+        self.run(f"{APT} install {package}")
+
+    def leftovers(self):
+        return self.run("find /usr /etc /var/lib/dkms -xdev -iname '*tandem*' -o -name 'rust_rdma*' || true")
+
+
+@pytest.fixture
+def root(modules):
+    subprocess.run(["/src/scripts/setup/clean-root"], check=True, timeout=3600)
+    path = Path(tempfile.mkdtemp(prefix="clean-copy-", dir="/cache"))
+    try:
+        subprocess.run(["cp", "-a", "/cache/clean/.", path], check=True, timeout=600)
+        root = Root(path)
+        root.run(f"{APT} update")
+        yield root
+    finally:
+        subprocess.run(["rm", "-rf", "--one-file-system", path], check=True, timeout=600)
+
+
+def build_the_sample(root):
+    folder = root.path / "srv/echo"
+    folder.mkdir()
+    shutil.copy("/src/samples/rdma_echo.rs", folder / "my_echo.rs")
+    source = (folder / "my_echo.rs").read_text()
+    (folder / "my_echo.rs").write_text(source.replace('"rdma_echo"', '"my_echo"'))
+    (folder / "Kbuild").write_text("obj-m += my_echo.o\n")
+    root.run(f"chown nobody /srv/echo; setpriv --reuid nobody make -C {root.kernel}/tandem M=/srv/echo")
+
+
+def use(root, lab):
+    """Each node runs only what is installed in the root."""
+    primary, secondary = lab.nodes
+    options = f"options ib_tandem role=secondary service=99 peer_timeout_ms={PATIENT_MS}\n"
+    (root.path / "etc/modprobe.d/own.conf").write_text(options)
+    build_the_sample(root)
+    for node in lab.nodes:
+        node.rmmod("rust_rdma", "rust_rdma_support")
+    try:
+        secondary.run(root.command("modprobe ib_tandem; insmod /srv/echo/my_echo.ko"))
+        Endpoint(secondary).wait_for_state("listening")
+        check = f"tandem check 192.0.2.2 --service 99 --size 64k --count 10 --timeout {PATIENT_MS // 1000} --json"
+        assert json.loads(primary.run(root.command(check)).output)["result"] == "pass"
+        assert Endpoint(secondary).stat("rx_bytes") == 20 << 16
+        primary.run(root.command("tandem doctor; insmod /srv/echo/my_echo.ko peer=192.0.2.2"))
+        primary.wait_for_log("my_echo: all 3 words came back")
+    finally:
+        for node in lab.nodes:
+            node.rmmod("my_echo", check=False)
+
+
+def test_the_dkms_package(root, lab):
+    subprocess.run(["make", "deb"], cwd="/src", check=True, timeout=600)
+    version = Path("/src/packaging/version").read_text().strip()
+    shutil.copy(f"/src/build/tandem-dkms_{version}_all.deb", root.path / "srv/package.deb")
+
+    output = root.run(f"{APT} install /srv/package.deb", succeeds=False)
+    assert "apt install linux-source" in root.run(f"/etc/kernel/header_postinst.d/check-tandem {root.release}")
+    root.install_the_source_named_in(output)
+    assert f"{root.release}, x86_64: installed" in root.run("dkms status tandem")
+    assert root.run(f"modinfo -k {root.release} -F signer ib_tandem").strip()
+    assert (root.path / "usr/share/man/man8/tandem.8.gz").exists()
+    # The kit must not depend on the kernel's source.
+    root.run(f"{APT} purge 'linux-source-*'")
+    use(root, lab)
+
+    root.run(f"{APT} purge tandem-dkms")
+    assert root.leftovers() == ""
+
+
+def test_a_fresh_clone(root, lab, tmp_path):
+    """It has what a commit of the checkout would have."""
+    git = [
+        "git",
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test@localhost",
+        f"--git-dir={tmp_path}",
+        "--work-tree=/src",
+    ]
+    for command in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "All"]):
+        subprocess.run(git + command, cwd="/src", check=True, timeout=60)
+    subprocess.run(["git", "clone", "-q", tmp_path, root.path / "srv/clone"], check=True, timeout=60)
+    make = f"make -j$(nproc) -C /srv/clone KDIR={root.kernel}/build"
+
+    root.run(f"{APT} install {BUILD_TOOLS} python3 python3-docutils")
+    root.install_the_source_named_in(root.run(f"{make} metadata", succeeds=False))
+    root.run(f"{make} metadata; {make}; {make} install; mv /srv/clone /srv/moved; mkdir -p /etc/modprobe.d")
+    use(root, lab)
+
+    root.run(f"mv /srv/moved /srv/clone; {make} uninstall; mkdir -p /var/lib/dkms")
+    assert root.leftovers() == ""

@@ -1,0 +1,91 @@
+# SPDX-License-Identifier: GPL-2.0
+"""`tandem doctor` on machines that the lab cannot be, and the parts of `tandem check` that need no kernel."""
+
+import socket
+import threading
+
+import pytest
+
+from tandem_cli import check, doctor, hosts
+from tandem_cli.report import CannotRun
+
+PORT = "sys/class/infiniband/mlx5_0/ports/1"
+SOUND = {
+    "proc/sys/kernel/osrelease": "7.3.4",
+    "boot/config-7.3.4": "CONFIG_RUST=y",
+    "sys/module/ib_core/taint": "",
+    f"{PORT}/state": "4: ACTIVE",
+    f"{PORT}/phys_state": "5: LinkUp",
+    f"{PORT}/link_layer": "Ethernet",
+    "modinfo/ib_tandem/filename": "ib_tandem.ko",
+}
+LOCKED = {"sys/kernel/security/lockdown": "none [integrity] confidentiality"}
+
+
+class Described(doctor.Machine):
+    def module(self, name, field):
+        return self.read(f"/modinfo/{name}/{field}")
+
+
+def examine(folder, changes):
+    for name, text in (SOUND | changes).items():
+        if text is not None:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(f"{text}\n")
+    return doctor.examine(Described(str(folder)))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"proc/sys/kernel/osrelease": "7.10-rc1"},
+        LOCKED | {"modinfo/ib_tandem/signer": "DKMS"},
+        {"sys/module/ib_core/taint": None, "modinfo/ib_core/filename": "(builtin)"},
+        {"sys/class/infiniband/mlx5_0/ports/2/state": "1: DOWN"},
+    ],
+)
+def test_a_fit_machine_is_ready(tmp_path, changes):
+    assert examine(tmp_path, changes).status == 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause", "fix"),
+    [
+        ({"proc/sys/kernel/osrelease": "6.12.48+deb13-amd64"}, "too old", "7.3"),
+        ({"boot/config-7.3.4": "CONFIG_RUST_IS_AVAILABLE=y"}, "without CONFIG_RUST", "CONFIG_RUST=y"),
+        ({"sys/module/ib_core/taint": "OE"}, "out of tree", "vendor"),
+        ({"sys/module/ib_core/taint": None, "modinfo/ib_core/filename": "ib_core.ko"}, "out of tree", "vendor"),
+        ({"modinfo/ib_tandem/filename": None}, "not installed", "make install"),
+        ({"sys/module/ib_tandem/taint": "OE"}, "not mounted", "mount -t configfs"),
+        (LOCKED, "ib_tandem has none", "SIGN_KEY"),
+        ({name: None for name in SOUND if name.startswith(PORT)}, "no RDMA device", "rdma link add"),
+        ({f"{PORT}/state": "1: DOWN", f"{PORT}/phys_state": "2: Polling"}, "down (Polling)", "cable"),
+        ({f"{PORT}/state": "2: INIT", f"{PORT}/link_layer": "InfiniBand"}, "no subnet manager", "opensm"),
+        ({"sys/class/infiniband/mlx5_0/node_type": "4: RNIC"}, "iWARP", "RoCE"),
+    ],
+)
+def test_each_fault_is_named_with_its_fix(tmp_path, changes, cause, fix):
+    report = examine(tmp_path, changes)
+    (finding,) = [each for each in report.data["findings"] if each["level"] == "fail"]
+    assert (report.status, cause in finding["text"], fix in finding["fix"]) == (1, True, True), finding
+
+
+@pytest.mark.parametrize(
+    "peer", ["38", "0x26", "192.0.2.2", "192.0.2", "[2001:db8::2]", "0005ad0000030655", "0005:ad00:0003:0655", "a b"]
+)
+def test_an_address_is_not_looked_up(monkeypatch, peer):
+    monkeypatch.delattr(socket, "getaddrinfo")
+    assert hosts.addresses(peer, 1) == [peer]
+
+
+def test_a_silent_name_server_does_not_hang_a_check(monkeypatch):
+    release = threading.Event()
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: release.wait(60) and [])
+    with pytest.raises(CannotRun, match=r"'node2': no answer in 0\.05 s"):
+        hosts.addresses("node2", 0.05)
+    release.set()
+
+
+def test_counts_grow_until_a_run_is_long_enough():
+    assert [check.next_count(4, elapsed, 1) for elapsed in (0, 0.001, 0.25, 0.5, 9)] == [400, 400, 16, None, None]

@@ -1,0 +1,66 @@
+# SPDX-License-Identifier: GPL-2.0
+"""What installing does short of building. tests/guest/test_install.py does the whole of it."""
+
+import gzip
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+STOCK = "/cache/kernel/stock/build"
+
+
+def run(*command, status=0, **environment):
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    done = subprocess.run(command, env=environment, cwd="/src", capture_output=True, text=True, timeout=300)
+    assert done.returncode == status, done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.fixture
+def headers(modules):
+    (folder,) = Path("/cache/kernel/debian/usr/src").glob("linux-headers-*")
+    return folder
+
+
+@pytest.mark.parametrize(("answer", "state"), [("exit 1", "not installed"), ("printf 7.3.99-1", "7.3.99-1")])
+def test_the_source_package_is_named_at_its_exact_version(headers, tmp_path, answer, state):
+    (tmp_path / "dpkg-query").write_text(f"#!/bin/sh\n{answer}\n")
+    (tmp_path / "dpkg-query").chmod(0o755)
+    version = (headers / "include/generated/package.h").read_text().split()[-1].strip('"')
+    output = run("scripts/kbuild", "check", status=1, KDIR=headers, PATH=f"{tmp_path}:{os.environ['PATH']}")
+    assert f"at version {version}, but it is {state}\n" in output
+    assert re.search(rf"fix: run 'apt install linux-source-\d+\.\d+={re.escape(version)}'", output)
+
+
+def test_installing_and_removing_under_destdir(modules, tmp_path):
+    place = {"KDIR": STOCK, "OUT": modules, "DESTDIR": tmp_path / "a root", "PREFIX": "/opt/t/"}
+    run("scripts/install", "modules", "kit", "command", **place)
+    names = sorted(path.stem for path in tmp_path.glob("a root/lib/modules/*/updates/tandem/*"))
+    assert names == ["ib_softhca", "ib_tandem", "rust_rdma", "rust_rdma_support"]
+    assert "doctor" in run(tmp_path / "a root/opt/t/bin/tandem", "--help", PYTHONPATH="")
+
+    run("scripts/install", "--remove", "modules", "kit", "command", **place)
+    assert [path for path in tmp_path.rglob("*") if not path.is_dir()] == []
+
+
+def test_half_a_signing_key_installs_nothing(modules, tmp_path):
+    output = run("scripts/install", "modules", status=1, KDIR=STOCK, OUT=modules, DESTDIR=tmp_path, SIGN_KEY="key")
+    assert "both SIGN_KEY and SIGN_CERT" in output
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_package_has_every_source_and_the_manual_every_option(tmp_path):
+    package = run("packaging/build-deb").split()[-1]
+    run("dpkg-deb", "--raw-extract", package, tmp_path)
+    (source,) = tmp_path.glob("usr/src/tandem-*")
+    for stem in re.findall(r"(?:rust|samples)/[\w/]+(?=[,) ])", Path("/src/Kbuild").read_text()):
+        assert (source / stem).is_dir() or list(source.glob(f"{stem}.*")), stem
+    for file in [source / "dkms.conf", *tmp_path.glob("DEBIAN/*"), *tmp_path.glob("etc/kernel/*/*")]:
+        assert not re.search("@[A-Z]+@", file.read_text()), file
+
+    manual = gzip.decompress((tmp_path / "usr/share/man/man8/tandem.8.gz").read_bytes()).decode().replace("\\-", "-")
+    usage = "".join(run(tmp_path / "usr/bin/tandem", name, "--help") for name in ("listen", "check"))
+    assert [option for option in re.findall(r"\[(--[a-z]+)", usage) if option not in manual] == []
