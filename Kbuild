@@ -31,5 +31,6 @@ $(call simple-module,scripted_peer,tests/modules/scripted_peer,rdma)
 obj-m += softhca_probe.o
 softhca_probe-y := $(addprefix tests/modules/softhca_probe/,main.o end.o scenarios.o)
 obj-m += verbs_peer.o
-verbs_peer-y := $(addprefix tests/bench/,main.o connect.o traffic.o)
+verbs_peer-y := $(addprefix tests/bench/verbs_peer/,main.o connect.o traffic.o)
+$(call simple-module,library_peer,tests/bench/library_peer,rdma)
 endif

@@ -39,8 +39,8 @@ test-debug: ## Guest tests under KASAN, lockdep and kmemleak; K=name selects
 soak: ## The long tests; K=name selects
 	@$(pytest) --soak
 
-bench: ## Count instructions a message, against a C module
-	@scripts/in-root python3 tests/bench/run.py
+bench: ## Count instructions a message, against a C module and RDS; K=name selects
+	@scripts/in-root python3 tests/bench/run.py $${K:+--only "$$K"}
 
 lint: ## rustfmt, clippy, shellcheck, ruff and mypy
 	@scripts/in-root scripts/lint

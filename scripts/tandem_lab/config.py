@@ -19,6 +19,8 @@ class Config:
     kernel: str = "stock"
     icount: bool = False
     kvm: bool = False
+    plugin: str = ""
+    """What to give to QEMU's -plugin."""
 
     @property
     def kernel_dir(self) -> Path:

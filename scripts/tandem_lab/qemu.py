@@ -52,6 +52,8 @@ def command_line(config: Config, number: int, folder: Path) -> list[str]:
         f"-chardev socket,id=shell,path={folder}/shell{number} -device virtconsole,chardev=shell,nr=0",
         f"-chardev socket,id=agent,path={folder}/agent{number} -device virtserialport,chardev=agent,nr=1",
     ]
+    if config.plugin:
+        options += [f"-plugin {config.plugin}"]
     for cable in range(config.cables):
         # The hub lets "wire" lose packets while "nic" keeps its carrier.
         here, there = (f"{folder}/cable{cable}.{end}" for end in (number, 3 - number))

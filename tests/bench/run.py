@@ -1,81 +1,175 @@
 # SPDX-License-Identifier: GPL-2.0
-"""make bench: instructions a message, Tandem against verbs_peer.ko. See Documentation/benchmark.rst."""
+"""make bench: instructions a message, against a C module and RDS. See Documentation/benchmark.rst."""
 
+import argparse
 import json
-import statistics
+import re
+import subprocess
 import sys
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
 
-from tandem_lab import Config, Lab, LabError, Node
+from bench import POLLING_CONTEXTS, SOURCES, Bench, Cost, Run, Work
+from profiles import Profile
+
+from tandem_lab import Config, LabError
 from tandem_lab.config import CHECKOUT
 from tandem_lab.errors import exit_status
 
-ENDPOINT = "/sys/class/tandem/tandem0"
-RESULTS = CHECKOUT / "build/bench.json"
+KIB = 1024
 RUNS = 3
+PEERS: dict[str, Callable[[Bench, Work], Run]] = {
+    "C": Bench.c_module,
+    "library": Bench.library,
+    "check": Bench.check,
+    "RDS": Bench.rds,
+    "channel": Bench.channel,
+}
+SIZES = (64, 256, KIB, 4 * KIB, 16 * KIB, 64 * KIB)
+CONNECTIONS = (1, 16, 256)
+MOST_GROWTH = 1.25
+"""Of a message's cost, from the fewest connections to the most."""
+MOST_MEMORY_GROWTH = 1.02
 
 
 @dataclass(frozen=True)
-class Case:
-    name: str
-    mode: str
-    size: int
-    count: int
+class Row:
+    ours: str
+    peer: str
+    work: Work
     target: float
-    """The most that Tandem may cost, as a multiple of the C module."""
+    """The most that ours may cost, as a multiple of the peer."""
+
+    @property
+    def title(self) -> str:
+        size = self.work.size
+        return f"{self.work.mode} {f'{size // KIB} KiB' if size >= KIB else f'{size} B'}"
 
 
-CASES = [
-    Case("64 B round trip", "ping", 64, 2000, 1.10),
-    Case("64 B stream", "stream", 64, 20000, 0.20),
-    Case("64 KiB stream", "stream", 65536, 500, 1.10),
+ROWS = [
+    Row("library", "C", Work("ping", 64, 5000), 1.02),
+    Row("library", "C", Work("stream", 64, 10000), 1.02),
+    Row("check", "C", Work("ping", 64, 5000), 1.05),
+    Row("check", "C", Work("stream", 64, 10000), 0.08),
+    Row("channel", "RDS", Work("ping", 64, 2000), 0.80),
+    Row("channel", "RDS", Work("stream", 64, 30000), 0.15),
+    Row("channel", "RDS", Work("stream", 64 * KIB, 500), 0.65),
 ]
 
 
-def run_c(node: Node, address: str, case: Case) -> float:
-    node.insmod("verbs_peer", local=address, mode=case.mode, size=case.size, count=case.count)
-    elapsed = int(node.read("/sys/module/verbs_peer/parameters/elapsed_ns"))
-    node.rmmod("verbs_peer")
-    return elapsed / case.count
+class Report:
+    """Prints each figure as it comes, and keeps all for the files."""
 
+    def __init__(self, bench: Bench, folder: Path, runs: int = RUNS) -> None:
+        self._bench, self._folder, self._runs = bench, folder, runs
+        self._costs: dict[tuple[str, Work], tuple[str, Cost]] = {}
+        self.results: dict[str, Any] = {"kernel": bench.node.read("/proc/sys/kernel/osrelease")}
+        self.missed: list[str] = []
 
-def run_tandem(node: Node, case: Case) -> float:
-    # The exit of insmod and the agent's work would be counted too, so the check that counts is a second
-    # one, during which the agent goes straight to sleep.
-    node.insmod("ib_tandem", role="loopback", mode=case.mode, size=case.size, count=1)
-    node.poll(f"{ENDPOINT}/result", "running")
-    node.write(f"{ENDPOINT}/count", case.count)
-    if node.write_and_poll(f"{ENDPOINT}/run", 1, f"{ENDPOINT}/result", "running") != "pass":
-        raise LabError(f"{case.name} failed: {node.read(f'{ENDPOINT}/last_error')}")
-    elapsed = int(node.read(f"{ENDPOINT}/stats/elapsed_ns"))
-    node.rmmod("ib_tandem")
-    return elapsed / case.count
+    def _verdict(self, name: str, ratio: float, target: float) -> str:
+        if ratio > target:
+            self.missed.append(name)
+        return f"{ratio:>7.3f}{target:>7.2f}  {'met' if ratio <= target else 'MISSED'}"
+
+    def _keep_profile(self, name: str, profile: Profile) -> None:
+        (self._folder / f"{re.sub(r'\W+', '-', name)}.txt").write_text(profile.text())
+
+    def _cost(self, peer: str, work: Work) -> tuple[str, Cost]:
+        """With the peer's label. The C module gets the polling context that is best for this work."""
+        if (peer, work) not in self._costs:
+            label, run = peer, partial(PEERS[peer], self._bench)
+            if peer == "C":
+                trial = replace(work, count=max(work.count // 4, 1))
+                best = min(POLLING_CONTEXTS, key=lambda poll: self._bench.c_module(trial, poll).elapsed)
+                label, run = f"C, {best}", partial(self._bench.c_module, poll=best)
+            self._costs[peer, work] = label, self._bench.cost(run, work, self._runs)
+        return self._costs[peer, work]
+
+    def compare(self, rows: list[Row]) -> None:
+        print(
+            f"\n{'':<28}{'instructions':>12}{'requests':>10}{'doorbells':>10}{'completions':>12}{'copies':>7}", end=""
+        )
+        print(f"{'ratio':>7}{'target':>7}")
+        for row in rows:
+            entry: dict[str, Any] = asdict(row.work) | {"target": row.target}
+            for side, peer in (("peer", row.peer), ("ours", row.ours)):
+                label, cost = self._cost(peer, row.work)
+                events = cost.profile.events()
+                copies = max(0, cost.profile.copied) / row.work.size / (2 if row.work.mode == "ping" else 1)
+                entry[side] = {"name": label, "instructions": cost.instructions, **events, "copies": copies}
+                self._keep_profile(f"{peer} {row.title}", cost.profile)
+                line = f"{row.title if side == 'peer' else '':<15}{label:<13}{cost.instructions:>12,.0f}"
+                line += "{work_requests:>10.3f}{doorbells:>10.3f}{completions:>12.3f}".format_map(events)
+                print(f"{line}{copies:>7.1f}", end="\n" if side == "peer" else "")
+            entry["ratio"] = entry["ours"]["instructions"] / entry["peer"]["instructions"]
+            print(self._verdict(f"{row.ours} {row.title}", entry["ratio"], row.target), flush=True)
+            self.results.setdefault("rows", []).append(entry)
+
+    def scale(self, connections: tuple[int, ...] = CONNECTIONS, messages: int = 10000) -> None:
+        connecting = self._bench.connecting()
+        self._keep_profile("connecting", connecting.profile)
+        self.results["connecting"] = connecting.elapsed
+        print(f"\nTo connect and exchange one message: {connecting.elapsed:,} instructions")
+        print(f"\n{'connections':>11}{'a round trip':>14}{'KiB each':>10}{'after ten times the messages':>30}")
+        loads = []
+        for count in connections:
+            load = self._bench.busy(count, messages)
+            loads.append(load)
+            self._keep_profile(f"connections {count}", load.cost.profile)
+            figures = {"instructions": load.cost.instructions, "early_kib": load.early_kib, "late_kib": load.late_kib}
+            self.results.setdefault("scaling", []).append({"connections": count} | figures)
+            print(
+                "{:>11}{instructions:>14,.0f}{early_kib:>10,.0f}{late_kib:>30,.0f}".format(count, **figures), flush=True
+            )
+        growth = loads[-1].cost.instructions / loads[0].cost.instructions
+        print(f"\nCost, last to first    {self._verdict('scaling', growth, MOST_GROWTH)}")
+        growth = max(load.late_kib / load.early_kib for load in loads)
+        print(f"Memory, late to early  {self._verdict('memory', growth, MOST_MEMORY_GROWTH)}")
+
+    def plot(self, sizes: tuple[int, ...] = SIZES, volume: int = 8 << 20, most: int = 5000) -> None:
+        """Each peer streams about `volume` bytes at each size, in at most `most` messages."""
+        print(f"\n{'stream, bytes':<14}" + "".join(f"{peer:>10}" for peer in PEERS))
+        lines = [" ".join(["size", *PEERS])]
+        for size in sizes:
+            work = Work("stream", size, min(most, volume // size))
+            costs = {peer: round(run(self._bench, work).elapsed / work.count) for peer, run in PEERS.items()}
+            print(f"{size:<14}" + "".join(f"{cost:>10,}" for cost in costs.values()), flush=True)
+            lines.append(" ".join(map(str, [size, *costs.values()])))
+            self.results.setdefault("sizes", []).append({"size": size} | costs)
+        (self._folder / "sizes.dat").write_text("\n".join(lines) + "\n")
+        if subprocess.run(["gnuplot", str(SOURCES / "sizes.gnuplot")], cwd=self._folder, check=False).returncode:
+            raise LabError("gnuplot failed")
+
+    def save(self) -> None:
+        (self._folder / "results.json").write_text(json.dumps(self.results, indent=2) + "\n")
 
 
 def main() -> None:
-    config = Config(nodes=1, icount=True)
-    config.build(tests=True)
-    results, missed = [], []
-    with Lab(config) as lab:
-        (node,) = lab.nodes
-        kernel = node.read("/proc/sys/kernel/osrelease")
-        print(f"Instructions a message, both ends together; median of {RUNS} runs on Linux {kernel}\n")
-        print(f"{'':<16}{'C':>10}{'Tandem':>10}{'ratio':>8}{'target':>8}", flush=True)
-        for case in CASES:
-            c_runs = [run_c(node, lab.fabric.address(node), case) for _ in range(RUNS)]
-            tandem_runs = [run_tandem(node, case) for _ in range(RUNS)]
-            c, tandem = statistics.median(c_runs), statistics.median(tandem_runs)
-            ratio = tandem / c
-            verdict = "met" if ratio <= case.target else "MISSED"
-            print(f"{case.name:<16}{c:>10,.0f}{tandem:>10,.0f}{ratio:>8.3f}{case.target:>8.2f}  {verdict}", flush=True)
-            results.append(asdict(case) | {"c": c_runs, "tandem": tandem_runs, "ratio": ratio})
-            if ratio > case.target:
-                missed.append(case.name)
-        lab.check_kernels()
-    RESULTS.write_text(json.dumps({"kernel": kernel, "cases": results}, indent=2) + "\n")
-    print(f"\nEvery run is in {RESULTS.relative_to(CHECKOUT)}")
-    if missed:
-        raise LabError(f"over the target: {', '.join(missed)}")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="run the parts whose names contain this")
+    only = " ".join(parser.parse_args().only.lower().split())
+    names = {f"{row.ours} {row.title}": row for row in ROWS}
+    rows = [row for name, row in names.items() if only in name.lower()]
+    parts = [part for name, part in {"scaling": Report.scale, "plot": Report.plot}.items() if only in name]
+    if not rows and not parts:
+        raise LabError(f"no part of the benchmark is called {only!r}; they are: {', '.join(names)}, scaling, plot")
+
+    Config().build(tests=True)
+    folder = CHECKOUT / "build/bench"
+    with Bench.boot(folder) as bench:
+        report = Report(bench, folder)
+        print(f"Both ends together, for one message or round trip, on Linux {report.results['kernel']}")
+        if rows:
+            report.compare(rows)
+        for part in parts:
+            part(report)  # type: ignore[operator]
+    report.save()
+    print(f"\nThe figures, the profiles and the plot are in {folder.relative_to(CHECKOUT)}/")
+    if report.missed:
+        raise LabError(f"over the target: {', '.join(report.missed)}")
 
 
 if __name__ == "__main__":

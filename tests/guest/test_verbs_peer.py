@@ -10,6 +10,7 @@ SERVED = "/sys/module/verbs_peer/parameters/served"
     ("mode", "size", "count", "network"),
     [
         pytest.param("ping", 61, 140, "192.0.2.", marks=pytest.mark.debug_too),
+        ("write", 9001, 100, "192.0.2."),
         ("stream", 0, 1000, "192.0.2."),
         ("stream", 5001, 300, "2001:db8::"),
     ],

@@ -36,7 +36,13 @@ MODULE_PARM_DESC(service, "Service number, as for ib_tandem (default 7471)");
 
 static char *mode = "ping";
 module_param(mode, charp, 0444);
-MODULE_PARM_DESC(mode, "ping (the default) or stream");
+MODULE_PARM_DESC(mode, "ping (the default), stream or write");
+
+static const char *const mode_names[] = {
+	[MODE_PING] = "ping",
+	[MODE_STREAM] = "stream",
+	[MODE_WRITE] = "write",
+};
 
 static uint count = 1000;
 module_param(count, uint, 0444);
@@ -45,6 +51,16 @@ MODULE_PARM_DESC(count, "Messages, 1 to 2^31 - 1 (default 1000)");
 static uint size = 64;
 module_param(size, uint, 0444);
 MODULE_PARM_DESC(size, "Bytes a message, up to 1048576 (default 64)");
+
+static char *poll = "softirq";
+module_param(poll, charp, 0444);
+MODULE_PARM_DESC(poll, "Where completions are handled: softirq (the default), workqueue or unbound");
+
+static const char *const poll_names[] = {
+	[IB_POLL_SOFTIRQ] = "softirq",
+	[IB_POLL_WORKQUEUE] = "workqueue",
+	[IB_POLL_UNBOUND_WORKQUEUE] = "unbound",
+};
 
 static char *private_data = "";
 module_param(private_data, charp, 0444);
@@ -56,7 +72,7 @@ MODULE_PARM_DESC(elapsed_ns, "Result: a client's time, without connecting");
 
 static struct end client = { .client = true }, server;
 module_param_named(served, server.verified, uint, 0444);
-MODULE_PARM_DESC(served, "Result: the messages that the server has verified");
+MODULE_PARM_DESC(served, "Result: the messages that the server has verified; of WRITEs, only the last");
 
 static union ib_gid local_gid, peer_gid;
 static struct ib_cm_id *listener;
@@ -125,9 +141,9 @@ static int start(bool serve, bool call, const u8 *hello, u8 hello_len)
 	return error;
 }
 
-static void init_end(struct end *end)
+static void init_end(struct end *end, enum mode kind, enum ib_poll_context context)
 {
-	end->work = (struct workload){ !strcmp(mode, "stream"), count, size };
+	end->work = (struct workload){ kind, count, size, context };
 	end->error = -EINPROGRESS;
 	init_completion(&end->done);
 }
@@ -143,17 +159,21 @@ static int __init verbs_peer_init(void)
 	bool loopback = !strcmp(role, "loopback");
 	bool serve = loopback || !strcmp(role, "server");
 	bool call = loopback || !strcmp(role, "client");
+	int kind = match_string(mode_names, ARRAY_SIZE(mode_names), mode);
+	int context = match_string(poll_names, ARRAY_SIZE(poll_names), poll);
 	size_t digits = strlen(private_data);
 	u8 hello[IB_CM_REQ_PRIVATE_DATA_SIZE];
 	int error;
 
 	if (!serve && !call)
 		return refuse("role");
-	if (strcmp(mode, "ping") && strcmp(mode, "stream"))
+	if (kind < 0)
 		return refuse("mode");
+	if (context < 0)
+		return refuse("poll");
 	if (!count || count > INT_MAX)
 		return refuse("count");
-	if (size > SZ_1M)
+	if (size > SZ_1M || (kind == MODE_WRITE && !size))
 		return refuse("size");
 	if (!parse_address(local, &local_gid))
 		return refuse("local");
@@ -162,8 +182,8 @@ static int __init verbs_peer_init(void)
 	if (digits % 2 || digits / 2 > sizeof(hello) || hex2bin(hello, private_data, digits / 2))
 		return refuse("private_data");
 
-	init_end(&client);
-	init_end(&server);
+	init_end(&client, kind, context);
+	init_end(&server, kind, context);
 	error = ib_register_client(&ib_client);
 	if (error)
 		return error;

@@ -13,10 +13,13 @@
 /* One send in this many is signalled, and receives are posted this many at a time. */
 #define BATCH		32
 
+enum mode { MODE_PING, MODE_STREAM, MODE_WRITE };
+
 struct workload {
-	bool stream;
+	enum mode mode;
 	u32 count;
 	u32 size;
+	enum ib_poll_context poll;
 };
 
 struct slot {
@@ -36,9 +39,12 @@ struct end {
 	struct ib_qp *qp;
 	struct ib_cqe send_cqe, recv_cqe;
 	struct slot send[SEND_SLOTS], recv[RECV_SLOTS];
-	struct ib_send_wr send_wr[SEND_SLOTS];
+	struct ib_rdma_wr send_wr[SEND_SLOTS];
 	struct ib_recv_wr recv_wr[RECV_SLOTS];
 	unsigned int send_flags;
+	/* What a server exposes for RDMA WRITE. */
+	struct slot region;
+	struct ib_mr *mr;
 
 	u32 sends_posted, sends_retired;
 	u32 recvs_posted, recvs_completed;

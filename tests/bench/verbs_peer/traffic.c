@@ -1,53 +1,25 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The data path: one SEND a message.
+ * The data path: one SEND or RDMA WRITE a message.
  *
- * A server also sends grants: empty SENDs whose immediate data is how many receives it has posted
- * so far. The first starts the client, and in a stream the last says that all was verified.
+ * A server also sends grants, which say how many receives it has posted so far. The first starts
+ * the client, and except in a ping the last says that all was verified.
+ *
+ * WRITEs all go to one region, whose name takes the place of the first grant. Only the last has
+ * immediate data, and only that one is verified.
  */
 
 #include "peer.h"
 
-#define PATTERN_SEED	0x9e3779b97f4a7c15ULL
-#define PATTERN_STEP	0xd1b54a32d192ed03ULL
+#include "../pattern.h"
+
 #define MAX_INLINE	256
 #define ALL_VERIFIED	U32_MAX
 
-/* Kept in a register: knowing it, gcc would load another 64-bit constant for each unrolled word. */
-static u64 pattern_step(void)
-{
-	u64 step = PATTERN_STEP;
-
-	OPTIMIZER_HIDE_VAR(step);
-	return step;
-}
-
-static void generate(void *data, u32 size, u64 number)
-{
-	u64 word = (number + 1) * PATTERN_SEED, step = pattern_step();
-	__le64 *next = data, *stop = next + size / 8, tail;
-
-#pragma GCC unroll 8
-	for (; next != stop; next++, word += step)
-		*next = cpu_to_le64(word);
-	tail = cpu_to_le64(word);
-	if (size % 8)
-		memcpy(next, &tail, size % 8);
-}
-
-static bool verify(const void *data, u32 size, u64 number)
-{
-	u64 word = (number + 1) * PATTERN_SEED, step = pattern_step();
-	const __le64 *next = data, *stop = next + size / 8;
-	__le64 tail;
-
-#pragma GCC unroll 8
-	for (; next != stop; next++, word += step)
-		if (*next != cpu_to_le64(word))
-			return false;
-	tail = cpu_to_le64(word);
-	return !(size % 8) || !memcmp(next, &tail, size % 8);
-}
+struct region_name {
+	__be64 address;
+	__be32 key, length;
+};
 
 /* The first outcome counts: flushes follow every end. */
 void end_finish(struct end *end, int error)
@@ -65,7 +37,7 @@ static bool has_room(const struct end *end)
 
 static struct ib_send_wr *next_send(struct end *end)
 {
-	struct ib_send_wr *wr = &end->send_wr[end->sends_posted++ % SEND_SLOTS];
+	struct ib_send_wr *wr = &end->send_wr[end->sends_posted++ % SEND_SLOTS].wr;
 
 	wr->next = NULL;
 	wr->send_flags = end->sends_posted % BATCH ? 0 : IB_SEND_SIGNALED;
@@ -81,7 +53,7 @@ static struct ib_send_wr *next_message(struct end *end, u32 number)
 	ib_dma_sync_single_for_cpu(end->pd->device, slot->dma, size, DMA_TO_DEVICE);
 	generate(slot->data, size, number);
 	ib_dma_sync_single_for_device(end->pd->device, slot->dma, size, DMA_TO_DEVICE);
-	wr->opcode = IB_WR_SEND;
+	slot->sge.length = size;
 	wr->num_sge = size > 0;
 	wr->send_flags |= end->send_flags;
 	return wr;
@@ -95,28 +67,55 @@ static void post(struct end *end, struct ib_send_wr *chain)
 		end_finish(end, error);
 }
 
-static void grant(struct end *end, u32 credit)
+static void tell(struct end *end, const void *data, u32 size)
 {
+	struct slot *slot = &end->send[end->sends_posted % SEND_SLOTS];
 	struct ib_send_wr *wr = next_send(end);
 
-	end->credit = credit;
-	wr->opcode = IB_WR_SEND_WITH_IMM;
-	wr->num_sge = 0;
-	wr->ex.imm_data = cpu_to_be32(credit);
+	ib_dma_sync_single_for_cpu(end->pd->device, slot->dma, size, DMA_TO_DEVICE);
+	memcpy(slot->data, data, size);
+	ib_dma_sync_single_for_device(end->pd->device, slot->dma, size, DMA_TO_DEVICE);
+	slot->sge.length = size;
+	wr->num_sge = 1;
+	wr->send_flags |= end->send_flags;
 	post(end, wr);
+}
+
+static void grant(struct end *end, u32 credit)
+{
+	end->credit = credit;
+	tell(end, &(__le32){ cpu_to_le32(credit) }, sizeof(__le32));
+}
+
+static void expose_region(struct end *end)
+{
+	struct ib_mr *mr = end->mr;
+	struct region_name name = { cpu_to_be64(mr->iova), cpu_to_be32(mr->rkey), cpu_to_be32(mr->length) };
+	struct ib_reg_wr registration = {
+		.wr = { .opcode = IB_WR_REG_MR, .wr_cqe = &end->send_cqe },
+		.mr = mr,
+		.key = mr->rkey,
+		.access = IB_ACCESS_LOCAL_WRITE | IB_ACCESS_REMOTE_WRITE,
+	};
+
+	post(end, &registration.wr);
+	tell(end, &name, sizeof(name));
 }
 
 static void client_send(struct end *end)
 {
-	u32 limit = min(end->work.count, end->work.stream ? end->credit : end->verified + 1);
+	u32 limit = min(end->work.count, end->work.mode == MODE_PING ? end->verified + 1 : end->credit);
 	struct ib_send_wr *chain = NULL, **tail = &chain;
 
 	while (end->sends_posted < limit && has_room(end)) {
 		*tail = next_message(end, end->sends_posted);
 		tail = &(*tail)->next;
 	}
-	if (chain)
-		post(end, chain);
+	if (!chain)
+		return;
+	if (end->work.mode == MODE_WRITE && end->sends_posted == end->work.count)
+		container_of(tail, struct ib_send_wr, next)->opcode = IB_WR_RDMA_WRITE_WITH_IMM;
+	post(end, chain);
 }
 
 static void server_send(struct end *end)
@@ -125,7 +124,7 @@ static void server_send(struct end *end)
 
 	if (!has_room(end))
 		return;
-	if (end->work.stream) {
+	if (end->work.mode != MODE_PING) {
 		credit = end->verified == end->work.count ? ALL_VERIFIED : end->recvs_posted;
 		if (credit != end->credit)
 			grant(end, credit);
@@ -145,7 +144,10 @@ static void send_what_is_due(struct end *end)
 
 void end_start(struct end *end)
 {
-	grant(end, end->recvs_posted);
+	if (end->work.mode == MODE_WRITE)
+		expose_region(end);
+	else
+		grant(end, end->recvs_posted);
 }
 
 int end_post_receives(struct end *end)
@@ -194,6 +196,26 @@ static bool take_message(struct end *end, struct slot *slot, u32 size)
 	return right;
 }
 
+static void take_grant(struct end *end, struct slot *slot)
+{
+	const struct region_name *name = slot->data;
+
+	if (!end->credit)
+		end->start_ns = ktime_get_ns();
+	ib_dma_sync_single_for_cpu(end->pd->device, slot->dma, sizeof(*name), DMA_FROM_DEVICE);
+	if (end->work.mode == MODE_WRITE && !end->credit) {
+		for (int i = 0; i < SEND_SLOTS; i++) {
+			end->send_wr[i].wr.opcode = IB_WR_RDMA_WRITE;
+			end->send_wr[i].remote_addr = be64_to_cpu(name->address);
+			end->send_wr[i].rkey = be32_to_cpu(name->key);
+		}
+		end->credit = end->work.count;
+	} else {
+		end->credit = le32_to_cpup(slot->data);
+	}
+	ib_dma_sync_single_for_device(end->pd->device, slot->dma, sizeof(*name), DMA_FROM_DEVICE);
+}
+
 static void recv_done(struct ib_cq *cq, struct ib_wc *wc)
 {
 	struct end *end = cq->cq_context;
@@ -202,10 +224,12 @@ static void recv_done(struct ib_cq *cq, struct ib_wc *wc)
 
 	if (!succeeded(end, wc))
 		return;
-	if (wc->wc_flags & IB_WC_WITH_IMM) {
-		if (!end->credit)
-			end->start_ns = ktime_get_ns();
-		end->credit = be32_to_cpu(wc->ex.imm_data);
+	if (unlikely(wc->opcode == IB_WC_RECV_RDMA_WITH_IMM)) {
+		end->verified = end->work.count - 1;
+		slot = &end->region;
+	}
+	if (end->client && (end->work.mode != MODE_PING || !end->credit)) {
+		take_grant(end, slot);
 	} else if (unlikely(!take_message(end, slot, wc->byte_len))) {
 		pr_err("message %u is wrong\n", end->verified);
 		end_finish(end, -EBADMSG);
@@ -219,9 +243,14 @@ static void recv_done(struct ib_cq *cq, struct ib_wc *wc)
 		send_what_is_due(end);
 }
 
+static u32 slot_size(const struct end *end)
+{
+	return max_t(u32, end->work.size, sizeof(struct region_name));
+}
+
 static int map_slot(struct end *end, struct slot *slot, enum dma_data_direction direction)
 {
-	u32 size = max(end->work.size, 1U);
+	u32 size = slot_size(end);
 	void *data = kmalloc(size, GFP_KERNEL);
 
 	if (!data)
@@ -240,7 +269,7 @@ static void unmap_slots(struct end *end, struct slot *slots, int count,
 			enum dma_data_direction direction)
 {
 	for (int i = 0; i < count && slots[i].data; i++) {
-		ib_dma_unmap_single(end->pd->device, slots[i].dma, slots[i].sge.length, direction);
+		ib_dma_unmap_single(end->pd->device, slots[i].dma, slot_size(end), direction);
 		kfree(slots[i].data);
 	}
 }
@@ -254,9 +283,10 @@ static int make_rings(struct end *end)
 			return -ENOMEM;
 		if (end->send_flags & IB_SEND_INLINE)
 			slot->sge.addr = (uintptr_t)slot->data;
-		end->send_wr[i] = (struct ib_send_wr){
+		end->send_wr[i].wr = (struct ib_send_wr){
 			.wr_cqe = &end->send_cqe,
 			.sg_list = &slot->sge,
+			.opcode = IB_WR_SEND,
 		};
 	}
 	for (int i = 0; i < RECV_SLOTS; i++) {
@@ -272,6 +302,21 @@ static int make_rings(struct end *end)
 	return 0;
 }
 
+static int make_region(struct end *end)
+{
+	struct scatterlist list;
+
+	if (map_slot(end, &end->region, DMA_FROM_DEVICE))
+		return -ENOMEM;
+	end->mr = ib_alloc_mr(end->pd, IB_MR_TYPE_MEM_REG, PFN_UP(end->work.size) + 1);
+	if (IS_ERR(end->mr))
+		return PTR_ERR(end->mr);
+	sg_init_table(&list, 1);
+	sg_dma_address(&list) = end->region.dma;
+	sg_dma_len(&list) = end->work.size;
+	return ib_map_mr_sg(end->mr, &list, 1, NULL, PAGE_SIZE) == 1 ? 0 : -EINVAL;
+}
+
 /* Whether or not it succeeds, end_close() undoes it. */
 int end_open(struct end *end, struct ib_device *device)
 {
@@ -279,12 +324,12 @@ int end_open(struct end *end, struct ib_device *device)
 	struct ib_qp_init_attr attr = {
 		.qp_type = IB_QPT_RC,
 		.sq_sig_type = IB_SIGNAL_REQ_WR,
-		/* Draining takes one more of each. */
-		.cap.max_send_wr = SEND_SLOTS + 1,
+		/* Draining takes one more of each, and a registration one send. */
+		.cap.max_send_wr = SEND_SLOTS + 2,
 		.cap.max_recv_wr = RECV_SLOTS + 1,
 		.cap.max_send_sge = 1,
 		.cap.max_recv_sge = 1,
-		.cap.max_inline_data = use_inline ? end->work.size : 0,
+		.cap.max_inline_data = use_inline ? slot_size(end) : 0,
 	};
 
 	end->send_flags = use_inline ? IB_SEND_INLINE : 0;
@@ -294,7 +339,7 @@ int end_open(struct end *end, struct ib_device *device)
 	end->pd = ib_alloc_pd(device, 0);
 	if (IS_ERR(end->pd))
 		return PTR_ERR(end->pd);
-	end->cq = ib_alloc_cq(device, end, SEND_SLOTS + RECV_SLOTS + 2, 0, IB_POLL_SOFTIRQ);
+	end->cq = ib_alloc_cq(device, end, SEND_SLOTS + RECV_SLOTS + 3, 0, end->work.poll);
 	if (IS_ERR(end->cq))
 		return PTR_ERR(end->cq);
 	attr.send_cq = end->cq;
@@ -302,7 +347,7 @@ int end_open(struct end *end, struct ib_device *device)
 	end->qp = ib_create_qp(end->pd, &attr);
 	if (IS_ERR(end->qp))
 		return PTR_ERR(end->qp);
-	return make_rings(end);
+	return make_rings(end) ?: end->work.mode == MODE_WRITE && !end->client ? make_region(end) : 0;
 }
 
 void end_close(struct end *end)
@@ -317,7 +362,10 @@ void end_close(struct end *end)
 		ib_destroy_qp(end->qp);
 	if (!IS_ERR_OR_NULL(end->cq))
 		ib_free_cq(end->cq);
+	if (!IS_ERR_OR_NULL(end->mr))
+		ib_dereg_mr(end->mr);
 	if (!IS_ERR_OR_NULL(end->pd)) {
+		unmap_slots(end, &end->region, 1, DMA_FROM_DEVICE);
 		unmap_slots(end, end->send, SEND_SLOTS, DMA_TO_DEVICE);
 		unmap_slots(end, end->recv, RECV_SLOTS, DMA_FROM_DEVICE);
 		ib_dealloc_pd(end->pd);

@@ -1,0 +1,161 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The guest that counts instructions, and the peers that run in it."""
+
+import contextlib
+import json
+import subprocess
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from profiles import Profile, Symbols
+
+from tandem_lab import Config, Lab, LabError
+
+SOURCES = Path(__file__).parent
+CONFIGFS = "/sys/kernel/config/tandem"
+ENDPOINTS = "/sys/class/tandem"
+SECOND_ADDRESS = "192.0.2.101"
+"""RDS needs one for each end."""
+POLLING_CONTEXTS = ("softirq", "workqueue", "unbound")
+
+
+@dataclass(frozen=True)
+class Work:
+    mode: str
+    size: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Run:
+    elapsed: int
+    """The instructions that all the messages took, and any time in which the guest was idle."""
+    profile: Profile
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of one message, or one round trip."""
+
+    instructions: float
+    profile: Profile
+
+
+@dataclass(frozen=True)
+class Load:
+    """What busy connections cost. Memory is for both ends of one."""
+
+    cost: Cost
+    early_kib: float
+    late_kib: float
+
+
+def compile_c(source: str, output: Path, *options: str) -> None:
+    command = ["gcc", "-O2", "-Wall", "-Werror", *options, "-o", str(output), str(SOURCES / source)]
+    if subprocess.run(command, check=False).returncode:
+        raise LabError(f"{source} did not compile")
+
+
+class Bench:
+    def __init__(self, lab: Lab, folder: Path) -> None:
+        (self.node,) = lab.nodes
+        self._folder, self._address = folder, lab.fabric.address(self.node)
+        self.node.run(f"modprobe rds_rdma && ip address add {SECOND_ADDRESS}/24 dev eth0")
+        self._symbols = Symbols(self.node)
+        self.node.run([str(folder / "driver"), "arm"])
+
+    @classmethod
+    @contextlib.contextmanager
+    def boot(cls, folder: Path) -> Iterator["Bench"]:
+        """The modules must be built. Tools and scratch files go to `folder`."""
+        folder.mkdir(parents=True, exist_ok=True)
+        compile_c("plugin.c", folder / "plugin.so", "-shared", "-fPIC")
+        # Without vector instructions, as in the kernel.
+        compile_c("driver.c", folder / "driver", "-static", "-fno-tree-vectorize")
+        with Lab(Config(nodes=1, icount=True, plugin=f"{folder}/plugin.so,out={folder}/counts")) as lab:
+            yield cls(lab, folder)
+            lab.check_kernels()
+
+    def _drive(self, size: int, *words: object) -> tuple[dict[str, int], Profile]:
+        job = self.node.run([str(self._folder / "driver"), *map(str, words)], timeout=1800, check=False)
+        if job.status:
+            log = "\n".join(self.node.dmesg().splitlines()[-10:])
+            raise LabError(f"driver {words[0]} failed: {job.output}\nThe kernel's log ends:\n{log}")
+        return json.loads(job.output), Profile.read(self._folder / "counts", self._symbols, size)
+
+    @contextlib.contextmanager
+    def _loaded(self, module: str, **parameters: object) -> Iterator[None]:
+        self.node.insmod(module, **parameters)  # type: ignore[arg-type]
+        yield
+        self.node.rmmod(module)
+
+    def _load_and_run(self, module: str, work: Work, more: str = "") -> Profile:
+        parameters = f"local={self._address} mode={work.mode} size={work.size} count={work.count} {more}"
+        return self._drive(work.size, "load", self.node.config.modules / f"{module}.ko", parameters)[1]
+
+    # The peers.
+
+    def c_module(self, work: Work, poll: str = "softirq") -> Run:
+        profile = self._load_and_run("verbs_peer", work, f"poll={poll}")
+        elapsed = int(self.node.read("/sys/module/verbs_peer/parameters/elapsed_ns"))
+        self.node.rmmod("verbs_peer")
+        return Run(elapsed, profile)
+
+    def library(self, work: Work) -> Run:
+        since = self.node.mark()
+        profile = self._load_and_run("library_peer", work)
+        elapsed = int(self.node.wait_for_log(r"library_peer: elapsed_ns=(\d+)", since)[1])
+        self.node.rmmod("library_peer")
+        return Run(elapsed, profile)
+
+    def check(self, work: Work) -> Run:
+        # The check that counts is a second one, which nothing else in the guest disturbs.
+        with self._loaded("ib_tandem", role="loopback", mode=work.mode, size=work.size, count=1):
+            self.node.poll(f"{ENDPOINTS}/tandem0/result", "running")
+            self.node.write(f"{ENDPOINTS}/tandem0/count", work.count)
+            _, profile = self._drive(work.size, "check", "tandem0")
+            return Run(int(self.node.read(f"{ENDPOINTS}/tandem0/stats/elapsed_ns")), profile)
+
+    def channel(self, work: Work) -> Run:
+        with self._loaded("ib_tandem", role="loopback", mode="channel"):
+            return self._exchange("channel", work, "/dev/tandem/tandem0", "/dev/tandem/tandem1")
+
+    def rds(self, work: Work) -> Run:
+        return self._exchange("rds", work, self._address, SECOND_ADDRESS)
+
+    def _exchange(self, kind: str, work: Work, *ends: str) -> Run:
+        result, profile = self._drive(work.size, kind, work.mode, work.size, work.count, *ends)
+        return Run(result["ns"], profile)
+
+    # Measurements.
+
+    def cost(self, peer: Callable[[Work], Run], work: Work, runs: int = 1) -> Cost:
+        """The median run. Its profile leaves out what a run of one message takes too: loading and connecting."""
+        overhead = [peer(replace(work, count=1)) for _ in range(2)][-1]
+        median = sorted((peer(work) for _ in range(runs)), key=lambda run: run.elapsed)[runs // 2]
+        return Cost(median.elapsed / work.count, median.profile.beyond(overhead.profile, work.count - 1))
+
+    def connecting(self) -> Run:
+        """From the write to `run` to the result of a check of one message."""
+        with self._loaded("ib_tandem", role="loopback", count=1):
+            self.node.poll(f"{ENDPOINTS}/tandem0/result", "running")
+            result, profile = self._drive(64, "check", "tandem0")
+            return Run(result["ns"], profile)
+
+    def busy(self, connections: int, messages: int) -> Load:
+        """One secondary, and that many primaries which all send 64 B pings."""
+        names = [f"primary{number}" for number in range(connections)]
+        with self._loaded("ib_tandem", role="secondary"):
+            folders = [f"{CONFIGFS}/{name}" for name in names]
+            self.node.run(["mkdir", *folders])
+            for name in names:
+                for key, value in {"role": "primary", "peer": self._address, "count": 1, "enable": 1}.items():
+                    self.node.write(f"{CONFIGFS}/{name}/{key}", value)
+                self.node.poll(f"{ENDPOINTS}/{name}/result", "running")
+                self.node.write(f"{ENDPOINTS}/{name}/count", 0)
+            self.node.wait_until(lambda: not self.node.listdir(f"{ENDPOINTS}/tandem0/connections"), "no connection")
+            result, profile = self._drive(64, "watch", "tandem0", messages, *names)
+            self.node.run(["rmdir", *folders])
+        cost = Cost(result["ns"] / result["messages"], profile.beyond(Profile(), result["messages"]))
+        return Load(cost, result["early_kib"] / connections, result["late_kib"] / connections)

@@ -1,0 +1,336 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Runs in the benchmark's guest. Each command does its work between the marks of marks.h, and prints
+ * the nanoseconds that it took, as JSON.
+ *
+ *	arm
+ *	load MODULE PARAMETERS
+ *	check ENDPOINT
+ *	channel|rds ping|stream SIZE COUNT ONE_END OTHER_END
+ *	watch SECONDARY MESSAGES PRIMARY...
+ */
+
+#define _GNU_SOURCE
+#include <arpa/inet.h>
+#include <err.h>
+#include <fcntl.h>
+#include <glob.h>
+#include <linux/rds.h>
+#include <poll.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "marks.h"
+#include "pattern.h"
+
+#define TEXT(...)	#__VA_ARGS__
+#define MARK(bytes)	asm volatile(".byte " TEXT(bytes) ::: "memory")
+
+#define MAX_SIZE	(1 << 20)
+#define RDS_PORT	7472
+#define RDS_BUFFER	(4 << 20)
+#define WARM_UP		50
+
+static long must(long result, const char *what)
+{
+	if (result < 0)
+		err(1, "%s", what);
+	return result;
+}
+
+static uint64_t now(void)
+{
+	struct timespec time;
+
+	clock_gettime(CLOCK_MONOTONIC, &time);
+	return time.tv_sec * 1000000000ULL + time.tv_nsec;
+}
+
+static uint64_t started, elapsed;
+
+static void start(void)
+{
+	started = now();
+	MARK(START_MARK);
+}
+
+static void stop(void)
+{
+	MARK(STOP_MARK);
+	elapsed = now() - started;
+}
+
+static void load(const char *path, const char *parameters)
+{
+	int module = must(open(path, O_RDONLY), path);
+
+	start();
+	must(syscall(SYS_finit_module, module, parameters, 0), path);
+	stop();
+}
+
+static int open_attribute(const char *endpoint, const char *name, int mode)
+{
+	char path[256];
+
+	snprintf(path, sizeof(path), "/sys/class/tandem/%s/%s", endpoint, name);
+	return must(open(path, mode), path);
+}
+
+static const char *text_of(int attribute)
+{
+	static char text[64];
+
+	text[must(pread(attribute, text, sizeof(text) - 1, 0), "reading sysfs")] = '\0';
+	return text;
+}
+
+static void wait_while(int attribute, const char *text)
+{
+	while (!strcmp(text_of(attribute), text))
+		must(poll(&(struct pollfd){ attribute, POLLPRI }, 1, -1), "poll");
+}
+
+static void set_run(const char *endpoint, const char *value)
+{
+	int run = open_attribute(endpoint, "run", O_WRONLY);
+
+	must(write(run, value, 1), "writing to run");
+	close(run);
+}
+
+static void expect_pass(const char *endpoint)
+{
+	int result = open_attribute(endpoint, "result", O_RDONLY);
+
+	wait_while(result, "running\n");
+	if (strcmp(text_of(result), "pass\n"))
+		errx(1, "the check of %s failed", endpoint);
+	close(result);
+}
+
+static void check(const char *endpoint)
+{
+	start();
+	set_run(endpoint, "1");
+	expect_pass(endpoint);
+	stop();
+}
+
+/* Free pages, with those that wait in the per-CPU lists. */
+static long free_kib(void)
+{
+	FILE *zones = fopen("/proc/zoneinfo", "r");
+	long pages, sum = 0;
+	char line[256];
+
+	if (!zones)
+		err(1, "/proc/zoneinfo");
+	while (fgets(line, sizeof(line), zones))
+		if (sscanf(line, " pages free %ld", &pages) == 1 || sscanf(line, " count: %ld", &pages) == 1)
+			sum += pages;
+	fclose(zones);
+	return sum * (getpagesize() / 1024);
+}
+
+/* Sleeps until a counter reaches `goal`, looking a few times only. */
+static uint64_t wait_for_count(int counter, uint64_t goal)
+{
+	uint64_t count;
+
+	while ((count = strtoull(text_of(counter), NULL, 10)) < goal)
+		usleep(1000 + 20 * (goal - count));
+	return count;
+}
+
+static int connections_of(const char *secondary)
+{
+	char pattern[256];
+	glob_t found = {};
+	int count;
+
+	snprintf(pattern, sizeof(pattern), "/sys/class/tandem/%s/connections/*", secondary);
+	glob(pattern, GLOB_NOSORT, NULL, &found);
+	count = found.gl_pathc;
+	globfree(&found);
+	return count;
+}
+
+/*
+ * Starts endless checks, and once all are connected measures about `messages` messages. It also gives
+ * the memory that the connections hold after a ninth as many, and at the end.
+ */
+static void watch(const char *secondary, uint64_t messages, char **primaries, int count)
+{
+	int counter = open_attribute(secondary, "stats/rx_messages", O_RDONLY);
+	long idle = free_kib(), early;
+	uint64_t first, last;
+
+	must(mlockall(MCL_CURRENT), "mlockall");
+	/* The checks never let the CPU go. */
+	must(sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){ 1 }), "sched_setscheduler");
+	for (char **primary = primaries; *primary; primary++)
+		set_run(*primary, "1");
+	for (char **primary = primaries; *primary; primary++) {
+		int state = open_attribute(*primary, "state", O_RDONLY);
+
+		wait_while(state, "closed\n");
+		wait_while(state, "connecting\n");
+		if (strcmp(text_of(state), "connected\n"))
+			errx(1, "%s did not connect", *primary);
+		close(state);
+	}
+	/* The secondary counts only the connections that it lists. */
+	while (connections_of(secondary) < count)
+		usleep(10000);
+	wait_for_count(counter, wait_for_count(counter, 0) + messages / 9);
+	early = idle - free_kib();
+
+	start();
+	first = wait_for_count(counter, 0);
+	last = wait_for_count(counter, first + messages);
+	stop();
+	printf("\"messages\": %lu, \"early_kib\": %ld, \"late_kib\": %ld, ", last - first, early,
+	       idle - free_kib());
+
+	for (char **primary = primaries; *primary; primary++)
+		set_run(*primary, "0");
+	for (char **primary = primaries; *primary; primary++)
+		expect_pass(*primary);
+}
+
+static int open_channel(const char *here, const char *there)
+{
+	return must(open(here, O_RDWR), here);
+}
+
+static struct sockaddr_in rds_address(const char *text)
+{
+	struct sockaddr_in address = { AF_INET, htons(RDS_PORT) };
+
+	if (!inet_aton(text, &address.sin_addr))
+		errx(1, "%s is not an IPv4 address", text);
+	return address;
+}
+
+static int open_rds(const char *here, const char *there)
+{
+	struct sockaddr_in local = rds_address(here), remote = rds_address(there);
+	int rds = must(socket(AF_RDS, SOCK_SEQPACKET, 0), "an RDS socket");
+	int transport = RDS_TRANS_IB, buffer = RDS_BUFFER;
+
+	must(setsockopt(rds, SOL_RDS, SO_RDS_TRANSPORT, &transport, sizeof(int)), "SO_RDS_TRANSPORT");
+	must(setsockopt(rds, SOL_SOCKET, SO_SNDBUFFORCE, &buffer, sizeof(int)), "SO_SNDBUFFORCE");
+	must(setsockopt(rds, SOL_SOCKET, SO_RCVBUFFORCE, &buffer, sizeof(int)), "SO_RCVBUFFORCE");
+	must(bind(rds, (struct sockaddr *)&local, sizeof(local)), here);
+	must(connect(rds, (struct sockaddr *)&remote, sizeof(remote)), there);
+	return rds;
+}
+
+static _Alignas(4096) char message[MAX_SIZE];
+/* RDS refuses write(). */
+static bool use_socket_calls;
+
+static void put(int fd, uint32_t size, uint64_t number)
+{
+	generate(message, size, number);
+	if (must(use_socket_calls ? send(fd, message, size, 0) : write(fd, message, size), "sending") != size)
+		errx(1, "message %lu was cut short", number);
+}
+
+static void get(int fd, uint32_t size, uint64_t number)
+{
+	long len = use_socket_calls ? recv(fd, message, MAX_SIZE, 0) : read(fd, message, MAX_SIZE);
+
+	if (must(len, "receiving") != size || !verify(message, size, number))
+		errx(1, "message %lu is wrong", number);
+}
+
+/* A stream ends when one byte has come back. */
+static void talk(int fd, bool leads, bool echoes, uint32_t size, uint64_t count)
+{
+	void (*there)(int, uint32_t, uint64_t) = leads ? put : get, (*back)(int, uint32_t, uint64_t) = leads ? get : put;
+
+	for (uint64_t number = 0; number < count; number++) {
+		there(fd, size, number);
+		if (echoes)
+			back(fd, size, number);
+	}
+	if (!echoes)
+		back(fd, 1, count);
+}
+
+static void child_ended(int signal, siginfo_t *child, void *context)
+{
+	if (child->si_status)
+		_exit(1);
+}
+
+/* Two processes, which do the same whatever `open_end` opens. */
+static void exchange(int (*open_end)(const char *, const char *), char **words)
+{
+	struct sigaction on_end = { .sa_sigaction = child_ended, .sa_flags = SA_SIGINFO | SA_RESTART };
+	uint64_t size = strtoull(words[1], NULL, 10), count = strtoull(words[2], NULL, 10);
+	bool echoes = !strcmp(words[0], "ping"), leads;
+	int ends[2], fd;
+
+	if ((!echoes && strcmp(words[0], "stream")) || !size || size > MAX_SIZE)
+		errx(2, "expected ping or stream, and a size of 1 to %d", MAX_SIZE);
+	ends[0] = open_end(words[3], words[4]);
+	ends[1] = open_end(words[4], words[3]);
+	use_socket_calls = open_end == open_rds;
+	sigaction(SIGCHLD, &on_end, NULL);
+	leads = must(fork(), "fork");
+	fd = ends[!leads];
+	close(ends[leads]);
+	if (!leads)
+		prctl(PR_SET_PDEATHSIG, SIGKILL);
+
+	/* This connects, and faults the pages in. */
+	talk(fd, leads, echoes, size, WARM_UP);
+	if (leads)
+		start();
+	talk(fd, leads, echoes, size, count);
+	if (leads)
+		stop();
+	/* So that the child's exit is not counted. */
+	talk(fd, leads, true, 1, 1);
+	if (!leads)
+		_exit(0);
+	wait(NULL);
+}
+
+int main(int argc, char **argv)
+{
+	const char *command = argc > 1 ? argv[1] : "";
+
+	setvbuf(stdout, NULL, _IOFBF, 0);
+	printf("{");
+	if (!strcmp(command, "arm"))
+		MARK(ARM_MARK);
+	else if (!strcmp(command, "load") && argc == 4)
+		load(argv[2], argv[3]);
+	else if (!strcmp(command, "check") && argc == 3)
+		check(argv[2]);
+	else if (!strcmp(command, "channel") && argc == 7)
+		exchange(open_channel, argv + 2);
+	else if (!strcmp(command, "rds") && argc == 7)
+		exchange(open_rds, argv + 2);
+	else if (!strcmp(command, "watch") && argc > 4)
+		watch(argv[2], strtoull(argv[3], NULL, 10), argv + 4, argc - 4);
+	else
+		errx(2, "unknown command; tests/bench/driver.c lists them");
+	printf("\"ns\": %lu}\n", elapsed);
+	return 0;
+}

@@ -1,0 +1,35 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The benchmark's harness runs, and counts what is known in advance. The figures are for `make bench`."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from bench import Bench, Work
+from run import ROWS, Report
+
+from tandem_lab.config import CHECKOUT
+
+
+def test_every_part_of_the_benchmark_runs(modules):
+    folder = CHECKOUT / "build/bench-test"
+    with Bench.boot(folder) as bench:
+        report = Report(bench, folder, runs=1)
+        report.compare([replace(ROWS[-3], work=Work("ping", 64, 100))])
+        report.scale(connections=(2,), messages=200)
+        report.plot(sizes=(64,), most=20)
+        report.save()
+        echo = bench.cost(bench.library, Work("ping", 64, 200))
+        rds = bench.rds(Work("ping", 64, 100))
+
+    # The plugin and the guest's clock count independently.
+    assert sum(rds.profile.instructions.values()) == pytest.approx(rds.elapsed, rel=0.02)
+    expected = {"work_requests": 2, "doorbells": 2, "completions": 2 + 2 / 32}
+    assert echo.profile.events() == pytest.approx(expected, abs=0.05)
+
+    results = json.loads((folder / "results.json").read_text())
+    # RDS copies from the sender and to the receiver.
+    assert results["rows"][0]["peer"]["copies"] == pytest.approx(2, abs=0.1)
+    assert results["scaling"][0]["early_kib"] > 0
+    assert "tandem::" in (folder / "channel-ping-64-B.txt").read_text()
+    assert "RDS" in (folder / "sizes.svg").read_text()
