@@ -15,7 +15,7 @@ use kernel::{prelude::*, sync::Arc, time::Delta};
 use rdma::{
     cm::Connection,
     qp::{self, Init, QueuePair},
-    Path, ProtectionDomain,
+    Cause, LinkLayer, Path, ProtectionDomain,
 };
 use tandem_protocol::{
     check::{Check, Side, Verdict},
@@ -29,6 +29,7 @@ const FRAME_SIZE: usize = 32 << 10;
 const WINDOW: usize = 20;
 /// The least time that a peer has to finish the handshake. The CM would let it ask for hours.
 const HANDSHAKE_TIME: Delta = Delta::from_secs(15);
+const LINK_SETTLING_TIME: Delta = Delta::from_secs(1);
 const LONGEST_TICK: Delta = Delta::from_millis(250);
 
 /// A queue pair that is ready for the handshake.
@@ -166,6 +167,8 @@ pub(crate) struct Peer {
     heartbeat: Option<Delta>,
     heard: Activity,
     spoke: Activity,
+    /// When the connection was found to have ended together with its Ethernet link.
+    link_fell: Option<Time>,
 }
 
 impl Peer {
@@ -182,6 +185,7 @@ impl Peer {
             heartbeat: None,
             heard: activity(),
             spoke: activity(),
+            link_fell: None,
         })
     }
 
@@ -216,7 +220,7 @@ impl Peer {
             });
         };
         if let Some(ending) = report.ending {
-            return Ok(News::Ended(ending));
+            return self.conclude(ending, now);
         }
         if self.heard.idle_for(report.frames_received, now) >= self.timeout {
             let ms = self.timeout.as_millis();
@@ -252,6 +256,25 @@ impl Peer {
             }
         }
         Ok(())
+    }
+
+    /// For a moment after losing its carrier, a netdev refuses packets, and Soft-RoCE then fails the
+    /// sending QP for good. That is our QP first; were the DREQ sent at once, QP1 would follow, and
+    /// the device could never connect again.
+    fn conclude(&mut self, ending: Ending, now: Time) -> Result<News, Fault> {
+        let port = self.view.path.port();
+        let is_down = || port.status().is_ok_and(|status| status.obstacle.is_some());
+        if matches!(ending, Ending::Closed(_))
+            && port.link_layer() == LinkLayer::RoceV2
+            && is_down()
+        {
+            self.link_fell.get_or_insert(now);
+        }
+        match self.link_fell {
+            None => Ok(News::Ended(ending)),
+            Some(at) if now - at < LINK_SETTLING_TIME => Ok(News::Nothing),
+            Some(_) => Err(Code::LinkDown.because(Cause::LinkDown).at(port)),
+        }
     }
 
     /// The secondary's verdict, if it has one.
