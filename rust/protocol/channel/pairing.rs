@@ -66,8 +66,10 @@ impl Pairing {
         // A primary that missed our first REP does not know us yet.
         let knows_another = hello.resumes != 0 && hello.resumes != self.incarnation;
         match self.peer {
+            // Before `InUse`, or the users of a channel that is over would wait for ever.
+            _ if knows_another => Admission::Refuse(Reason::Restarted),
             // It may come through another of its adapters, and so with another node GUID.
-            Some((_, known)) if known == hello.incarnation && !knows_another => Admission::Join,
+            Some((_, known)) if known == hello.incarnation => Admission::Join,
             Some((identity, _)) if identity != hello.identity => Admission::Refuse(Reason::InUse),
             // A delayed REQ of a dead incarnation must not reset its successor's channel.
             _ if hello.resumes != 0 || hello.incarnation == self.retired => {

@@ -1,0 +1,51 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What the tests and the fuzz targets share.
+
+// Each of them uses only a part.
+#![allow(dead_code)]
+
+pub mod hostile;
+pub mod simulation;
+pub mod wire;
+
+use tandem_protocol::{
+    frame::MIN_FRAME,
+    hello::{Hello, Identity, Mode, Name},
+};
+
+/// A valid hello, for tests to vary.
+pub fn hello(mode: Mode) -> Hello {
+    Hello {
+        mode,
+        count: 0,
+        size: 0,
+        identity: Identity {
+            node: 1,
+            name: Name::new(b"tandem0").unwrap(),
+        },
+        incarnation: 1,
+        resumes: 0,
+        frame_size: MIN_FRAME as u32,
+        window: 4,
+        timeout_ms: 5000,
+    }
+}
+
+/// Where a run's choices come from.
+pub trait Dice {
+    /// A number below `bound`.
+    fn roll(&mut self, bound: usize) -> usize;
+}
+
+/// The same seed gives the same choices.
+#[derive(Clone)]
+pub struct Seed(pub u64);
+
+impl Dice for Seed {
+    fn roll(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        ((mixed ^ (mixed >> 27)) >> 16) as usize % bound
+    }
+}

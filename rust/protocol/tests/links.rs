@@ -1,0 +1,224 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Credits, the checks that run over them, and ends that face a peer who breaks the rules.
+
+mod common;
+
+use common::{hello, hostile, wire::Wire, Dice, Seed};
+use tandem_protocol::{
+    channel::Channel,
+    check::{Check, Side, Verdict},
+    frame::{self, Header, Kind, Writer, FREE},
+    hello::{Hello, Mode},
+    link::{Link, Payload},
+};
+
+/// Runs a check until both ends are silent, in a random order of arrivals. `tamper` sees each frame
+/// with the index of its sender.
+fn run_check(
+    dice: &mut Seed,
+    request: Hello,
+    mut tamper: impl FnMut(usize, &mut [u8]),
+) -> [(Check, Wire); 2] {
+    let [primary, secondary] = [(); 2].map(|()| Hello {
+        window: 1 + dice.roll(8) as u16,
+        frame_size: 256 + dice.roll(1000) as u32,
+        ..request
+    });
+    let mut ends = [
+        (
+            Check::new(Side::Primary, &request),
+            Wire::new(&primary, &secondary),
+        ),
+        (
+            Check::new(Side::Secondary, &request),
+            Wire::new(&secondary, &primary),
+        ),
+    ];
+    for _ in 0..100_000 {
+        for (check, wire) in &mut ends {
+            while wire.send(check) {}
+        }
+        let first = dice.roll(2);
+        let Some(from) = [first, 1 - first]
+            .into_iter()
+            .find(|&from| !ends[from].1.frames.is_empty())
+        else {
+            return ends;
+        };
+        let mut frame = ends[from].1.frames.pop_front().unwrap();
+        tamper(from, &mut frame);
+        let (check, wire) = &mut ends[1 - from];
+        wire.link.receive(&frame, check).unwrap();
+        if dice.roll(10) == 0 {
+            wire.link.beat();
+        }
+    }
+    panic!("the ends never fall silent");
+}
+
+#[test]
+fn checks_pass_at_any_size_window_and_order_of_events() {
+    for seed in 0..2000 {
+        let dice = &mut Seed(seed);
+        let mode = [Mode::Ping, Mode::Stream][dice.roll(2)];
+        let request = Hello {
+            count: 1 + dice.roll(40) as u64,
+            size: [0, dice.roll(20), dice.roll(4000)][dice.roll(3)] as u32,
+            ..hello(mode)
+        };
+        let [primary, secondary] = run_check(dice, request, |_, _| {});
+        let verdicts = [primary.0.verdict(), secondary.0.verdict()];
+        assert_eq!(verdicts, [Some(Verdict::Pass); 2], "seed {seed}");
+        let (ours, theirs) = (primary.1.link.traffic, secondary.1.link.traffic);
+        let all = (request.count, request.count * u64::from(request.size));
+        assert_eq!((ours.tx_messages, ours.tx_bytes), all);
+        assert_eq!((theirs.rx_messages, theirs.rx_bytes), all);
+        assert_eq!(ours.rx_messages, if mode == Mode::Ping { all.0 } else { 0 });
+    }
+}
+
+#[test]
+fn the_primary_hears_of_a_wrong_byte_at_either_end() {
+    let cases = [
+        (Mode::Ping, 0, Side::Secondary),
+        (Mode::Ping, 1, Side::Primary),
+        (Mode::Stream, 0, Side::Secondary),
+    ];
+    for seed in 0..600 {
+        let ((mode, sender, finder), dice) = (cases[seed as usize % 3], &mut Seed(seed));
+        let request = Hello {
+            count: 30,
+            size: 2000,
+            ..hello(mode)
+        };
+        let (victim, mut done) = (dice.roll(29) as u64, false);
+        let [primary, _] = run_check(dice, request, |from, bytes| {
+            let (header, records) = frame::parse(bytes).unwrap();
+            if from == sender && header.sequence.get() == victim && !records.is_empty() && !done {
+                bytes[frame::HEADER + frame::RECORD_HEADER + 3] ^= 0x10;
+                done = true;
+            }
+        });
+        let Some(Verdict::Corrupt(side, wrong)) = primary.0.verdict() else {
+            panic!("seed {seed}: {:?}", primary.0.verdict());
+        };
+        assert_eq!((side, wrong.message, wrong.offset % 8), (finder, victim, 3));
+        assert_eq!(wrong.found ^ wrong.expected, 0x10);
+    }
+}
+
+#[test]
+fn a_sender_stops_at_the_window_and_counts_one_stall() {
+    let request = Hello {
+        size: 1000,
+        ..hello(Mode::Stream)
+    };
+    let (mut check, mut wire) = (
+        Check::new(Side::Primary, &request),
+        Wire::new(&request, &request),
+    );
+    while wire.send(&mut check) {}
+    wire.link.beat();
+    assert!(!wire.send(&mut check));
+    assert_eq!((wire.frames.len(), wire.link.traffic.credit_stalls), (4, 1));
+}
+
+type Forgery = (fn(&mut Header), &'static [(Kind, usize)], &'static str);
+
+/// Sends each forged frame again and again to a new end, until that complains.
+fn assert_complaints<P: Payload>(new: impl Fn() -> P, forgeries: &[Forgery]) {
+    for (forge, records, expected) in forgeries {
+        let ours = Hello {
+            window: 20,
+            ..hello(Mode::Ping)
+        };
+        let (mut link, mut end) = (Link::new(&ours, &ours), new());
+        let complaint = (0..30).find_map(|_| {
+            let mut buffer = [0; 256];
+            let mut writer = Writer::new(&mut buffer).unwrap();
+            writer.header.limit = 1152.into();
+            writer.header.sequence = link.traffic.rx_messages.into();
+            forge(&mut writer.header);
+            for &(kind, len) in *records {
+                writer.record(kind, len, usize::MAX).unwrap();
+            }
+            let (_, len) = writer.finish();
+            link.receive(&buffer[..len], &mut end).err()
+        });
+        assert!(
+            complaint.is_some_and(|found| found.0.contains(expected)),
+            "{expected}: {complaint:?}"
+        );
+    }
+}
+
+const AGAINST_ANY: &[Forgery] = &[
+    (
+        |header| header.credits = 1.into(),
+        &[],
+        "more credits came back",
+    ),
+    (|header| header.flags = FREE.into(), &[], "needs a credit"),
+    (|_| {}, &[], "more frames than it had credits"),
+    (
+        |header| header.acknowledged = 1.into(),
+        &[],
+        "before it was sent",
+    ),
+    (
+        |header| header.sequence = 1.into(),
+        &[(Kind::Data, 8)],
+        "sequence number",
+    ),
+];
+
+#[test]
+fn a_channel_names_each_violation() {
+    let new = || Channel::new(vec![0; 1152], vec![0; 1152]);
+    assert_complaints(new, AGAINST_ANY);
+    let forgeries: &[Forgery] = &[
+        (|header| header.limit = 1160.into(), &[], "impossible room"),
+        (|header| header.limit = 0.into(), &[], "impossible room"),
+        (|_| {}, &[(Kind::Data, 0)], "empty, too long"),
+        (|_| {}, &[(Kind::Data, 9999)], "empty, too long"),
+        (|_| {}, &[(Kind::End, 8)], "wrong kind"),
+        (|_| {}, &[(Kind::Corrupt, 14)], "wrong kind"),
+        (|_| {}, &[(Kind::Data, 200)], "more than we had room for"),
+    ];
+    assert_complaints(new, forgeries);
+}
+
+#[test]
+fn a_check_names_each_violation() {
+    let new = || {
+        Check::new(
+            Side::Secondary,
+            &Hello {
+                count: 3,
+                ..hello(Mode::Stream)
+            },
+        )
+    };
+    assert_complaints(new, AGAINST_ANY);
+    let forgeries: &[Forgery] = &[
+        (|_| {}, &[(Kind::Data, 1)], "wrong length"),
+        (|_| {}, &[(Kind::Data, 0), (Kind::Data, 0)], "not asked for"),
+        (|_| {}, &[(Kind::End, 0)], "end mark"),
+        (|_| {}, &[(Kind::Corrupt, 14)], "report of corruption"),
+    ];
+    assert_complaints(new, forgeries);
+}
+
+#[test]
+fn nearly_right_frames_do_no_harm() {
+    let seeds = || (0..3000).map(Seed);
+    // The totals show that the frames get past the first checks.
+    let read: usize = seeds()
+        .map(|mut dice| hostile::attack_channel(&mut dice, 300))
+        .sum();
+    let verified: u64 = seeds()
+        .map(|mut dice| hostile::attack_check(&mut dice, 50))
+        .sum();
+    assert!(read > 10_000 && verified > 500, "{read} {verified}");
+}
