@@ -42,6 +42,7 @@ bool rust_rdma_rdma_is_port_valid(const struct ib_device *device, u32 port);
 bool rust_rdma_rdma_protocol_ib(const struct ib_device *device, u32 port);
 bool rust_rdma_rdma_protocol_roce_udp_encap(const struct ib_device *device, u32 port);
 bool rust_rdma_rdma_is_grh_required(const struct ib_device *device, u32 port);
+u8 rust_rdma_req_rnr_retry_count(const struct ib_cm_req_event_param *request);
 struct ib_pd *rust_rdma_ib_alloc_pd(struct ib_device *device);
 void rust_rdma_ib_dealloc_pd(struct ib_pd *pd);
 struct ib_cq *rust_rdma_ib_alloc_cq_any(struct ib_device *device, void *context, int entries,

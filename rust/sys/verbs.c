@@ -22,6 +22,12 @@ bool rust_rdma_rdma_is_grh_required(const struct ib_device *device, u32 port)
 	return rdma_is_grh_required(device, port);
 }
 
+/* C moves this bit-field, and srq after it, on to the next word; bindgen's accessors do not. */
+u8 rust_rdma_req_rnr_retry_count(const struct ib_cm_req_event_param *request)
+{
+	return request->rnr_retry_count;
+}
+
 struct ib_pd *rust_rdma_ib_alloc_pd(struct ib_device *device)
 {
 	return ib_alloc_pd(device, 0);

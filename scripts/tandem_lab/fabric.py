@@ -33,6 +33,10 @@ class Fabric(ABC):
     def device(self, cable: int = 0) -> tuple[str, int]:
         """The RDMA device and port on that cable."""
 
+    @abstractmethod
+    def remove_device(self, node: Node) -> None:
+        """Take the first cable's RDMA device from under its users. `bring_up` brings it back."""
+
 
 class Roce(Fabric):
     """Soft-RoCE: rxe0 on eth0, and rxe1 on eth1."""
@@ -47,6 +51,9 @@ class Roce(Fabric):
 
     def device(self, cable: int = 0) -> tuple[str, int]:
         return f"rxe{cable}", 1
+
+    def remove_device(self, node: Node) -> None:
+        node.run(["rdma", "link", "delete", "rxe0"])
 
     def bring_up(self, node: Node) -> None:
         script = ["set -e", "modprobe -a rdma_rxe rdma_ucm"]

@@ -46,6 +46,9 @@ class InfiniBand(Fabric):
     def device(self, cable: int = 0) -> tuple[str, int]:
         return "softhca0", cable + 1
 
+    def remove_device(self, node: Node) -> None:
+        node.rmmod("ib_softhca")
+
     def _managed_cables(self, node: Node) -> range:
         return range(node.config.cables if node.number == node.config.nodes else 0)
 

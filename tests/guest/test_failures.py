@@ -1,44 +1,36 @@
 # SPDX-License-Identifier: GPL-2.0
-"""What goes wrong around a check, on Soft-RoCE: settings, devices, peers and teardown."""
+"""What goes wrong around a check: settings, devices, peers and teardown."""
 
 import contextlib
 import time
 
 import pytest
 from endpoint import Endpoint
+from situations import (
+    ENDLESS,
+    ROCE,
+    assert_no_qp_is_left,
+    load_primary,
+    losing,
+    on_all_fabrics_and_kernels,
+    wait_until_idle,
+    within,
+)
 
 PEER = "192.0.2.2"
 ADD_DEVICE = ["rdma", "link", "add", "rxe0", "type", "rxe", "netdev", "eth0"]
 DELETE_DEVICE = ["rdma", "link", "delete", "rxe0"]
-ENDLESS = {"mode": "stream", "count": 0, "size": "64k"}
-
-
-@contextlib.contextmanager
-def within(node, seconds):
-    """A deadline, which the debug kernel is too slow for."""
-    start = time.monotonic()
-    yield
-    assert node.config.kernel == "debug" or time.monotonic() - start < seconds
 
 
 def unload(node):
     with within(node, 5):
         node.rmmod("ib_tandem")
-    assert_nothing_is_left(node)
+    assert_no_qp_is_left(node)
 
 
-def assert_nothing_is_left(node):
-    """Only the management QP of the device remains."""
-    node.wait_until(lambda: "type RC" not in node.run(["rdma", "resource", "show", "qp"]).output, "the QPs to go")
-
-
-def delete_device(node):
+def remove_device(lab, node):
     with within(node, 5):
-        node.run(DELETE_DEVICE)
-
-
-def load_primary(node, **settings):
-    return Endpoint.load(node, **{"role": "primary", "peer": PEER, "count": 10} | settings)
+        lab.fabric.remove_device(node)
 
 
 def test_a_bad_parameter_fails_the_load_and_is_named(node1):
@@ -74,7 +66,7 @@ def test_a_failed_load_leaves_nothing(node1):
 def test_both_roles_wait_for_a_device(lab, node1, node2):
     for node in lab.nodes:
         node.run(DELETE_DEVICE)
-    primary, secondary = load_primary(node1), Endpoint.load(node2, role="secondary")
+    primary, secondary = load_primary(lab), Endpoint.load(node2, role="secondary")
     for endpoint in (primary, secondary):
         assert (endpoint.read("state"), endpoint.read("error_code")) == ("waiting", "no_device")
         assert "those that exist: none" in endpoint.read("last_error")
@@ -85,9 +77,9 @@ def test_both_roles_wait_for_a_device(lab, node1, node2):
 
 
 @pytest.mark.parametrize("appears", ["added", "renamed"])
-def test_a_named_device_is_awaited(node1, node2, appears):
+def test_a_named_device_is_awaited(lab, node1, node2, appears):
     Endpoint.load(node2, role="secondary")
-    primary = load_primary(node1, device="nosuch")
+    primary = load_primary(lab, device="nosuch")
     assert (primary.read("state"), primary.read("error_code")) == ("waiting", "no_device")
     assert primary.read("last_error") == "device=nosuch matches no RDMA port; those that exist: rxe0/1"
     if appears == "added":
@@ -101,9 +93,9 @@ def test_a_named_device_is_awaited(node1, node2, appears):
         node1.run("rdma dev set nosuch name rxe0")
 
 
-def test_an_early_primary_connects_once_its_service_has_a_listener(node1, node2):
+def test_an_early_primary_connects_once_its_service_has_a_listener(lab, node1, node2):
     with within(node1, 5):
-        primary = load_primary(node1, service=99)
+        primary = load_primary(lab, service=99)
     assert "REJ 8" in primary.wait_for_error("no_listener")
     Endpoint.create(node2, "other", role="secondary")
     # Ten seconds take the back-off to its longest pause.
@@ -133,17 +125,17 @@ def test_nobody_at_the_address(node1):
     assert patient.read("result") == "running"
 
 
-def test_a_peer_without_a_device_gives_no_answer(node1, node2):
+def test_a_peer_without_a_device_gives_no_answer(lab, node1, node2):
     node2.run(DELETE_DEVICE)
-    assert "no answer from the peer" in load_primary(node1, connect_timeout_ms=1000).wait_for_failure("no_answer")
+    assert "no answer from the peer" in load_primary(lab, connect_timeout_ms=1000).wait_for_failure("no_answer")
 
 
-@pytest.mark.debug_too
+@pytest.mark.parametrize("fabric", [ROCE, "ib"])
 @pytest.mark.parametrize("victim", ["secondary", "primary"])
-def test_a_frozen_peer_is_lost_in_time(node1, node2, kernel, victim):
+def test_a_frozen_peer_is_lost_in_time(lab, node1, node2, kernel, victim):
     seconds = 2 if kernel == "stock" else 8
     secondary = Endpoint.load(node2, role="secondary", peer_timeout_ms=seconds * 1000)
-    primary = load_primary(node1, count=0, peer_timeout_ms=seconds * 1000)
+    primary = load_primary(lab, count=0, peer_timeout_ms=seconds * 1000)
     secondary.wait_for_traffic()
     survivor, frozen = (primary, node2) if victim == "secondary" else (secondary, node1)
     frozen.freeze()
@@ -152,9 +144,9 @@ def test_a_frozen_peer_is_lost_in_time(node1, node2, kernel, victim):
             error = primary.wait_for_failure("peer_timeout")
         else:
             error = secondary.wait_for_error("peer_timeout")
-            node2.wait_until(lambda: not secondary.connections(), "the connection to go")
+            wait_until_idle(secondary)
     assert "the peer stopped answering" in error or "the peer has been silent" in error
-    assert_nothing_is_left(survivor.node)
+    assert_no_qp_is_left(survivor.node)
 
     frozen.thaw()
     assert primary.wait_for_result() == "fail"
@@ -162,110 +154,105 @@ def test_a_frozen_peer_is_lost_in_time(node1, node2, kernel, victim):
 
 
 @pytest.mark.debug_too
-def test_rmmod_without_a_connection(node1, node2):
+def test_rmmod_without_a_connection(lab, node1, node2):
     for settings, state in [({"device": "nosuch"}, "waiting"), ({"peer": "192.0.2.77"}, "connecting")]:
-        assert load_primary(node1, **settings).read("state") == state
+        assert load_primary(lab, **settings).read("state") == state
         unload(node1)
-    load_primary(node1).wait_for_error("no_listener")
+    load_primary(lab).wait_for_error("no_listener")
     unload(node1)
 
     assert Endpoint.load(node2, role="secondary", device="nosuch").read("state") == "waiting"
     unload(node2)
     Endpoint.load(node2, role="secondary")
-    load_primary(node1).wait_for_pass()
+    load_primary(lab).wait_for_pass()
     unload(node1)
     unload(node2)
 
 
 @contextlib.contextmanager
-def half_open(primary, secondary):
+def half_open(lab, primary, secondary):
     """The REQ of a new check has arrived, but no REP does."""
     primary.wait_for_pass()
     since = secondary.node.mark()
-    # ARP must still work.
-    secondary.node.run("""tc qdisc add dev eth0 root handle 1: prio && tc qdisc add dev eth0 parent 1:3 netem loss 100%
-        tc filter add dev eth0 parent 1: protocol ip u32 match u32 0 0 flowid 1:3""")
-    try:
+    with losing(lab, primary.node, "REP"):
         primary.start()
         secondary.node.wait_for_log("REP sent", since)
         assert primary.read("state") == "connecting"
         yield
-    finally:
-        secondary.node.run("tc qdisc delete dev eth0 root")
 
 
-@pytest.mark.debug_too
-def test_rmmod_during_the_handshake(node1, node2):
+@on_all_fabrics_and_kernels
+def test_rmmod_during_the_handshake(lab, node1, node2):
     secondary = Endpoint.load(node2, role="secondary")
-    with half_open(load_primary(node1), secondary):
+    with half_open(lab, load_primary(lab), secondary):
         unload(node2)
         unload(node1)
 
 
-@pytest.mark.debug_too
-def test_rmmod_while_streaming(node1, node2):
+@on_all_fabrics_and_kernels
+def test_rmmod_while_streaming(lab, node1, node2):
     secondary = Endpoint.load(node2, role="secondary")
-    load_primary(node1, **ENDLESS)
+    load_primary(lab, **ENDLESS)
     secondary.wait_for_traffic()
     unload(node1)
-    node2.wait_until(lambda: not secondary.connections(), "the connection to go")
+    wait_until_idle(secondary)
     assert secondary.read("error_code") == "none"
 
-    primary = load_primary(node1, **ENDLESS)
+    primary = load_primary(lab, **ENDLESS)
     secondary.wait_for_traffic()
     unload(node2)
     assert "the connection was closed" in primary.wait_for_failure("disconnected")
 
 
-@pytest.mark.debug_too
+@on_all_fabrics_and_kernels
 @pytest.mark.parametrize("survivor", ["primary", "secondary"])
-def test_rmmod_with_a_frozen_peer(node1, node2, survivor):
+def test_rmmod_with_a_frozen_peer(lab, node1, node2, survivor):
     """A stream at this depth keeps the primary's send queue full."""
     secondary = Endpoint.load(node2, role="secondary")
-    load_primary(node1, depth=2, **ENDLESS)
+    load_primary(lab, depth=2, **ENDLESS)
     secondary.wait_for_traffic()
     leaving, frozen = (node1, node2) if survivor == "primary" else (node2, node1)
     frozen.freeze()
     unload(leaving)
 
 
-@pytest.mark.debug_too
-def test_the_secondarys_device_is_deleted(node1, node2):
+@on_all_fabrics_and_kernels
+def test_the_secondarys_device_is_deleted(lab, node1, node2):
     secondary = Endpoint.load(node2, role="secondary")
 
     def lose_device():
-        delete_device(node2)
+        remove_device(lab, node2)
         secondary.wait_for_state("waiting")
         secondary.wait_for_error("no_device")
-        node2.wait_until(lambda: not secondary.connections(), "the connection to go")
-        node2.run(ADD_DEVICE)
+        wait_until_idle(secondary)
+        lab.fabric.bring_up(node2)
         secondary.wait_for_state("listening")
 
     lose_device()
-    primary = load_primary(node1, **ENDLESS)
+    primary = load_primary(lab, **ENDLESS)
     secondary.wait_for_traffic()
     lose_device()
     primary.wait_for_failure("disconnected")
     primary.check(count=10)
 
 
-@pytest.mark.debug_too
-def test_the_primarys_device_is_deleted(node1, node2):
+@on_all_fabrics_and_kernels
+def test_the_primarys_device_is_deleted(lab, node1, node2):
     secondary = Endpoint.load(node2, role="secondary")
-    primary = load_primary(node1)
-    with half_open(primary, secondary):
-        delete_device(node1)
+    primary = load_primary(lab)
+    with half_open(lab, primary, secondary):
+        remove_device(lab, node1)
         primary.wait_for_state("waiting")
-    node1.run(ADD_DEVICE)
+    lab.fabric.bring_up(node1)
     primary.wait_for_pass()
 
     primary.start(**ENDLESS)
     secondary.wait_for_traffic()
-    delete_device(node1)
+    remove_device(lab, node1)
     assert "the device was removed" in primary.wait_for_failure("no_device")
-    assert primary.files("path")["device"] == "rxe0"
+    assert primary.files("path")["device"] == lab.fabric.device()[0]
     assert primary.files("qp")["qpn"]
-    node1.run(ADD_DEVICE)
+    lab.fabric.bring_up(node1)
     primary.check(count=10)
 
 
@@ -279,10 +266,10 @@ def test_allow_admits_only_those_listed(node1, node2):
     Endpoint.create(node1, "v6", role="primary", peer="2001:db8::2", count=10).wait_for_pass()
 
 
-def test_a_second_secondary_waits_for_the_service(node1, node2):
+def test_a_second_secondary_waits_for_the_service(lab, node1, node2):
     first = Endpoint.create(node2, "first", role="secondary")
     second = Endpoint.create(node2, "second", role="secondary")
     assert (second.read("state"), second.read("error_code")) == ("waiting", "service_in_use")
     first.remove()
     second.wait_for_state("listening")
-    load_primary(node1).wait_for_pass()
+    load_primary(lab).wait_for_pass()

@@ -5,9 +5,9 @@ import json
 import re
 
 import pytest
+from situations import losing, on_all_fabrics_and_kernels
 
 HANDLERS = ["client handler", "listen handler", "active handler", "passive handler", "query's closure"]
-CM_ATTRIBUTES = {"REP": 0x13, "RTU": 0x14}
 
 
 def resources(node):
@@ -20,7 +20,7 @@ def assert_all_dropped(node):
     assert [handler for handler in HANDLERS if f"dropped the {handler}" not in log] == []
 
 
-@pytest.mark.debug_too
+@on_all_fabrics_and_kernels
 @pytest.mark.leaks("the module forgets its handles; what they stand for must still go")
 @pytest.mark.parametrize("case", ["leak", "leak_and_fail"])
 def test_unloading_destroys_what_was_leaked(node1, case):
@@ -36,8 +36,8 @@ def test_unloading_destroys_what_was_leaked(node1, case):
     assert resources(node1) == before
 
 
-@pytest.mark.debug_too
-def test_objects_can_be_closed_in_their_own_callbacks(node1):
+@on_all_fabrics_and_kernels
+def test_objects_can_be_closed_in_their_own_callbacks(lab, node1):
     before = resources(node1)
     node1.insmod("rdma_misuse", case="callback")
     node1.wait_for_log("passive handler: ECONNRESET: DREQ from the peer")
@@ -47,23 +47,23 @@ def test_objects_can_be_closed_in_their_own_callbacks(node1):
     assert "closed the listener in its callback" in node1.dmesg()
     assert resources(node1)["qp"] == before["qp"] + 1
 
-    node1.run(["rdma", "link", "delete", "rxe0"])
+    lab.fabric.remove_device(node1)
     assert "closed the client in its callback" in node1.dmesg()
     node1.rmmod("rdma_misuse")
     assert_all_dropped(node1)
 
 
-@pytest.mark.debug_too
-def test_handles_kept_past_removal_give_enodev(node1):
+@on_all_fabrics_and_kernels
+def test_handles_kept_past_removal_give_enodev(lab, node1):
     node1.insmod("rdma_misuse", case="keep")
-    node1.run(["rdma", "link", "delete", "rxe0"])
+    lab.fabric.remove_device(node1)
     node1.rmmod("rdma_misuse")
     outcomes = dict(re.findall(r"kept (\w+): (\w+)", node1.dmesg()))
     assert outcomes == dict.fromkeys(["port", "device", "PD", "query", "connection", "handler", "ID", "QP"], "ENODEV")
     assert_all_dropped(node1)
 
 
-def test_limits_are_named(node1):
+def test_limits_are_named(node1, each_fabric):
     node1.insmod("rdma_misuse", case="limits")
     for line in [
         r"no sends: EINVAL: creating the QP: 0 sends, but 1 to \d+ fit",
@@ -77,41 +77,44 @@ def test_limits_are_named(node1):
         assert re.search(line, node1.dmesg()), line
 
 
-@pytest.mark.debug_too
+@on_all_fabrics_and_kernels
 def test_a_disconnect_is_answered(node1):
     node1.insmod("rdma_misuse", case="disconnect")
     node1.wait_for_log("passive handler: ECONNRESET: DREQ from the peer")
     node1.wait_for_log("active handler: ECONNRESET: DREP from the peer")
 
 
-@pytest.fixture
-def lose(lab):
-    """Drops every CM message of one kind that a node receives over IPv4."""
-    nodes = []
-
-    def start(node, message):
-        nodes.append(node)
-        # A UD SEND's opcode follows the IP and UDP headers; the MAD's attribute ID is 36 bytes on.
-        match = f"match u8 0x64 0xff at 28 match u16 {CM_ATTRIBUTES[message]:#x} 0xffff at 64"
-        node.run(f"tc qdisc add dev eth0 clsact && tc filter add dev eth0 ingress protocol ip u32 {match} action drop")
-        return lambda: int(re.search(r"dropped (\d+)", node.run("tc -s filter show dev eth0 ingress").output)[1])
-
-    yield start
-    for node in nodes:
-        node.run("tc qdisc del dev eth0 clsact")
+def test_a_path_that_has_lost_its_gid_is_named(lab, node1):
+    node1.insmod("rdma_misuse", case="keep")
+    node1.run("ip address delete 192.0.2.1/24 dev eth0")
+    gids = "/sys/class/infiniband/rxe0/ports/1/gids"
+    node1.wait_until(lambda: not any("c000:0201" in node1.read(f"{gids}/{n}") for n in range(8)), "the GID to go")
+    node1.rmmod("rdma_misuse")
+    assert "kept QP: EADDRNOTAVAIL: sending the REQ: the port no longer has GID 192.0.2.1" in node1.dmesg()
 
 
-def test_data_stands_in_for_a_lost_rtu(node1, node2, lose):
-    dropped = lose(node2, "RTU")
+def start_echo(lab):
+    node1, node2 = lab.nodes
     node2.insmod("rdma_echo")
-    node1.insmod("rdma_echo", peer="192.0.2.2")
+    node1.insmod("rdma_echo", peer=lab.fabric.address(node2))
+
+
+def test_the_echo_sample(lab, node1, node2, each_fabric):
+    start_echo(lab)
     node1.wait_for_log("all 3 words came back")
-    assert dropped() >= 1
+    node1.rmmod("rdma_echo")
+    node2.wait_for_log("client gone: .*the connection was closed")
 
 
-def test_both_ends_give_up_when_every_rep_is_lost(node1, node2, lose):
-    lose(node1, "REP")
-    node2.insmod("rdma_echo")
-    node1.insmod("rdma_echo", peer="192.0.2.2")
-    node1.wait_for_log("server gone: waiting for the REP: no answer from the peer")
-    node2.wait_for_log("client gone: (waiting for the RTU: no answer|connecting: REJ)")
+def test_data_stands_in_for_a_lost_rtu(lab, node1, node2, each_fabric):
+    with losing(lab, node2, "RTU") as dropped:
+        start_echo(lab)
+        node1.wait_for_log("all 3 words came back")
+        assert dropped() >= 1
+
+
+def test_both_ends_give_up_when_every_rep_is_lost(lab, node1, node2):
+    with losing(lab, node1, "REP"):
+        start_echo(lab)
+        node1.wait_for_log("server gone: waiting for the REP: no answer from the peer")
+        node2.wait_for_log("client gone: (waiting for the RTU: no answer|connecting: REJ)")

@@ -63,7 +63,7 @@ def test_an_old_kernel(checkout, headers, release):
     assert_stops(make(checkout, f"KDIR={headers}"), f"{release} is too old.*7.3", "newer kernel")
 
 
-@pytest.mark.parametrize("option", ["CONFIG_RUST", "CONFIG_INFINIBAND"])
+@pytest.mark.parametrize("option", ["CONFIG_RUST", "CONFIG_INFINIBAND", "CONFIG_CONFIGFS_FS"])
 def test_an_option_is_off(checkout, headers, option):
     edit(headers / ".config", f"{option}=.", f"# {option} is not set")
     assert_stops(make(checkout, f"KDIR={headers}"), f"without {option}", f"{option}=")

@@ -73,7 +73,8 @@ impl Request {
             node: Guid(u64::from_be(request.remote_ca_guid)),
             qpn: Qpn::masked(request.remote_qpn),
             psn: Psn::masked(request.starting_psn),
-            rnr_retry: RetryCount::masked(request.rnr_retry_count() as u8),
+            // SAFETY: It only reads `request`.
+            rnr_retry: RetryCount::masked(unsafe { sys::req_rnr_retry_count(request) }),
         })
     }
 

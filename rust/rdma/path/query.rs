@@ -79,6 +79,8 @@ pub struct PathQuery {
     port: Port,
     peer: Address,
     options: PathOptions,
+    /// The query was refused, and another is finding out whether an administrator did that.
+    refused: bool,
     outcome: Option<Outcome<Path>>,
 }
 
@@ -109,6 +111,7 @@ impl PathQuery {
             port: port.clone(),
             peer,
             options,
+            refused: false,
             outcome: None,
         };
         query.first_step().during(STEP)?;
@@ -203,13 +206,13 @@ impl PathQuery {
         let question = sa::Question {
             source: gids.first().ok_or(Cause::NoSourceAddress(self.peer))?.gid,
             peer,
-            pkey: self.pkey(gate, pkey)?,
+            pkey: Some(self.pkey(gate, pkey)?),
             service_level: self.options.service_level,
         };
         sa::ask(gate, &self.port, question, self.pending.mailbox.clone())
     }
 
-    fn next_step(&self, answer: Answer) -> Outcome<Option<Path>> {
+    fn next_step(&mut self, answer: Answer) -> Outcome<Option<Path>> {
         let (port, gate) = (&self.port, self.port.device().enter()?);
         let status = port.status_in(&gate)?;
         if let Some(obstacle) = status.obstacle {
@@ -217,7 +220,19 @@ impl PathQuery {
         }
         let mut gids = port.gids_in(&gate)?;
         let mut record = match (answer, self.peer) {
-            (Answer::Record(record), peer) => record.map_err(|errno| sa::explain(errno, peer))?,
+            (Answer::Record(Ok(_)), peer) if self.refused => return Err(Cause::NoPath(peer)),
+            (Answer::Record(Err(sa::REFUSED)), peer) if !self.refused => {
+                self.refused = true;
+                // Every port has a path to its subnet manager.
+                let question = sa::Question {
+                    source: gids.first().ok_or(Cause::NoSourceAddress(peer))?.gid,
+                    peer: Address::Lid(status.sm_lid.ok_or(Cause::NoSubnetManager)?),
+                    pkey: None,
+                    service_level: None,
+                };
+                return sa::ask(&gate, port, question, self.pending.mailbox.clone()).map(|()| None);
+            }
+            (Answer::Record(record), _) => record.map_err(sa::explain)?,
             (Answer::Neighbour(neighbour), Address::Gid(peer)) => {
                 let (source, link) = neighbour.map_err(|errno| ip::explain(errno, peer))?;
                 if let Some(ipoib) = link.ipoib {

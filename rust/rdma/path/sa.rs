@@ -64,7 +64,8 @@ impl PinnedDrop for SaClient {
 pub(super) struct Question {
     pub(super) source: Gid,
     pub(super) peer: Address,
-    pub(super) pkey: PKey,
+    /// `None` takes any partition.
+    pub(super) pkey: Option<PKey>,
     pub(super) service_level: Option<ServiceLevel>,
 }
 
@@ -78,12 +79,11 @@ pub(super) fn ask(
     let mut record = sys::sa_path_rec {
         rec_type: sys::SA_PATH_REC_TYPE_IB,
         sgid: gid::to_raw(question.source),
-        pkey: question.pkey.get().to_be(),
         numb_path: 1,
         reversible: 1,
         ..Default::default()
     };
-    let mut mask = component::SGID | component::PKEY | component::NUMB_PATH | component::REVERSIBLE;
+    let mut mask = component::SGID | component::NUMB_PATH | component::REVERSIBLE;
     mask |= match question.peer {
         Address::Lid(lid) => {
             // SAFETY: The union is zeroed, which is valid for every member.
@@ -99,6 +99,10 @@ pub(super) fn ask(
             component::DGID
         }
     };
+    if let Some(pkey) = question.pkey {
+        record.pkey = pkey.get().to_be();
+        mask |= component::PKEY;
+    }
     if let Some(level) = question.service_level {
         record.sl = level.get();
         mask |= component::SL;
@@ -148,11 +152,13 @@ unsafe extern "C" fn answered(
     mailbox.deliver(Answer::Record(record));
 }
 
-pub(super) fn explain(errno: Error, peer: Address) -> Cause {
+/// Every refusal arrives as this: the administrator's, and that of a port whose manager has exited.
+pub(super) const REFUSED: Error = EINVAL;
+
+/// Explains the failure of a query that a live administrator would not refuse.
+pub(super) fn explain(errno: Error) -> Cause {
     match errno {
-        // Every refusal by the administrator arrives as this.
-        EINVAL => Cause::NoPath(peer),
-        ETIMEDOUT | EINTR | EIO => Cause::NoSubnetManager,
+        REFUSED | ETIMEDOUT | EINTR | EIO => Cause::NoSubnetManager,
         errno => errno.into(),
     }
 }
