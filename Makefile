@@ -6,7 +6,7 @@ export KDIR KSRC K FABRIC PREFIX DESTDIR SIGN_KEY SIGN_CERT
 
 pytest = scripts/in-root pytest $${K:+-k "$$K"}
 
-.PHONY: modules metadata install uninstall deb demo test test-host test-debug soak bench lint clean help
+.PHONY: modules metadata install uninstall deb demo test test-host test-debug soak fuzz bench lint clean help
 .NOTPARALLEL:
 
 modules: ## Build the modules for the running kernel, or for KDIR=, into build/<release>/
@@ -38,6 +38,9 @@ test-debug: ## Guest tests under KASAN, lockdep and kmemleak; K=name selects
 
 soak: ## The long tests; K=name selects
 	@$(pytest) --soak
+
+fuzz: ## Fuzz the parsers and the protocol for DURATION=600 seconds each; K=target selects
+	@scripts/in-root scripts/fuzz "$${DURATION:-600}" $${K:+"$$K"}
 
 bench: ## Count instructions a message, against a C module and RDS; K=name selects
 	@scripts/in-root python3 tests/bench/run.py $${K:+--only "$$K"}
