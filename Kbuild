@@ -19,6 +19,7 @@ $(call library,tandem,rust/tandem/lib,rdma rdma_support tandem_protocol)
 $(call module,ib_tandem,rust/protocol/lib rust/tandem/lib)
 
 $(call simple-module,rdma_echo,samples/rdma_echo,rdma)
+$(call simple-module,tandem_kv,samples/tandem_kv,rdma_support tandem)
 
 $(call library,softhca_wire,rust/softhca/wire/lib)
 $(call simple-module,ib_softhca,rust/softhca/lib,rdma_sys rdma_support softhca_wire)

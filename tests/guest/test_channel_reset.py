@@ -1,0 +1,202 @@
+# SPDX-License-Identifier: GPL-2.0
+"""No silent loss: when a channel cannot resume, its users are told, and a fresh one starts."""
+
+import os
+import re
+from select import POLLERR, POLLHUP, POLLIN, POLLOUT
+
+import pytest
+from channel import (
+    MIB,
+    User,
+    both_fabrics,
+    connect,
+    counts,
+    device,
+    fails_with,
+    kernel_memory,
+    open_both,
+    queue_pairs,
+    towards,
+    wait_for_connection,
+)
+from endpoint import PATIENT_MS, Endpoint
+
+pytestmark = both_fabrics
+
+
+def assert_reset(file):
+    for call in (file.read, lambda: file.write(b"late"), file.fsync):
+        with fails_with("ECONNRESET"):
+            call()
+    assert file.call("poll") == POLLIN | POLLOUT | POLLERR | POLLHUP
+
+
+def assert_it_works(sender, receiver):
+    sender.node.run(f"echo fresh >{device(sender)}")
+    assert receiver.node.run(["cat", device(receiver)]).output == "fresh\n"
+
+
+def reload(lab, end, role):
+    end.remove()
+    settings = towards(lab, lab.nodes[1]) if role == "primary" else {"role": role}
+    Endpoint.load(end.node, **settings, mode="channel")
+
+
+@pytest.mark.debug_too
+@pytest.mark.parametrize("role", ["primary", "secondary"])
+def test_a_reloaded_peer_resets_the_channel(lab, role):
+    ends = connect(lab)
+    goes, stays = ends if role == "primary" else reversed(ends)
+    goes.node.run(f"echo arrived >{device(goes)}")
+    # The peer has room for the first message and part of the second. Its user never reads them.
+    file = User(stays.node).open(stays)
+    file.user(f"[os.write({file}, bytes(size)) for size in (700_000, 700_000, 1, 1)]")
+    syncing = file.start("os.fsync").blocked()
+    stays.node.wait_until(lambda: stays.stat("credit_stalls"), "a stall")
+
+    reload(lab, goes, role)
+    with fails_with("ECONNRESET"):
+        syncing.result()
+    assert (file.read(), file.read()) == (b"arrived\n", b"")
+    assert_reset(file)
+    assert stays.files("channel") == {"generation": "2", "unacknowledged": "3"}
+    stays.node.wait_for_log(f"channel_reset: the {role} restarted or was reset; 3 messages were never acknowledged")
+    # The old file stays open, and disturbs nothing.
+    assert_it_works(stays, goes)
+    assert_it_works(goes, stays)
+    assert_reset(file)
+    with fails_with("ECONNRESET"):
+        file.close()
+
+
+def test_a_message_that_a_reset_cuts_off_is_never_delivered_in_part(lab):
+    primary, secondary = connect(lab)
+    writer, reader = open_both(lab, primary, secondary)
+    writer.user(f"[os.write({writer}, message(number, [700_000])) for number in range(2)]")
+    primary.node.wait_until(lambda: primary.stat("credit_stalls") and secondary.stat("rx_messages"), "a stall")
+    primary.write("run", 0)
+    secondary.wait_for("channel/generation", "2")
+    assert reader.user(f"os.read({reader}, MIB) == message(0, [700_000])")
+    assert reader.call("fionread") == 0
+    for file in (reader, writer):
+        assert_reset(file)
+    assert primary.files("channel") == {"generation": "2", "unacknowledged": "1"}
+    assert_it_works(primary, secondary)
+
+
+def test_a_loss_while_no_file_is_open_fails_the_next_open_once(lab):
+    primary, secondary = ends = connect(lab)
+    user1, user2 = (User(end.node) for end in ends)
+    # Nothing is lost, so nothing is reported.
+    secondary.write("run", 0)
+    primary.wait_for("channel/generation", "2")
+    assert_it_works(primary, secondary)
+
+    # One end loses an unread message, and the other an unsent one.
+    file = user1.open(primary)
+    user1(f"[os.write({file}, bytes(700_000)) for _ in range(2)] and os.set_blocking({file}, False)")
+    file.close()
+    secondary.node.wait_until(lambda: secondary.stat("rx_messages") == 2, "the first message")
+    secondary.write("run", 0)
+    primary.wait_for("channel/generation", "3")
+    for user, end in ((user1, primary), (user2, secondary)):
+        with fails_with("ECONNRESET"):
+            user.open(end)
+    assert_it_works(primary, secondary)
+
+
+@pytest.mark.parametrize("how", ["run", "connect_timeout_ms"])
+def test_a_released_channel_goes_to_another_primary(lab, node1, node2, how):
+    patience = {"connect_timeout_ms": 1000} if how == "connect_timeout_ms" else {}
+    secondary = Endpoint.load(node2, role="secondary", mode="channel", **patience)
+    first = Endpoint.create(node1, "first", **towards(lab, node2), mode="channel")
+    wait_for_connection(first, secondary)
+    file = User(node2).open(secondary)
+    second = Endpoint.create(node1, "second", **towards(lab, node2), mode="channel")
+    second.wait_for_error("rejected")
+    first.remove()
+    if how == "run":
+        secondary.write("run", 0)
+    second.wait_for_state("connected")
+    assert_it_works(second, secondary)
+    assert_reset(file)
+
+
+def test_a_primary_hears_of_the_reset_although_another_has_taken_its_place(lab, node1, node2):
+    secondary = Endpoint.load(node2, role="secondary", mode="channel")
+    first = Endpoint.load(node1, **towards(lab, node2), mode="channel", peer_timeout_ms=2000)
+    wait_for_connection(first, secondary)
+    file = User(node1).open(first)
+    lab.cables[0].drop_packets()
+    secondary.write("run", 0)
+    Endpoint.create(node2, "second", **towards(lab, node2), mode="channel").wait_for_state("connected")
+    lab.cables[0].plug()
+    assert_reset(file)
+    node1.wait_for_log("in use by another primary")
+
+
+def test_a_primary_gives_up_after_connect_timeout_ms_and_run_starts_it_again(lab, node1, node2):
+    secondary = Endpoint.load(node2, role="secondary", mode="channel")
+    primary = Endpoint.load(node1, **towards(lab, node2), mode="channel", connect_timeout_ms=3000)
+    wait_for_connection(primary, secondary)
+    file = User(node1).open(primary, os.O_NONBLOCK)
+    secondary.remove()
+    file.write(b"lost")
+    assert "no connection within 3000 ms" in primary.wait_for_failure("no_listener")
+    assert_reset(file)
+    assert (primary.read("run"), primary.read("channel/unacknowledged")) == ("0", "1")
+    Endpoint.load(node2, role="secondary", mode="channel")
+    primary.start()
+    assert_it_works(primary, secondary)
+
+
+@pytest.mark.resets
+@pytest.mark.debug_too
+def test_a_rebooted_primary_meets_its_stale_connection_and_then_connects(lab, node1, node2):
+    # A new device numbers its QPs as one does after a boot.
+    node1.run(["rdma", "link", "delete", "rxe0"] if lab.config.fabric == "roce" else ["rmmod", "ib_softhca"])
+    lab.fabric.bring_up(node1)
+    lab.fabric.wait_until_ready(node1)
+    primary, secondary = connect(lab, peer_timeout_ms=3_600_000)
+    node1.run(f"echo last words >{device(primary)}")
+    file = User(node2).open(secondary)
+
+    lab.reset(node1)
+    assert secondary.connections() == ["1"]
+    Endpoint.load(node1, **towards(lab, node2), mode="channel")
+    primary.wait_for_state("connected")
+    assert len(set(re.findall(r"QP (\w+) in INIT", node1.dmesg()))) == 1
+    node1.wait_for_log(r"stale_connection: .*REJ 10\b")
+    assert (file.read(), file.read()) == (b"last words\n", b"")
+    assert_reset(file)
+    assert_it_works(primary, secondary)
+
+
+@pytest.mark.parametrize("mode", ["ping", "channel"])
+@counts("reloads", 5, 200)
+def test_reloading_the_primary_leaves_the_secondary_flat(lab, node1, node2, mode, reloads):
+    secondary = Endpoint.load(node2, role="secondary", mode="channel")
+    settings = towards(lab, node2) | {"mode": mode, "count": 10, "peer_timeout_ms": PATIENT_MS}
+    use = {
+        "ping": "while read -r result </sys/class/tandem/tandem0/result; [ $result = running ]; do :; done"
+        "; [ $result = pass ]",
+        # An open before the secondary has answered belongs to the same channel, so it must succeed.
+        "channel": "echo hello >/dev/tandem/tandem0",
+    }[mode]
+    words = " ".join(f"{key}={value}" for key, value in settings.items())
+
+    def cycle(times):
+        script = (
+            f"set -e; for _ in $(seq {times}); do insmod $MODULES/ib_tandem.ko {words}; {use}; rmmod ib_tandem; done"
+        )
+        node1.run(script, timeout=60 + 5 * times)
+        node2.wait_until(lambda: not secondary.connections() and not queue_pairs(node2), "the QPs to go")
+
+    cycle(1)
+    before = kernel_memory(node2)
+    cycle(reloads)
+    # One connection takes 1.5 MiB, and one channel 2.25.
+    node2.wait_until(lambda: kernel_memory(node2) - before < 2 * MIB, "the memory to come back")
+    assert secondary.stat("rx_messages") == (reloads + 1) * (10 if mode == "ping" else 1)
+    assert secondary.stat("errors") == (0 if mode == "ping" else reloads)
