@@ -77,7 +77,7 @@ impl<B: DerefMut<Target = [u8]>> Channel<B> {
 }
 
 impl<B: DerefMut<Target = [u8]>> Payload for Channel<B> {
-    #[inline]
+    #[inline(always)]
     fn demand(&self) -> Demand {
         let sendable = self.outbox.sendable();
         let worth_a_frame = sendable != 0 && (!self.gathering || sendable >= self.frame_size);

@@ -163,7 +163,7 @@ impl Check {
 }
 
 impl Payload for Check {
-    #[inline]
+    #[inline(always)]
     fn demand(&self) -> Demand {
         if self.verdict_due || self.sent.message < self.send_limit() {
             Demand::Ready

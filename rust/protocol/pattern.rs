@@ -5,6 +5,8 @@
 
 const MESSAGE_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 const WORD_STEP: u64 = 0xd1b5_4a32_d192_ed03;
+/// The loops take this many bytes a turn, so that the compiler unrolls them without a remainder.
+const BLOCK: usize = 64;
 
 #[inline]
 fn word_at(message: u64, offset: usize) -> u64 {
@@ -16,6 +18,19 @@ fn word_at(message: u64, offset: usize) -> u64 {
 #[inline]
 pub fn fill(message: u64, offset: usize, bytes: &mut [u8]) {
     let mut word = word_at(message, offset);
+    let mut blocks = bytes.chunks_exact_mut(BLOCK);
+    for block in &mut blocks {
+        word = fill_from(word, block);
+    }
+    let rest = blocks.into_remainder();
+    if !rest.is_empty() {
+        fill_from(word, rest);
+    }
+}
+
+/// Gives the word after the last whole one.
+#[inline(always)]
+fn fill_from(mut word: u64, bytes: &mut [u8]) -> u64 {
     let mut chunks = bytes.chunks_exact_mut(8);
     for chunk in &mut chunks {
         chunk.copy_from_slice(&word.to_le_bytes());
@@ -24,6 +39,7 @@ pub fn fill(message: u64, offset: usize, bytes: &mut [u8]) {
     for (byte, value) in chunks.into_remainder().iter_mut().zip(word.to_le_bytes()) {
         *byte = value;
     }
+    word
 }
 
 /// The first wrong byte of a message.
@@ -57,22 +73,31 @@ impl core::fmt::Display for Corruption {
 /// Compares the part of `message` that starts at `offset`, a multiple of 8.
 #[inline]
 pub fn verify(message: u64, offset: usize, bytes: &[u8]) -> Result<(), Corruption> {
-    let (mut word, mut difference) = (word_at(message, offset), 0);
-    let chunks = bytes.chunks_exact(8);
-    let tail = chunks.remainder();
-    for chunk in chunks {
-        difference |= word ^ u64::from_le_bytes(chunk.try_into().unwrap_or_default());
-        word = word.wrapping_add(WORD_STEP);
+    let (mut word, mut rest) = (word_at(message, offset), bytes);
+    while let Some((block, after)) = rest.split_first_chunk::<BLOCK>() {
+        if !block.chunks_exact(8).all(|chunk| is_next(&mut word, chunk)) {
+            break;
+        }
+        rest = after;
     }
-    match difference {
-        0 => locate(message, offset + bytes.len() - tail.len(), tail),
-        _ => locate(message, offset, bytes),
+    match rest {
+        [] => Ok(()),
+        _ => locate(message, offset + bytes.len() - rest.len(), rest),
     }
 }
 
-#[inline]
+#[inline(always)]
+fn is_next(word: &mut u64, chunk: &[u8]) -> bool {
+    let expected = core::mem::replace(word, word.wrapping_add(WORD_STEP));
+    chunk.try_into().map(u64::from_le_bytes).ok() == Some(expected)
+}
+
+#[inline(never)]
 fn locate(message: u64, start: usize, bytes: &[u8]) -> Result<(), Corruption> {
-    for (offset, &found) in (start..).zip(bytes) {
+    let mut word = word_at(message, start);
+    let words = bytes.chunks_exact(8);
+    let right = 8 * words.take_while(|chunk| is_next(&mut word, chunk)).count();
+    for (offset, &found) in (start + right..).zip(&bytes[right..]) {
         let expected = word_at(message, offset).to_le_bytes()[offset % 8];
         if found != expected {
             let offset = offset as u32;

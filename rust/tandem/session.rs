@@ -100,7 +100,7 @@ impl Wire {
         );
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(&mut self, frame: &[u8], payload: &mut impl Payload) -> Result<(), Violation> {
         self.frames_received += 1;
         let header = self.link.receive(frame, payload)?;
@@ -110,7 +110,7 @@ impl Wire {
 
     /// Sends frames while any is due and there is room. `signal` asks after each whether its
     /// completion is wanted.
-    #[inline]
+    #[inline(always)]
     fn pump<P: Payload>(
         &mut self,
         send: &mut SendQueue<'_>,

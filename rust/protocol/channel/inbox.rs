@@ -34,13 +34,16 @@ pub struct Inbox<B> {
     told_limit: u64,
     told_arrived: u64,
     answer_due: bool,
+    /// The smallest step in which room is reported.
+    least_news: u64,
 }
 
 impl<B: DerefMut<Target = [u8]>> Inbox<B> {
     pub(super) fn new(buffer: B) -> Self {
-        let ring = Ring(buffer);
+        let ring = Ring::new(buffer);
         Self {
             told_limit: ring.capacity(),
+            least_news: ring.capacity() / 18,
             ring,
             oldest: 0,
             taken: 0,
@@ -52,10 +55,16 @@ impl<B: DerefMut<Target = [u8]>> Inbox<B> {
         }
     }
 
+    /// Whether there is nothing to read.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.oldest == self.whole
+    }
+
     /// What there is to read.
     #[inline]
     pub fn peek(&self) -> Option<Next> {
-        (self.oldest < self.whole).then(|| match self.ring.len_at(self.oldest) {
+        (!self.is_empty()).then(|| match self.ring.len_at(self.oldest) {
             0 => Next::End,
             len => Next::Bytes(len - self.taken),
         })
@@ -75,6 +84,7 @@ impl<B: DerefMut<Target = [u8]>> Inbox<B> {
         self.taken += len;
         if self.taken >= message {
             (self.oldest, self.taken) = (self.oldest + footprint(message), 0);
+            self.ring.start_at(self.oldest);
         }
     }
 
@@ -94,18 +104,22 @@ impl<B: DerefMut<Target = [u8]>> Inbox<B> {
         self.oldest + self.ring.capacity()
     }
 
+    /// Whether the peer is to be told something, which is all that reading can make due.
+    ///
     /// Room is reported in large steps, or in smaller ones to a peer that has run out. Those are still
     /// less than what the buffer has beyond the largest message, so a message can always be finished.
     #[inline]
-    pub(super) fn has_news(&self) -> bool {
-        let (capacity, freed) = (self.ring.capacity(), self.limit() - self.told_limit);
+    pub fn has_news(&self) -> bool {
+        let freed = self.limit().wrapping_sub(self.told_limit);
+        self.answer_due || (freed >= self.least_news && self.is_worth_telling(freed))
+    }
+
+    fn is_worth_telling(&self, freed: u64) -> bool {
         let filled = match self.partial {
             Some((sequence, len)) if sequence == self.arrived => self.whole + footprint(len),
             _ => self.whole + PREFIX,
         };
-        self.answer_due
-            || freed >= capacity / 2
-            || (filled >= self.told_limit && freed >= capacity / 18)
+        freed >= self.ring.capacity() / 2 || filled >= self.told_limit
     }
 
     #[inline]

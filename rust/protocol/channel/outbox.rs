@@ -46,7 +46,7 @@ pub struct Outbox<B> {
 
 impl<B: DerefMut<Target = [u8]>> Outbox<B> {
     pub(super) fn new(buffer: B) -> Self {
-        let ring = Ring(buffer);
+        let ring = Ring::new(buffer);
         Self {
             limit: ring.capacity(),
             ring,
@@ -141,6 +141,9 @@ impl<B: DerefMut<Target = [u8]>> Outbox<B> {
     /// How many bytes of stream are unsent and have room at the peer.
     #[inline]
     pub(super) fn sendable(&self) -> usize {
+        if !self.has_unsent() {
+            return 0;
+        }
         let next = self.cursor.position + PREFIX + self.cursor_sent as u64;
         let end = self.limit.min(self.newest.position);
         match end.checked_sub(next) {
@@ -165,6 +168,7 @@ impl<B: DerefMut<Target = [u8]>> Outbox<B> {
             }
             self.oldest
                 .step_over(self.ring.len_at(self.oldest.position));
+            self.ring.start_at(self.oldest.position);
             if at_cursor {
                 self.cursor = self.oldest;
             }

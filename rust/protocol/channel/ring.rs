@@ -14,35 +14,66 @@ pub(super) fn footprint(len: usize) -> u64 {
     PREFIX + padded(len) as u64
 }
 
-pub(super) struct Ring<B>(pub(super) B);
+/// It holds the stream from the last [`Self::start_at`] on, as far as its capacity goes.
+pub(super) struct Ring<B> {
+    bytes: B,
+    /// The position at which the start's lap began. Knowing it saves a division at each access.
+    lap: u64,
+}
 
 impl<B: DerefMut<Target = [u8]>> Ring<B> {
+    pub(super) fn new(bytes: B) -> Self {
+        Self { bytes, lap: 0 }
+    }
+
+    /// Gives up what precedes `position`, which is inside the window or at its end.
+    #[inline]
+    pub(super) fn start_at(&mut self, position: u64) {
+        if position.wrapping_sub(self.lap) >= self.capacity() {
+            self.lap += self.capacity();
+        }
+    }
+
     #[inline]
     pub(super) fn capacity(&self) -> u64 {
-        self.0.len() as u64
+        self.bytes.len() as u64
     }
 
     #[inline]
     pub(super) fn max_message(&self) -> usize {
-        self.0.len() / 9 * 8
+        self.bytes.len() / 9 * 8
     }
 
     #[inline]
-    fn range(&self, position: u64, len: usize) -> core::ops::Range<usize> {
-        let start = position.checked_rem(self.capacity()).unwrap_or(0) as usize;
-        start..self.0.len().min(start + len)
+    fn index(&self, position: u64) -> usize {
+        let index = position.wrapping_sub(self.lap) as usize;
+        index.checked_sub(self.bytes.len()).unwrap_or(index)
+    }
+
+    /// From `position` to where the ring wraps.
+    #[inline]
+    fn tail(&self, position: u64) -> &[u8] {
+        self.bytes.get(self.index(position)..).unwrap_or_default()
+    }
+
+    #[inline]
+    fn tail_mut(&mut self, position: u64) -> &mut [u8] {
+        let index = self.index(position);
+        self.bytes.get_mut(index..).unwrap_or_default()
     }
 
     /// Up to `len` bytes from `position`; fewer where the ring wraps.
     #[inline]
     pub(super) fn piece(&self, position: u64, len: usize) -> &[u8] {
-        &self.0[self.range(position, len)]
+        let tail = self.tail(position);
+        &tail[..len.min(tail.len())]
     }
 
     #[inline]
     pub(super) fn piece_mut(&mut self, position: u64, len: usize) -> &mut [u8] {
-        let range = self.range(position, len);
-        &mut self.0[range]
+        let tail = self.tail_mut(position);
+        let len = len.min(tail.len());
+        &mut tail[..len]
     }
 
     #[inline]
@@ -51,7 +82,7 @@ impl<B: DerefMut<Target = [u8]>> Ring<B> {
         let (start, rest) = out.split_at_mut(first.len());
         start.copy_from_slice(first);
         if !rest.is_empty() {
-            rest.copy_from_slice(&self.0[..rest.len()]);
+            rest.copy_from_slice(&self.bytes[..rest.len()]);
         }
     }
 
@@ -61,20 +92,20 @@ impl<B: DerefMut<Target = [u8]>> Ring<B> {
         let (start, rest) = bytes.split_at(first.len());
         first.copy_from_slice(start);
         if !rest.is_empty() {
-            self.0[..rest.len()].copy_from_slice(rest);
+            self.bytes[..rest.len()].copy_from_slice(rest);
         }
     }
 
     /// The length of the message at `position`. A prefix is aligned, so it never wraps.
     #[inline]
     pub(super) fn len_at(&self, position: u64) -> usize {
-        let prefix = self.piece(position, 8).first_chunk();
+        let prefix = self.tail(position).first_chunk();
         prefix.map_or(0, |prefix| u64::from_ne_bytes(*prefix) as usize)
     }
 
     #[inline]
     pub(super) fn set_len_at(&mut self, position: u64, len: usize) {
-        if let Some(prefix) = self.piece_mut(position, 8).first_chunk_mut() {
+        if let Some(prefix) = self.tail_mut(position).first_chunk_mut() {
             *prefix = (len as u64).to_ne_bytes();
         }
     }

@@ -101,11 +101,14 @@ impl Pipe {
     }
 
     /// Unlocks, and has the connection send whatever has become due.
-    #[inline]
+    #[inline(always)]
     pub(super) fn unlock_and_send(state: Guard<'_>) {
-        if state.backlogged || state.wire.demand() != Demand::Ready {
-            return;
+        if !state.backlogged && state.wire.demand() == Demand::Ready {
+            Self::nudge(state);
         }
+    }
+
+    fn nudge(state: Guard<'_>) {
         let qp = state.qp.clone();
         drop(state);
         if let Some(qp) = qp {
@@ -141,13 +144,10 @@ impl Attachment {
     #[inline]
     pub(crate) fn with<R>(&self, work: impl FnOnce(&mut Wire) -> R) -> Option<R> {
         let state = &mut *self.lock()?;
-        let (was_empty, progress) = (
-            state.wire.inbox.peek().is_none(),
-            state.wire.outbox.progress(),
-        );
+        let (was_empty, progress) = (state.wire.inbox.is_empty(), state.wire.outbox.progress());
         let result = work(&mut state.wire);
         state.backlogged = state.wire.demand() == Demand::Ready;
-        if was_empty && state.wire.inbox.peek().is_some() {
+        if was_empty && !state.wire.inbox.is_empty() {
             self.pipe.readable.notify_all();
         }
         if state.wire.outbox.progress() != progress {

@@ -211,7 +211,9 @@ impl User {
             result?;
         }
         state.wire.inbox.consume(len);
-        Pipe::unlock_and_send(state);
+        if state.wire.inbox.has_news() {
+            Pipe::unlock_and_send(state);
+        }
         Ok(len)
     }
 
