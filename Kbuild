@@ -20,6 +20,8 @@ $(call module,ib_tandem,rust/protocol/lib rust/tandem/lib)
 
 $(call simple-module,rdma_echo,samples/rdma_echo,rdma)
 $(call simple-module,tandem_kv,samples/tandem_kv,rdma_support tandem)
+$(call simple-module,rdma_rping,samples/rdma_rping,rdma)
+$(call simple-module,rdma_apm,samples/rdma_apm,rdma)
 
 $(call library,softhca_wire,rust/softhca/wire/lib)
 $(call simple-module,ib_softhca,rust/softhca/lib,rdma_sys rdma_support softhca_wire)
@@ -28,6 +30,7 @@ ib_softhca-y += rust/softhca/wire/lib.o rust/softhca/edge/shim.o
 ifdef TANDEM_TESTS
 $(call simple-module,lab_fault,tests/modules/lab_fault)
 $(call simple-module,rdma_misuse,tests/modules/rdma_misuse,rdma)
+$(call simple-module,rdma_one_sided,tests/modules/rdma_one_sided,rdma)
 $(call simple-module,scripted_peer,tests/modules/scripted_peer,rdma)
 obj-m += softhca_probe.o
 softhca_probe-y := $(addprefix tests/modules/softhca_probe/,main.o end.o scenarios.o)

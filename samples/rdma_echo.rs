@@ -147,12 +147,7 @@ struct EchoModule {
 
 impl kernel::Module for EchoModule {
     fn init(module: &'static ThisModule) -> Result<Self> {
-        let text = peer.value()?;
-        let server = (!text.is_empty()).then_some(text.to_str()?).map(str::parse);
-        let server = server.transpose().map_err(|error: rdma::ParseError| {
-            pr_err!("peer={:?}: {}\n", text, error);
-            EINVAL
-        })?;
+        let server = peer.parse()?;
         let kept = KBox::pin_init(new_mutex!(KVec::new()), GFP_KERNEL)?;
         let client = Client::register(module, c"rdma_echo", Devices { server, kept })?;
         Ok(Self { _client: client })

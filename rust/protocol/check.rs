@@ -24,6 +24,16 @@ pub enum Side {
     Secondary,
 }
 
+impl Side {
+    /// Its name in settings.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Primary => "primary",
+            Self::Secondary => "secondary",
+        }
+    }
+}
+
 /// How a check ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -35,11 +45,38 @@ pub enum Verdict {
 
 #[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes, zerocopy_derive::Immutable)]
 #[repr(C)]
-struct Report {
+pub(crate) struct Report {
     message: U64,
     offset: U32,
     expected: u8,
     found: u8,
+}
+
+impl Report {
+    pub(crate) fn write(frame: &mut Writer<'_>, wrong: Corruption) {
+        let report = Self {
+            message: wrong.message.into(),
+            offset: wrong.offset.into(),
+            expected: wrong.expected,
+            found: wrong.found,
+        };
+        frame.put(Kind::Corrupt, report.as_bytes());
+    }
+
+    /// `reader` is the end that received it.
+    pub(crate) fn read(bytes: &[u8], reader: Side) -> Result<Verdict, Violation> {
+        let report = Self::read_from_bytes(bytes)
+            .ok()
+            .filter(|_| reader == Side::Primary);
+        let report = report.ok_or(Violation("a report of corruption is malformed"))?;
+        let corruption = Corruption {
+            message: report.message.get(),
+            offset: report.offset.get(),
+            expected: report.expected,
+            found: report.found,
+        };
+        Ok(Verdict::Corrupt(Side::Secondary, corruption))
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -141,21 +178,6 @@ impl Check {
         Ok(())
     }
 
-    fn take_report(&mut self, bytes: &[u8]) -> Result<(), Violation> {
-        let report = Report::read_from_bytes(bytes)
-            .ok()
-            .filter(|_| self.side == Side::Primary);
-        let report = report.ok_or(Violation("a report of corruption is malformed"))?;
-        let corruption = Corruption {
-            message: report.message.get(),
-            offset: report.offset.get(),
-            expected: report.expected,
-            found: report.found,
-        };
-        self.conclude(Verdict::Corrupt(Side::Secondary, corruption));
-        Ok(())
-    }
-
     fn conclude(&mut self, verdict: Verdict) {
         self.verdict = Some(verdict);
         self.verdict_due = self.side == Side::Secondary;
@@ -179,15 +201,7 @@ impl Payload for Check {
         if let (true, Some(Verdict::Corrupt(_, wrong))) =
             (core::mem::take(&mut self.verdict_due), self.verdict)
         {
-            let report = Report {
-                message: wrong.message.into(),
-                offset: wrong.offset.into(),
-                expected: wrong.expected,
-                found: wrong.found,
-            };
-            if let Some(bytes) = frame.record(Kind::Corrupt, report.as_bytes().len(), usize::MAX) {
-                bytes.copy_from_slice(report.as_bytes());
-            }
+            Report::write(frame, wrong);
         }
         let (limit, first) = (self.send_limit(), self.sent.message);
         while self.sent.message < limit {
@@ -228,8 +242,11 @@ impl Payload for Check {
         while let Some(record) = records.take()? {
             match record.kind {
                 Kind::Data => self.take_data(record, traffic)?,
-                Kind::Corrupt => self.take_report(record.bytes)?,
+                Kind::Corrupt => self.conclude(Report::read(record.bytes, self.side)?),
                 Kind::End => return Err(Violation("an end mark came during a check")),
+                Kind::Grant | Kind::Alternate => {
+                    return Err(Violation("a record does not belong to this mode"))
+                }
             }
             if self.verdict.is_some() {
                 return Ok(());

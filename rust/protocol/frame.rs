@@ -19,6 +19,8 @@ pub const MIN_FRAME: usize = 256;
 pub const FREE: u16 = 1 << 0;
 /// In [`Header::flags`]: the sender is waiting for an acknowledgement.
 pub const ACKNOWLEDGE_NOW: u16 = 1 << 1;
+/// In [`Header::flags`]: the frame's only record is a [`Kind::Alternate`].
+pub const ALTERNATE: u16 = 1 << 2;
 
 /// In a record's flags: the message goes on in the next record.
 const MORE: u8 = 1 << 0;
@@ -45,7 +47,7 @@ pub const fn padded(len: usize) -> usize {
 pub struct Header {
     /// Credits returned.
     pub credits: U16,
-    /// [`FREE`] and [`ACKNOWLEDGE_NOW`].
+    /// [`FREE`], [`ACKNOWLEDGE_NOW`] and [`ALTERNATE`].
     pub flags: U16,
     /// On a channel: the low bits of the stream position up to which the sender has room.
     pub limit: U32,
@@ -64,6 +66,10 @@ pub enum Kind {
     End = 2,
     /// In a check: the secondary found a wrong byte.
     Corrupt = 3,
+    /// In a `read` or `write` check: the address, key and length of the secondary's region.
+    Grant = 4,
+    /// The primary has loaded an alternate path: its GID there, and then the secondary's.
+    Alternate = 5,
 }
 
 #[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes, zerocopy_derive::Immutable)]
@@ -95,7 +101,7 @@ pub fn parse(frame: &[u8]) -> Result<(Header, Records<'_>), Violation> {
     let parts = Header::read_from_prefix(frame).ok();
     let (header, records) = parts.ok_or(Violation("a frame is shorter than its header"))?;
     require(
-        header.flags.get() & !(FREE | ACKNOWLEDGE_NOW) == 0,
+        header.flags.get() & !(FREE | ACKNOWLEDGE_NOW | ALTERNATE) == 0,
         "a frame has unknown flags",
     )?;
     Ok((header, Records(records)))
@@ -123,6 +129,8 @@ impl<'a> Records<'a> {
             (1, MORE) => (Kind::Data, false),
             (2, 0) => (Kind::End, true),
             (3, 0) => (Kind::Corrupt, true),
+            (4, 0) => (Kind::Grant, true),
+            (5, 0) => (Kind::Alternate, true),
             _ => return Err(Violation("a record is of an unknown kind")),
         };
         let aligned = !bytes.is_empty() && bytes.len() % 8 == 0;
@@ -187,6 +195,15 @@ impl<'a> Writer<'a> {
         let (start, body) = record.split_at_mut(RECORD_HEADER);
         start.copy_from_slice(header.as_bytes());
         body.get_mut(..len)
+    }
+
+    /// Adds a short record, which fits in any empty frame.
+    pub(crate) fn put(&mut self, kind: Kind, bytes: &[u8]) {
+        if let Some(room) = self.record(kind, bytes.len(), usize::MAX) {
+            room.iter_mut()
+                .zip(bytes)
+                .for_each(|(to, from)| *to = *from);
+        }
     }
 
     /// Writes the header, and gives it and the frame's length.

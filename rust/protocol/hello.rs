@@ -29,11 +29,21 @@ pub enum Mode {
     Stream = 2,
     /// The users' own messages.
     Channel = 3,
+    /// Verified RDMA READs of the secondary's memory.
+    Read = 4,
+    /// Verified RDMA WRITEs to it.
+    Write = 5,
 }
 
 impl Mode {
     /// Every mode.
-    pub const ALL: &'static [Self] = &[Self::Ping, Self::Stream, Self::Channel];
+    pub const ALL: &'static [Self] = &[
+        Self::Ping,
+        Self::Stream,
+        Self::Read,
+        Self::Write,
+        Self::Channel,
+    ];
 
     /// Its name in settings.
     pub fn name(self) -> &'static str {
@@ -41,6 +51,8 @@ impl Mode {
             Self::Ping => "ping",
             Self::Stream => "stream",
             Self::Channel => "channel",
+            Self::Read => "read",
+            Self::Write => "write",
         }
     }
 }

@@ -3,12 +3,13 @@
 //! Tandem's wire protocol, as state machines over byte slices: no kernel call, no clock and no I/O.
 //!
 //! After a [`hello::Hello`] each way, a [`link::Link`] exchanges [`frame`]s under credits, on behalf of
-//! a [`link::Payload`]: a [`check::Check`] or a [`channel::Channel`].
+//! a [`link::Payload`]: a [`check::Check`], a [`transfer::Transfer`] or a [`channel::Channel`].
 //! `Documentation/protocol.rst` gives the formats.
 
 #![cfg_attr(not(CONFIG_RUST), no_std)]
 #![forbid(unsafe_code)]
 
+pub mod card;
 pub mod channel;
 pub mod check;
 pub mod frame;
@@ -17,6 +18,7 @@ pub mod link;
 pub mod number;
 pub mod pattern;
 pub mod refusal;
+pub mod transfer;
 
 /// The largest message.
 pub const MAX_MESSAGE: usize = 1 << 20;

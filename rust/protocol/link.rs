@@ -7,13 +7,17 @@
 //! [`FREE`] frame once it owes half its window. So at most [`FREE_FRAMES`] of those are under way.
 
 use crate::{
-    frame::{self, Header, Records, Writer, FREE},
+    frame::{self, Header, Kind, Records, Writer, ALTERNATE, FREE},
     hello::Hello,
     require, Violation,
 };
+use zerocopy::{FromBytes, IntoBytes};
 
 /// Receives to post beyond the window.
 pub const FREE_FRAMES: usize = 2;
+
+/// An alternate path: the primary's GID, and then the secondary's.
+pub type Alternate = [[u8; 16]; 2];
 
 /// What has crossed one connection. Bytes are payload only, and a replayed message counts once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -67,6 +71,8 @@ pub struct Link {
     owed: u16,
     heartbeat_due: bool,
     stalled: bool,
+    offer_due: Option<Alternate>,
+    offered: Option<Alternate>,
     /// What has crossed so far.
     pub traffic: Traffic,
 }
@@ -82,6 +88,8 @@ impl Link {
             owed: 0,
             heartbeat_due: false,
             stalled: false,
+            offer_due: None,
+            offered: None,
             traffic: Traffic::default(),
         }
     }
@@ -96,6 +104,29 @@ impl Link {
         self.heartbeat_due = true;
     }
 
+    /// Asks the peer to load `alternate`, in the next frame that has a credit.
+    pub fn offer(&mut self, alternate: Alternate) {
+        self.offer_due = Some(alternate);
+        self.beat();
+    }
+
+    /// The peer's latest offer, once.
+    pub fn take_offer(&mut self) -> Option<Alternate> {
+        self.offered.take()
+    }
+
+    #[cold]
+    fn read_offer(&mut self, records: &mut Records<'_>) -> Result<(), Violation> {
+        let record = records
+            .take()?
+            .filter(|record| record.kind == Kind::Alternate);
+        self.offered = record.and_then(|record| Alternate::read_from_bytes(record.bytes).ok());
+        require(
+            self.offered.is_some() && records.is_empty(),
+            "an alternate path is malformed",
+        )
+    }
+
     /// Takes in a frame. Its receive must be reposted before the next frame is sent.
     #[inline]
     pub fn receive(
@@ -103,7 +134,7 @@ impl Link {
         frame: &[u8],
         payload: &mut impl Payload,
     ) -> Result<Header, Violation> {
-        let (header, records) = frame::parse(frame)?;
+        let (header, mut records) = frame::parse(frame)?;
         let returned = header.credits.get();
         require(
             returned <= self.peer_window - self.credits,
@@ -120,6 +151,9 @@ impl Link {
             self.owed += 1;
         }
         self.credits += returned;
+        if header.flags.get() & ALTERNATE != 0 {
+            self.read_offer(&mut records)?;
+        }
         payload.receive(&header, records, &mut self.traffic)?;
         Ok(header)
     }
@@ -151,7 +185,14 @@ impl Link {
         let mut frame = Writer::new(&mut buffer[..size])?;
         if self.spends_credit(payload.demand()) {
             self.credits -= 1;
-            payload.fill(&mut frame, &mut self.traffic);
+            match &self.offer_due {
+                None => payload.fill(&mut frame, &mut self.traffic),
+                Some(alternate) => {
+                    frame.header.flags = ALTERNATE.into();
+                    frame.put(Kind::Alternate, alternate.as_bytes());
+                    self.offer_due = None;
+                }
+            }
         } else {
             frame.header.flags = FREE.into();
         }

@@ -16,12 +16,14 @@ use rdma_sys as sys;
 
 mod connection;
 mod id;
+mod ip;
 mod link;
 mod listener;
 mod request;
 
 pub use connection::Connection;
-pub(crate) use id::{EarlyData, IdTable};
+pub(crate) use id::{IdTable, Notifier};
+pub use ip::IpHeader;
 pub use listener::{ListenHandler, Listener};
 pub use request::Request;
 

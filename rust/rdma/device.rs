@@ -11,6 +11,7 @@ use crate::{
 use core::ptr::NonNull;
 use kernel::{
     container_of, new_mutex,
+    page::PAGE_SIZE,
     prelude::*,
     sync::{
         atomic::{Acquire, Atomic, Release},
@@ -32,6 +33,32 @@ use rdma_sys as sys;
 pub struct Limits {
     /// The most sends, and the most receives, of one queue pair.
     pub queue_depth: usize,
+    /// The most segments of a [`crate::memory::Buffer`].
+    pub segments: usize,
+    /// The most RDMA READs that one queue pair can have under way, each way.
+    pub reads: u8,
+    /// The size of the largest [`crate::memory::Region`]; 0 without fast registration.
+    pub region_size: usize,
+}
+
+impl Limits {
+    fn from_raw(attrs: &sys::ib_device_attr) -> Self {
+        let registers = attrs.device_cap_flags & sys::IB_DEVICE_MEM_MGT_EXTENSIONS as u64 != 0;
+        let pages = if registers {
+            attrs.max_fast_reg_page_list_len as usize
+        } else {
+            0
+        };
+        let reads = attrs.max_qp_rd_atom.min(attrs.max_qp_init_rd_atom);
+        Self {
+            // Both queues share one completion queue.
+            queue_depth: attrs.max_qp_wr.min(attrs.max_cqe / 2) as usize,
+            // The cap keeps a transfer's length within 32 bits.
+            segments: attrs.max_send_sge.min(attrs.max_sge_rd).clamp(1, 1024) as usize,
+            reads: reads.try_into().unwrap_or(u8::MAX),
+            region_size: pages.saturating_mul(PAGE_SIZE).min(1 << 30),
+        }
+    }
 }
 
 #[pin_data]
@@ -195,10 +222,7 @@ impl Attachment {
             scope,
             name <- new_spinlock_bh!(name),
             guid: Guid(u64::from_be(guid)),
-            limits: Limits {
-                // Both queues share one completion queue.
-                queue_depth: attrs.max_qp_wr.min(attrs.max_cqe / 2) as usize,
-            },
+            limits: Limits::from_raw(attrs),
             ports,
             events <- new_mutex!(KVec::new()),
             removed: Atomic::new(false),
@@ -262,6 +286,10 @@ impl Job for Callbacks {
         }
         let events = core::mem::take(&mut *device.0.events.lock());
         for (port, event) in events {
+            if event == Event::PORT_ERR {
+                // SAFETY: This is the scope's worker.
+                unsafe { device.scope().visit(|object| object.port_failed(port)) };
+            }
             handler.event(device, device.port(port).as_ref(), event);
         }
         if device.0.removed.load(Acquire) {

@@ -1,52 +1,82 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Memory that an adapter reads or writes.
+//! Memory that an adapter reads or writes, and its DMA mappings.
 
 use crate::error::Outcome;
-use core::ptr::NonNull;
+use core::ptr::{self, NonNull};
 use kernel::{alloc::flags::__GFP_NOWARN, prelude::*};
 use rdma_sys::{self as sys, dma_data_direction};
 
-/// Zeroed memory from the linear map, and its DMA mapping.
+/// Zeroed memory from the linear map. It hands out only pointers, since an adapter may be using it.
 ///
 /// # Invariants
 ///
-/// `memory` is a leaked `KVec` of `len` bytes and `capacity`, mapped at `address` for `device`, which
-/// outlives `self`.
-pub(crate) struct DmaBuffer {
-    memory: NonNull<u8>,
+/// `start` is a leaked `KVec` of `len` bytes and `capacity`.
+pub(crate) struct Block {
+    start: NonNull<u8>,
     len: usize,
     capacity: usize,
+}
+
+impl Block {
+    pub(crate) fn new(len: usize) -> Outcome<Self> {
+        let (start, len, capacity) =
+            KVec::<u8>::zeroed(len, GFP_KERNEL | __GFP_NOWARN)?.into_raw_parts();
+        // INVARIANT: Allocated above.
+        Ok(Self {
+            // SAFETY: A vector's pointer is never null.
+            start: unsafe { NonNull::new_unchecked(start) },
+            len,
+            capacity,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn bytes(&self) -> *mut [u8] {
+        ptr::slice_from_raw_parts_mut(self.start.as_ptr(), self.len)
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // SAFETY: By the type invariant.
+        drop(unsafe { KVec::from_raw_parts(self.start.as_ptr(), self.len, self.capacity) });
+    }
+}
+
+/// # Invariants
+///
+/// `len` bytes are mapped at `address` for `device`. The memory and the device outlive `self`.
+pub(crate) struct Mapping {
     address: u64,
+    len: usize,
     device: *mut sys::ib_device,
     direction: dma_data_direction,
 }
 
-impl DmaBuffer {
+impl Mapping {
+    /// The adapter owns the memory at first.
+    ///
     /// # Safety
     ///
-    /// The result is dropped while `device` is registered, and not while it is posted.
+    /// The result is dropped before `block`, while `device` is registered, and once the adapter can
+    /// no longer use it.
     pub(crate) unsafe fn new(
         device: *mut sys::ib_device,
-        len: usize,
+        block: &Block,
         direction: dma_data_direction,
     ) -> Outcome<Self> {
-        let mut memory = KVec::<u8>::zeroed(len, GFP_KERNEL | __GFP_NOWARN)?;
+        let (start, len) = (block.start.as_ptr().cast(), block.len);
         // SAFETY: The device is registered, and kmalloc memory can be mapped.
-        let address =
-            unsafe { sys::ib_dma_map_single(device, memory.as_mut_ptr().cast(), len, direction) };
+        let address = unsafe { sys::ib_dma_map_single(device, start, len, direction) };
         // SAFETY: As above.
         if unsafe { sys::ib_dma_mapping_error(device, address) } != 0 {
             return Err(ENOMEM.into());
         }
-        let (memory, len, capacity) = memory.into_raw_parts();
-        // INVARIANT: Allocated and mapped above.
+        // INVARIANT: Mapped above, and by this function's requirements.
         Ok(Self {
-            // SAFETY: A vector's pointer is never null.
-            memory: unsafe { NonNull::new_unchecked(memory) },
-            len,
-            capacity,
             address,
+            len,
             device,
             direction,
         })
@@ -58,49 +88,91 @@ impl DmaBuffer {
         self.address
     }
 
-    /// The address for an inline send, which the driver copies with the CPU.
+    /// The mapped part of `len` bytes from `offset`, if there is any.
     #[inline]
-    pub(crate) fn cpu_address(&self) -> u64 {
-        self.memory.as_ptr().expose_provenance() as u64
+    fn part(&self, offset: usize, len: usize) -> Option<(u64, usize)> {
+        let len = len.min(self.len.checked_sub(offset)?);
+        (len != 0).then(|| (self.address + offset as u64, len))
     }
 
-    /// Takes back up to `len` bytes that the adapter had. The result is the whole buffer, which may
-    /// be used while it is not posted.
+    /// Takes back what the adapter had of that part.
+    ///
+    /// # Safety
+    ///
+    /// No reference to those bytes exists: a bounce buffer is copied over them.
     #[inline]
-    pub(crate) fn for_cpu(&mut self, len: usize) -> *mut [u8] {
-        let len = len.min(self.len);
-        if len != 0 {
+    pub(crate) unsafe fn for_cpu(&self, offset: usize, len: usize) {
+        if let Some((address, len)) = self.part(offset, len) {
             // SAFETY: The range is mapped, by the type invariant.
-            unsafe {
-                sys::ib_dma_sync_single_for_cpu(self.device, self.address, len, self.direction)
-            };
+            unsafe { sys::ib_dma_sync_single_for_cpu(self.device, address, len, self.direction) };
         }
-        core::ptr::slice_from_raw_parts_mut(self.memory.as_ptr(), self.len)
     }
 
-    /// Hands up to `len` bytes to the adapter.
+    /// Hands that part to the adapter.
     #[inline]
-    pub(crate) fn for_device(&mut self, len: usize) {
-        let len = len.min(self.len);
-        if len != 0 {
+    pub(crate) fn for_device(&self, offset: usize, len: usize) {
+        if let Some((address, len)) = self.part(offset, len) {
             // SAFETY: The range is mapped, by the type invariant.
             unsafe {
-                sys::ib_dma_sync_single_for_device(self.device, self.address, len, self.direction)
+                sys::ib_dma_sync_single_for_device(self.device, address, len, self.direction)
             };
         }
     }
 }
 
-impl Drop for DmaBuffer {
+impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: By the type invariant, this undoes what `new` did.
-        unsafe {
-            sys::ib_dma_unmap_single(self.device, self.address, self.len, self.direction);
-            drop(KVec::from_raw_parts(
-                self.memory.as_ptr(),
-                self.len,
-                self.capacity,
-            ));
-        }
+        // SAFETY: It is mapped, by the type invariant. This leaves the memory alone, which its owner
+        // may be using when a device goes.
+        unsafe { sys::ib_dma_unmap_unsynced(self.device, self.address, self.len, self.direction) };
+    }
+}
+
+/// One buffer of a ring. Fields drop in order: the mapping goes before its memory.
+pub(crate) struct DmaBuffer {
+    mapping: Mapping,
+    block: Block,
+}
+
+impl DmaBuffer {
+    /// # Safety
+    ///
+    /// The result is dropped while `device` is registered, and not while it is posted.
+    pub(crate) unsafe fn new(
+        device: *mut sys::ib_device,
+        len: usize,
+        direction: dma_data_direction,
+    ) -> Outcome<Self> {
+        let block = Block::new(len)?;
+        // SAFETY: By this function's requirements, and the order of the fields.
+        let mapping = unsafe { Mapping::new(device, &block, direction) }?;
+        Ok(Self { mapping, block })
+    }
+
+    /// The address for the adapter.
+    #[inline]
+    pub(crate) fn address(&self) -> u64 {
+        self.mapping.address
+    }
+
+    /// The address for an inline send, which the driver copies with the CPU.
+    #[inline]
+    pub(crate) fn cpu_address(&self) -> u64 {
+        self.block.start.as_ptr().expose_provenance() as u64
+    }
+
+    /// Takes back up to `len` bytes that the adapter had. The result is the whole buffer, which may
+    /// be used until the next call, while it is not posted.
+    #[inline]
+    pub(crate) fn for_cpu(&mut self, len: usize) -> *mut [u8] {
+        // SAFETY: This call ends the use of what the last one gave.
+        unsafe { self.mapping.for_cpu(0, len) };
+        self.block.bytes()
+    }
+
+    /// Hands up to `len` bytes to the adapter.
+    #[inline]
+    pub(crate) fn for_device(&mut self, len: usize) {
+        self.mapping.for_device(0, len);
     }
 }

@@ -53,6 +53,7 @@ mod dma;
 mod error;
 mod gid;
 mod library;
+pub mod memory;
 mod path;
 mod pd;
 mod port;

@@ -42,6 +42,7 @@ pub struct Path {
     port: Port,
     source: GidEntry,
     record: Record,
+    alternate: Option<(Port, GidEntry, Record)>,
 }
 
 /// The fields of a `sa_path_rec` that matter to a queue pair.
@@ -111,6 +112,43 @@ impl Path {
             port: port.clone(),
             source,
             record,
+            alternate: None,
+        })
+    }
+
+    /// This path, with `alternate` to migrate to. Both must be InfiniBand paths from one adapter, in
+    /// one partition. The result has the smaller MTU.
+    pub fn with_alternate(&self, alternate: &Path) -> Result<Self> {
+        let on_infiniband = |path: &Path| path.port.link_layer() == LinkLayer::InfiniBand;
+        let complaint = if !on_infiniband(self) || !on_infiniband(alternate) {
+            "RoCE has no path migration; reconnect on the alternate instead"
+        } else if self.port.device() != alternate.port.device() {
+            "it starts at another adapter; a QP can move only between its adapter's ports"
+        } else if self.pkey() != alternate.pkey() {
+            "its P_Key differs from the primary path's"
+        } else {
+            let mtu = self.mtu().min(alternate.mtu());
+            let record = Record {
+                mtu,
+                ..alternate.record
+            };
+            return Ok(Self {
+                record: Record { mtu, ..self.record },
+                alternate: Some((alternate.port.clone(), alternate.source, record)),
+                ..self.clone()
+            });
+        };
+        Err(Cause::Mismatch(complaint).during("adding an alternate path"))
+    }
+
+    /// The path to migrate to.
+    pub fn alternate(&self) -> Option<Self> {
+        let (port, source, record) = self.alternate.clone()?;
+        Some(Self {
+            port,
+            source,
+            record,
+            alternate: None,
         })
     }
 
@@ -147,6 +185,11 @@ impl Path {
     /// The largest payload of a packet.
     pub fn mtu(&self) -> Mtu {
         self.record.mtu
+    }
+
+    /// Whether packets carry a global route header. Both ends must agree.
+    pub fn has_grh(&self) -> bool {
+        self.record.hop_limit != 0
     }
 
     /// Whether `address` names the peer's port.

@@ -24,6 +24,10 @@ impl Object for RawPd {
             unsafe { sys::ib_dealloc_pd(pd) };
         }
     }
+
+    fn outlasts_queue_pairs(&self) -> bool {
+        true
+    }
 }
 
 /// Decides which memory a queue pair may reach. Give each connection its own, so that one peer's keys
@@ -70,6 +74,13 @@ impl ProtectionDomain {
     /// The key for DMA addresses. It has no bounds, so only the library's buffers may be used with it.
     pub(crate) fn local_key(&self) -> u32 {
         self.local_key
+    }
+}
+
+impl PartialEq for ProtectionDomain {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        core::ptr::eq::<RawPd>(&*self.raw, &*other.raw)
     }
 }
 

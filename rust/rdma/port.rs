@@ -37,6 +37,8 @@ pub struct PortStatus {
     pub sm_lid: Option<Lid>,
     /// The MTU in use.
     pub mtu: Mtu,
+    /// Whether every path from it has a global route header, as on RoCE.
+    pub needs_grh: bool,
 }
 
 /// One port of a [`Device`]. It displays as `mlx5_0/1`.
@@ -141,6 +143,9 @@ impl Port {
             },
             lid: lid(attr.lid),
             sm_lid: lid(attr.sm_lid),
+            // SAFETY: The gate keeps the device, and the port is one of its own.
+            needs_grh: !on_infiniband
+                || unsafe { sys::rdma_is_grh_required(gate.device(), self.number) },
             // A netdev too small for any MTU cannot carry traffic.
             mtu: Mtu::from_code(attr.active_mtu).ok_or(Cause::LinkDown)?,
         })

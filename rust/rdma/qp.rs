@@ -10,20 +10,24 @@
 
 use crate::{
     error::{During, Outcome},
+    memory::{Buffer, Invalidation, Region},
     scope::{Gate, Handle, Scope},
-    AckTimeout, Cause, Error, Path, Port, ProtectionDomain, Psn, Qpn, Result, RetryCount,
+    Access, AckTimeout, Cause, Error, Path, Port, ProtectionDomain, Psn, Qpn, Result, RetryCount,
 };
 use core::marker::PhantomData;
 use rdma_sys as sys;
 
 mod attributes;
 mod engine;
+mod migration;
+mod one_sided;
 mod raw;
 mod receive;
 mod send;
 
 pub use attributes::{Attributes, Grh, Migration, PathAttributes, State};
 pub(crate) use engine::Engine;
+pub use one_sided::Refused;
 use raw::RawQp;
 pub use raw::Resources;
 pub use send::{SendQueue, Slot};
@@ -49,12 +53,42 @@ pub trait Handler: Send + 'static {
     /// to this call; otherwise only [`Slot::post_signalled`] makes sure of it.
     fn sent(&mut self, _send: &mut SendQueue<'_>) {}
 
+    /// The peer sent something besides a message, or along with the next one.
+    fn notified(&mut self, _send: &mut SendQueue<'_>, _notice: Notice) {}
+
+    /// An RDMA READ or WRITE is complete. They complete in order. After a failure, the buffers that
+    /// are still posted are freed with the queue pair.
+    fn transferred(&mut self, _send: &mut SendQueue<'_>, _buffer: Buffer) {}
+
+    /// [`SendQueue::revoke`] is complete.
+    fn revoked(&mut self, _send: &mut SendQueue<'_>, _region: Region) {}
+
+    /// The connection has moved to `path`, its former alternate.
+    fn migrated(&mut self, _send: &mut SendQueue<'_>, _path: &Path) {}
+
     /// The queue pair is out of service, for the first `reason` that arose. It is the last call, and
     /// follows every message that had arrived. Dropping the queue pair does not cause it.
     fn closed(&mut self, _reason: Error) {}
 }
 
-/// The sizes and patience of a queue pair.
+/// What [`Handler::notified`] is told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Notice {
+    /// The next message came with this immediate data.
+    Immediate(u32),
+    /// The next message invalidated a key.
+    Invalidated(Invalidation),
+    /// An RDMA WRITE with immediate data has arrived in full.
+    Written {
+        /// Its immediate data.
+        immediate: u32,
+        /// How many bytes it wrote.
+        len: usize,
+    },
+}
+
+/// The sizes, rights and patience of a queue pair.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Config {
@@ -71,6 +105,13 @@ pub struct Config {
     pub retry_count: RetryCount,
     /// How often to send again to a full receiver. Under the CM it applies to the peer. Default: 7.
     pub rnr_retry: RetryCount,
+    /// The most that a region exposed on it can allow. Default: nothing.
+    pub remote_access: Access,
+    /// How many RDMA READs can be under way, each way; further ones wait their turn. The adapter and,
+    /// under the CM, the peer can lower it. Without the CM, give both ends the same. Default: 4.
+    pub reads: u8,
+    /// The most segments of a [`Buffer`] that is posted on it. Default: 1.
+    pub segments: usize,
 }
 
 impl Config {
@@ -83,6 +124,18 @@ impl Config {
             ack_timeout: AckTimeout::masked(17),
             retry_count: RetryCount::masked(6),
             rnr_retry: RetryCount::MAX,
+            remote_access: Access::None,
+            reads: 4,
+            segments: 1,
+        }
+    }
+
+    /// How many of the peer's READs can be under way.
+    pub(crate) fn peer_reads(&self) -> u8 {
+        if self.remote_access.includes(Access::Read) {
+            self.reads
+        } else {
+            0
         }
     }
 }
@@ -115,7 +168,7 @@ pub struct QueuePair<H: Handler, S = ReadyToSend> {
 impl<H: Handler> QueuePair<H, Init> {
     /// Makes the queue pair, its completion queue and its buffers on `port`. It sleeps.
     #[doc(alias = "ib_create_qp", alias = "ib_alloc_cq", alias = "ib_post_recv")]
-    pub fn new(pd: &ProtectionDomain, port: &Port, config: Config, handler: H) -> Result<Self> {
+    pub fn new(pd: &ProtectionDomain, port: &Port, mut config: Config, handler: H) -> Result<Self> {
         const STEP: &str = "creating the QP";
         let device = port.device();
         if pd.device() != device {
@@ -127,6 +180,8 @@ impl<H: Handler> QueuePair<H, Init> {
         Cause::limit("sends", config.sends, 1..=depth).during(STEP)?;
         Cause::limit("receives", config.receives, 1..=depth).during(STEP)?;
         Cause::limit("bytes a message", config.message_size, 1..=MAX_MESSAGE_SIZE).during(STEP)?;
+        Cause::limit("segments", config.segments, 1..=device.limits().segments).during(STEP)?;
+        config.reads = config.reads.min(device.limits().reads);
 
         let raw = Scope::adopt(device.scope(), RawQp::new(pd.clone())).during(STEP)?;
         // Outside the gate, so that a failure drops it outside too.
@@ -159,7 +214,7 @@ impl<H: Handler> QueuePair<H, ReadyToReceive> {
     /// Starts to send, from the peer's [`Self::psn`]. Call it once the peer is ready to receive. It
     /// sleeps, and calls [`Handler::ready`].
     pub fn ready_to_send(self, remote: Psn) -> Result<QueuePair<H>> {
-        self.enter_rts(remote, self.config.rnr_retry)?;
+        self.enter_rts(remote, self.config.rnr_retry, self.config.reads)?;
         self.engine(Engine::open).during("moving the QP to RTS")?;
         Ok(self.share())
     }
@@ -168,8 +223,7 @@ impl<H: Handler> QueuePair<H, ReadyToReceive> {
 impl<H: Handler> QueuePair<H> {
     /// Sends from outside a callback: calls `fill` under the queue pair's lock, and posts what it
     /// queued. It works in task and softirq context, but not from any queue pair's handler.
-    /// Once the queue pair is out of service, it fails
-    /// with the reason.
+    /// Once the queue pair is out of service, it fails with the reason.
     #[doc(alias = "ib_post_send")]
     pub fn send_with<R>(&self, fill: impl FnOnce(&mut H, &mut SendQueue<'_>) -> R) -> Result<R> {
         self.engine(|engine| engine.send_with(fill))
@@ -194,7 +248,7 @@ impl<H: Handler, S> QueuePair<H, S> {
         self.psn
     }
 
-    /// Its port.
+    /// The port that it was made on.
     pub fn port(&self) -> &Port {
         &self.port
     }
@@ -280,6 +334,7 @@ impl<H: Handler, S> QueuePair<H, S> {
                 dest_qp_num: remote.get(),
                 rq_psn: self.psn.get(),
                 min_rnr_timer: MIN_RNR_TIMER,
+                max_dest_rd_atomic: self.config.peer_reads(),
                 ..Default::default()
             };
             let mask = sys::IB_QP_AV
@@ -289,18 +344,26 @@ impl<H: Handler, S> QueuePair<H, S> {
                 | sys::IB_QP_RQ_PSN
                 | sys::IB_QP_MAX_DEST_RD_ATOMIC
                 | sys::IB_QP_MIN_RNR_TIMER;
-            RawQp::modify(&self.raw, gate, attr, mask)
+            RawQp::modify(&self.raw, gate, attr, mask)?;
+            self.engine(|engine| engine.path = Some(path.clone()))
         })
     }
 
-    pub(crate) fn enter_rts(&self, remote: Psn, rnr_retry: RetryCount) -> Result {
+    /// `reads` is how many READs the peer takes.
+    pub(crate) fn enter_rts(&self, remote: Psn, rnr_retry: RetryCount, reads: u8) -> Result {
+        let reads = reads.min(self.config.reads);
         self.modify("moving the QP to RTS", |gate| {
+            let path = self.engine(|engine| {
+                engine.allow_reads(reads);
+                engine.path.clone()
+            })?;
             let attr = sys::ib_qp_attr {
                 qp_state: sys::IB_QPS_RTS,
                 sq_psn: remote.get(),
                 timeout: self.config.ack_timeout.get(),
                 retry_cnt: self.config.retry_count.get(),
                 rnr_retry: rnr_retry.get(),
+                max_rd_atomic: reads,
                 ..Default::default()
             };
             let mask = sys::IB_QP_SQ_PSN
@@ -308,7 +371,7 @@ impl<H: Handler, S> QueuePair<H, S> {
                 | sys::IB_QP_RETRY_CNT
                 | sys::IB_QP_RNR_RETRY
                 | sys::IB_QP_MAX_QP_RD_ATOMIC;
-            RawQp::modify(&self.raw, gate, attr, mask)
+            self.modify_and_arm(gate, attr, mask, &path.ok_or(Cause::Revoked)?)
         })
     }
 

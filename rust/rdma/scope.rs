@@ -10,7 +10,8 @@
 //! 3. *Released*: the scope's worker has destroyed its C object. Handles may still exist.
 //!
 //! An object that needs another holds a handle to it, and is younger. Revocation releases the
-//! youngest first, so both ways of teardown respect that need.
+//! youngest first, so both ways of teardown respect that need. The exception is memory that is posted on
+//! an older queue pair, so revocation leaves memory and protection domains until last.
 
 use crate::{
     error::{Cause, Outcome},
@@ -28,7 +29,7 @@ use kernel::{
 use rdma_support::worker::Waker;
 use rdma_sys as sys;
 
-/// Something that a scope owns. Both methods run on the scope's worker, without the gate.
+/// Something that a scope owns. Its methods run on the scope's worker, without the gate.
 pub(crate) trait Object: Send + Sync + 'static {
     /// Destroys the C object, if it was made, and drops every user-supplied value. `revoked` tells
     /// that its owner did not ask for this.
@@ -40,6 +41,14 @@ pub(crate) trait Object: Send + Sync + 'static {
 
     /// Runs user callbacks that may sleep. Called now and then while the object is owned.
     fn serve(&self) {}
+
+    /// Called, while the object is owned, when a port of its device has gone down.
+    fn port_failed(&self, _port: u32) {}
+
+    /// Whether it is memory or a protection domain.
+    fn outlasts_queue_pairs(&self) -> bool {
+        false
+    }
 }
 
 #[pin_data]
@@ -95,7 +104,7 @@ impl Scope {
         Arc::pin_init(scope, GFP_KERNEL)
     }
 
-    /// Holds off revocation, and serialises the control path. No user code runs under the gate.
+    /// Holds off revocation, and serialises the control path. No user code sleeps under the gate.
     pub(crate) fn enter(&self) -> Outcome<Gate<'_>> {
         check_may_sleep()?;
         let contents = self.contents.lock();
@@ -143,11 +152,21 @@ impl Scope {
             unsafe { node.object.release(false) };
         }
         if self.wants_service.xchg(false, Full) {
-            // Only this worker removes objects, so the indices hold.
-            for node in (0..).map_while(|index| self.contents.lock().objects.get(index).cloned()) {
-                if node.is_owned() {
-                    node.object.serve();
-                }
+            // SAFETY: By this function's requirement.
+            unsafe { self.visit(|object| object.serve()) };
+        }
+    }
+
+    /// Calls `call` for each owned object.
+    ///
+    /// # Safety
+    ///
+    /// Only the scope's worker calls this.
+    pub(crate) unsafe fn visit(&self, call: impl Fn(&dyn Object)) {
+        // Only this worker removes objects, so the indices hold.
+        for node in (0..).map_while(|index| self.contents.lock().objects.get(index).cloned()) {
+            if node.is_owned() {
+                call(&node.object);
             }
         }
     }
@@ -159,9 +178,12 @@ impl Scope {
     /// Only the scope's worker calls this.
     pub(crate) unsafe fn revoke(&self) {
         self.contents.lock().device = None;
-        while let Some(node) = self.take_youngest(|_| true) {
-            // SAFETY: The gate is closed and it has just left the list. What it needs is older, and
-            // the device stays until this returns.
+        let is_early = |node: &Node<dyn Object>| !node.object.outlasts_queue_pairs();
+        while let Some(node) =
+            (self.take_youngest(is_early)).or_else(|| self.take_youngest(|_| true))
+        {
+            // SAFETY: The gate is closed and it has just left the list. What it needs is older or
+            // goes last, and the device stays until this returns.
             unsafe { node.object.release(node.is_owned()) };
         }
         self.contents.lock().objects = KVec::new();

@@ -135,6 +135,20 @@ pub enum Access {
 }
 
 impl Access {
+    /// Whether it allows all that `other` does.
+    pub(crate) fn includes(self, other: Self) -> bool {
+        other.flags() & !self.flags() == 0
+    }
+
+    pub(crate) fn flags(self) -> c_int {
+        (match self {
+            Self::None => 0,
+            Self::Read => sys::IB_ACCESS_REMOTE_READ,
+            Self::Write => sys::IB_ACCESS_REMOTE_WRITE,
+            Self::ReadWrite => sys::IB_ACCESS_REMOTE_READ | sys::IB_ACCESS_REMOTE_WRITE,
+        }) as c_int
+    }
+
     pub(crate) fn from_flags(flags: c_int) -> Self {
         let has = |flag| flags & flag as c_int != 0;
         match (

@@ -4,7 +4,7 @@
 //!
 //! C header: [`include/linux/moduleparam.h`](srctree/include/linux/moduleparam.h)
 
-use core::cell::UnsafeCell;
+use core::{cell::UnsafeCell, fmt::Display, str::FromStr};
 use kernel::{prelude::*, str::CString};
 use rdma_sys as sys;
 
@@ -22,7 +22,7 @@ macro_rules! text_params {
     ($($name:ident = $default:literal, $description:literal;)*) => {$(
         #[allow(non_upper_case_globals)]
         pub(crate) static $name: $crate::param::TextParam =
-            $crate::param::TextParam::new(::kernel::c_str!($default), {
+            $crate::param::TextParam::new(::kernel::c_str!(stringify!($name)), ::kernel::c_str!($default), {
                 use ::kernel::ModuleMetadata;
                 &<crate::LocalModule as ModuleMetadata>::THIS_MODULE
             });
@@ -30,7 +30,7 @@ macro_rules! text_params {
         const _: () = {
             #[link_section = "__param"]
             #[used]
-            static ENTRY: $crate::param::Entry = $name.entry(::kernel::c_str!(stringify!($name)));
+            static ENTRY: $crate::param::Entry = $name.entry();
 
             const INFO: &str = concat!("parm=", stringify!($name), ":", $description, "\0");
             #[link_section = ".modinfo"]
@@ -46,6 +46,7 @@ macro_rules! text_params {
 ///
 /// `value` points to a C string, and changes only under the parameter lock of `module`.
 pub struct TextParam {
+    name: &'static CStr,
     value: UnsafeCell<*const c_char>,
     module: *mut sys::module,
 }
@@ -62,18 +63,19 @@ unsafe impl Sync for Entry {}
 
 impl TextParam {
     #[doc(hidden)]
-    pub const fn new(default: &'static CStr, module: &ThisModule) -> Self {
+    pub const fn new(name: &'static CStr, default: &'static CStr, module: &ThisModule) -> Self {
         // INVARIANT: `default` is a C string, and `param_ops_charp` is called under the lock.
         Self {
+            name,
             value: UnsafeCell::new(kernel::str::as_char_ptr_in_const_context(default)),
             module: module.as_ptr(),
         }
     }
 
     #[doc(hidden)]
-    pub const fn entry(&'static self, name: &'static CStr) -> Entry {
+    pub const fn entry(&'static self) -> Entry {
         Entry(sys::kernel_param {
-            name: kernel::str::as_char_ptr_in_const_context(name),
+            name: kernel::str::as_char_ptr_in_const_context(self.name),
             mod_: self.module,
             ops: &raw const sys::param_ops_charp,
             perm: 0o444,
@@ -94,5 +96,18 @@ impl TextParam {
         // SAFETY: Locked above.
         unsafe { sys::kernel_param_unlock(self.module) };
         Ok(copy?)
+    }
+
+    /// The value as a `T`, unless it is empty. A bad one is logged, and gives `EINVAL`.
+    pub fn parse<T: FromStr<Err: Display>>(&self) -> Result<Option<T>> {
+        let value = self.value()?;
+        let refuse = |why: &dyn Display| {
+            pr_err!("{}={:?}: {}\n", self.name, value, format_args!("{why}"));
+            EINVAL
+        };
+        match value.to_str().map_err(|error| refuse(&error))?.trim() {
+            "" => Ok(None),
+            text => text.parse().map(Some).map_err(|error| refuse(&error)),
+        }
     }
 }

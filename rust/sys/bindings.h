@@ -23,6 +23,8 @@ void rust_rdma_ratelimit_init(struct ratelimit_state *state, int burst);
 size_t rust_rdma_copy_from_iter_nofault(void *to, size_t len, struct iov_iter *from);
 size_t rust_rdma_copy_to_iter_nofault(const void *from, size_t len, struct iov_iter *to);
 unsigned int rust_rdma_task_flags(void);
+void rust_rdma_sg_set_dma(struct scatterlist *sg, dma_addr_t address, unsigned int len);
+void rust_rdma_copy_shared(u8 *to, const u8 *from, size_t len);
 char *rust_rdma_class_devnode(const struct device *device, umode_t *mode);
 void rust_rdma_timer_setup(struct timer_list *timer, void (*expired)(struct timer_list *));
 void rust_rdma_timer_arm(struct timer_list *timer, unsigned int ms);
@@ -49,13 +51,15 @@ struct ib_cq *rust_rdma_ib_alloc_cq_any(struct ib_device *device, void *context,
 					enum ib_poll_context poll);
 struct ib_qp *rust_rdma_ib_create_qp(struct ib_pd *pd, struct ib_qp_init_attr *attr);
 int rust_rdma_ib_destroy_qp(struct ib_qp *qp);
+int rust_rdma_ib_dereg_mr(struct ib_mr *mr);
+void rust_rdma_ib_update_fast_reg_key(struct ib_mr *mr, u8 key);
 int rust_rdma_ib_post_send(struct ib_qp *qp, const struct ib_send_wr *wr, const struct ib_send_wr **bad);
 int rust_rdma_ib_post_recv(struct ib_qp *qp, const struct ib_recv_wr *wr, const struct ib_recv_wr **bad);
 u64 rust_rdma_ib_dma_map_single(struct ib_device *device, void *memory, size_t size,
 				enum dma_data_direction direction);
 int rust_rdma_ib_dma_mapping_error(struct ib_device *device, u64 address);
-void rust_rdma_ib_dma_unmap_single(struct ib_device *device, u64 address, size_t size,
-				   enum dma_data_direction direction);
+void rust_rdma_ib_dma_unmap_unsynced(struct ib_device *device, u64 address, size_t size,
+				     enum dma_data_direction direction);
 void rust_rdma_ib_dma_sync_single_for_cpu(struct ib_device *device, u64 address, size_t size,
 					  enum dma_data_direction direction);
 void rust_rdma_ib_dma_sync_single_for_device(struct ib_device *device, u64 address, size_t size,

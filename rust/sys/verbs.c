@@ -75,10 +75,12 @@ int rust_rdma_ib_dma_mapping_error(struct ib_device *device, u64 address)
 	return ib_dma_mapping_error(device, address);
 }
 
-void rust_rdma_ib_dma_unmap_single(struct ib_device *device, u64 address, size_t size,
-				   enum dma_data_direction direction)
+/* ib_dma_unmap_single() has no form that takes attributes. */
+void rust_rdma_ib_dma_unmap_unsynced(struct ib_device *device, u64 address, size_t size,
+				     enum dma_data_direction direction)
 {
-	ib_dma_unmap_single(device, address, size, direction);
+	if (!ib_uses_virt_dma(device))
+		dma_unmap_single_attrs(device->dma_device, address, size, direction, DMA_ATTR_SKIP_CPU_SYNC);
 }
 
 void rust_rdma_ib_dma_sync_single_for_cpu(struct ib_device *device, u64 address, size_t size,
@@ -91,4 +93,14 @@ void rust_rdma_ib_dma_sync_single_for_device(struct ib_device *device, u64 addre
 					     enum dma_data_direction direction)
 {
 	ib_dma_sync_single_for_device(device, address, size, direction);
+}
+
+int rust_rdma_ib_dereg_mr(struct ib_mr *mr)
+{
+	return ib_dereg_mr(mr);
+}
+
+void rust_rdma_ib_update_fast_reg_key(struct ib_mr *mr, u8 key)
+{
+	ib_update_fast_reg_key(mr, key);
 }

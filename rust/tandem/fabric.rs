@@ -2,7 +2,10 @@
 
 //! The devices that exist, and which of their ports an endpoint uses.
 
-use crate::fault::{Code, Fault};
+use crate::{
+    fault::{Code, Fault},
+    settings::{Route, Settings},
+};
 use core::{fmt, str::FromStr};
 use kernel::{
     new_mutex,
@@ -12,7 +15,7 @@ use kernel::{
         Arc, Mutex,
     },
 };
-use rdma::{Address, Cause, ClientHandler, Device, Event, LinkLayer, Port, Text};
+use rdma::{Address, Cause, ClientHandler, Device, Event, Gid, LinkLayer, Port, Text};
 use rdma_support::worker::Waker;
 
 /// The `device` setting.
@@ -170,6 +173,35 @@ impl Fabric {
         known.watchers.iter().for_each(Waker::wake);
     }
 
+    /// The ports that a primary's `route` may start from, and where it ends.
+    pub(crate) fn route(
+        &self,
+        settings: &Settings,
+        route: Route,
+    ) -> Result<(KVec<Port>, Address), Fault> {
+        let (peer, own, other) = match route {
+            Route::Main => (settings.peer, settings.device, settings.alt_device),
+            Route::Alternate => (settings.alt_peer, settings.alt_device, settings.device),
+        };
+        let mut ports = self.ports(own)?;
+        let is_free = |port: &Port| other.is_none_or(|other| !other.matches(port));
+        if ports.iter().any(is_free) {
+            ports.retain(|port| is_free(port));
+        }
+        Ok((ports, peer.ok_or(EINVAL)?))
+    }
+
+    /// The ports that a secondary listens on: at least one.
+    pub(crate) fn served(&self, settings: &Settings) -> Result<KVec<Port>, Fault> {
+        let mut ports = self.ports(None).unwrap_or_default();
+        ports.retain(|port| settings.serves(port));
+        if ports.is_empty() {
+            self.ports(settings.device)
+        } else {
+            Ok(ports)
+        }
+    }
+
     /// The ports that `selector` allows: at least one.
     pub(crate) fn ports(&self, selector: Option<Selector>) -> Result<KVec<Port>, Fault> {
         let mut ports = KVec::new();
@@ -253,14 +285,14 @@ pub(crate) fn choose(mut ports: KVec<Port>, peer: Address, attempt: u32) -> Resu
     Ok(leading[turn.unwrap_or(0)].clone())
 }
 
-/// A port, and its own address, for `role=loopback`.
-pub(crate) fn choose_loopback(mut ports: KVec<Port>) -> Result<(Port, Address), Fault> {
+/// A port, and its own address, for `role=loopback` and `connect=manual`.
+pub(crate) fn choose_own_address(mut ports: KVec<Port>) -> Result<(Port, Gid), Fault> {
     keep_active(&mut ports)?;
     for port in &ports {
         let gids = port.gids()?;
         // IPv4 sorts first, and link-local addresses last.
         if let Some(own) = gids.iter().min_by_key(|own| own.gid.ip()) {
-            return Ok((port.clone(), Address::Gid(own.gid)));
+            return Ok((port.clone(), own.gid));
         }
     }
     Err(Code::NoAddress.because(format_args!(

@@ -11,7 +11,7 @@ macro_rules! with_keys {
             2 allow "" "Secondary only: comma list of up to 32 addresses that may connect (default: all)";
             3 device "" "RDMA device, device/port or netdev (default: the port that reaches the peer, or all)";
             4 service "7470" "Service number, 1 to 65535 (default 7470)";
-            5 mode "ping" "ping, stream or channel (default ping)";
+            5 mode "ping" "ping, stream, read, write or channel (default ping)";
             6 count "1000" "Messages in a check; 0 runs until stopped (default 1000)";
             7 size "64" "Bytes in each message of a check, 0 to 1M (default 64)";
             8 depth "64" "Most sends in flight, 1 to 1024 (default 64)";
@@ -23,6 +23,9 @@ macro_rules! with_keys {
             14 ack_timeout "" "Resend after 4.096 us * 2^n, 0 (never) to 31 (default: all tries fit in half of peer_timeout_ms)";
             15 retry_count "6" "Resends after a timeout, 0 to 7 (default 6)";
             16 rnr_retry "7" "Resends to a full receiver, 0 to 7; 7 is for ever (default 7)";
+            17 alt_peer "" "Primary only: the secondary's address on the alternate path (default: none)";
+            18 alt_device "" "The port of the alternate path, named like device (default: the other one that reaches alt_peer)";
+            19 connect "cm" "cm, or manual: swap local_info and remote_info in sysfs (default cm)";
         }
     };
 }

@@ -14,13 +14,17 @@ use kernel::prelude::*;
 #[macro_use]
 mod keys;
 
+mod alternate;
 mod channel;
 mod configfs;
 mod endpoint;
 mod fabric;
 mod fault;
 mod log;
+mod manual;
+mod one_sided;
 mod peer;
+mod prepare;
 mod primary;
 mod qp_files;
 mod secondary;

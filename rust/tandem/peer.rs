@@ -1,135 +1,56 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One connection as an endpoint's worker sees it: its making, its heartbeats and its end.
+//! One connection as an endpoint's worker sees it: its heartbeats, its migrations and its end.
 
 use crate::{
+    alternate::Spare,
     channel::Attachment,
     fault::{Code, Fault},
-    session::{Ending, Report, Session, Stopwatch, Work},
-    settings::Settings,
-    stats::{Latency, Meter, Time},
+    prepare::Parts,
+    session::{Ending, Report, Session},
+    stats::Time,
     status::{Shared, View},
 };
-use core::fmt::Display;
 use kernel::{prelude::*, sync::Arc, time::Delta};
 use rdma::{
     cm::Connection,
-    qp::{self, Init, QueuePair},
-    Cause, LinkLayer, Path, ProtectionDomain,
+    qp::{Attributes, QueuePair},
+    Cause, LinkLayer, Path, PathQuery,
 };
-use tandem_protocol::{
-    check::{Check, Side, Verdict},
-    hello::{Hello, Identity, Mode},
-    link::FREE_FRAMES,
-};
+use tandem_protocol::{check::Verdict, hello::Hello, link::Alternate};
 
-/// The largest allocation that the kernel does not give up on easily.
-const FRAME_SIZE: usize = 32 << 10;
-/// With the spare receives and the sends, a connection's frames take 1.5 MiB.
-const WINDOW: usize = 20;
 /// The least time that a peer has to finish the handshake. The CM would let it ask for hours.
 const HANDSHAKE_TIME: Delta = Delta::from_secs(15);
 const LINK_SETTLING_TIME: Delta = Delta::from_secs(1);
 const LONGEST_TICK: Delta = Delta::from_millis(250);
 
-/// A queue pair that is ready for the handshake.
-pub(crate) struct Prepared {
-    pub(crate) qp: QueuePair<Session, Init>,
-    pub(crate) hello: Hello,
-    pub(crate) parts: Parts,
+/// How a queue pair was connected.
+pub(crate) enum Transport {
+    Cm(Connection<Session>),
+    Manual(QueuePair<Session>),
 }
 
-/// What a [`Peer`] needs besides its connection.
-pub(crate) struct Parts {
-    meter: Arc<Meter>,
-    attachment: Option<Attachment>,
-    timeout: Delta,
-}
-
-/// What a connection is to carry.
-pub(crate) enum Purpose {
-    /// The check in the settings. A ping's round trips go to the histogram.
-    OurCheck(Arc<Latency>),
-    /// The check in the peer's hello.
-    TheirCheck,
-    Channel(Attachment),
-}
-
-/// Makes the PD, the CQ and the QP, and tells `trace` of each. A secondary passes the primary's hello.
-pub(crate) fn prepare(
-    shared: &Shared,
-    settings: &Settings,
-    path: &Path,
-    theirs: Option<Hello>,
-    purpose: Purpose,
-    mut trace: impl FnMut(&dyn Display),
-) -> Result<Prepared, Fault> {
-    let (port, device) = (path.port(), path.port().device());
-    let queue_depth = device.limits().queue_depth;
-    let window = WINDOW.min(queue_depth.saturating_sub(FREE_FRAMES)).max(1);
-    let (mode, count, size) = theirs
-        .map_or((settings.mode, settings.count, settings.size), |theirs| {
-            (theirs.mode, theirs.count, theirs.size)
-        });
-    let mut hello = Hello {
-        mode,
-        count,
-        size,
-        identity: Identity {
-            node: device.guid().0,
-            name: shared.name,
-        },
-        incarnation: rdma_support::random::next_u64().max(1),
-        resumes: 0,
-        frame_size: FRAME_SIZE as u32,
-        window: window as u16,
-        timeout_ms: settings.peer_timeout_ms,
-    };
-    let (work, attachment) = match purpose {
-        Purpose::OurCheck(latency) => {
-            let stopwatch = (mode == Mode::Ping).then(|| Stopwatch::new(latency));
-            (
-                Work::Check(Check::new(Side::Primary, &hello), stopwatch),
-                None,
-            )
+impl Transport {
+    fn with_handler<R>(&self, look: impl FnOnce(&mut Session) -> R) -> rdma::Result<R> {
+        match self {
+            Self::Cm(connection) => connection.with_handler(look),
+            Self::Manual(qp) => qp.with_handler(look),
         }
-        Purpose::TheirCheck => (Work::Check(Check::new(Side::Secondary, &hello), None), None),
-        Purpose::Channel(attachment) => {
-            attachment.introduce(&mut hello);
-            (Work::Channel(attachment.clone()), Some(attachment))
+    }
+
+    fn attributes(&self) -> Option<Attributes> {
+        match self {
+            Self::Cm(connection) => connection.attributes().ok(),
+            Self::Manual(qp) => qp.attributes().ok(),
         }
-    };
+    }
 
-    // More sends than the peer has receives could never be in flight.
-    let sends = settings.depth.min(WINDOW + FREE_FRAMES).min(queue_depth);
-    let mut config = qp::Config::new(sends, window + FREE_FRAMES, FRAME_SIZE);
-    config.ack_timeout = settings.ack_timeout();
-    (config.retry_count, config.rnr_retry) = (settings.retry_count, settings.rnr_retry);
-
-    let meter = Meter::new()?;
-    let pd = ProtectionDomain::new(device)?;
-    trace(&pd);
-    let session = Session::new(hello, theirs, work, meter.clone(), shared.waker.clone());
-    let qp = QueuePair::new(&pd, port, config, session)?;
-    let granted = qp.resources();
-    qp.with_handler(|session| session.set_qpn(granted.qpn))?;
-    trace(&format_args!(
-        "CQ with {} entries on vector {}",
-        granted.completions, granted.completion_vector
-    ));
-    trace(&format_args!(
-        "QP {} in INIT, PSN {}, {sends} sends and {} receives of {FRAME_SIZE} bytes, inline to {}",
-        granted.qpn,
-        qp.psn(),
-        config.receives,
-        granted.inline_size
-    ));
-    let parts = Parts {
-        meter,
-        attachment,
-        timeout: settings.peer_timeout(),
-    };
-    Ok(Prepared { qp, hello, parts })
+    fn queue_pair(&self) -> Option<&QueuePair<Session>> {
+        match self {
+            Self::Cm(connection) => connection.queue_pair().ok()?,
+            Self::Manual(qp) => Some(qp),
+        }
+    }
 }
 
 /// What [`Peer::poll`] found.
@@ -139,6 +60,8 @@ pub(crate) enum News {
     Established(Hello),
     /// A secondary has found a wrong byte. It repeats.
     Verdict(Verdict),
+    /// The connection has moved to its alternate path, which this is.
+    Migrated(Path),
     Ended(Ending),
     Lost(Fault),
 }
@@ -159,7 +82,7 @@ impl Activity {
 }
 
 pub(crate) struct Peer {
-    connection: Connection<Session>,
+    connection: Transport,
     pub(crate) view: Arc<View>,
     attachment: Option<Attachment>,
     timeout: Delta,
@@ -169,16 +92,18 @@ pub(crate) struct Peer {
     spoke: Activity,
     /// When the connection was found to have ended together with its Ethernet link.
     link_fell: Option<Time>,
+    migrations: u64,
+    spare: Spare,
 }
 
 impl Peer {
-    pub(crate) fn new(connection: Connection<Session>, parts: Parts) -> Result<Self, Fault> {
+    pub(crate) fn new(connection: Transport, path: &Path, parts: Parts) -> Result<Self, Fault> {
         let activity = || Activity {
             count: 0,
             at: Time::now(),
         };
         Ok(Self {
-            view: View::new(connection.path().clone(), parts.meter)?,
+            view: View::new(path.clone(), parts.meter)?,
             connection,
             attachment: parts.attachment,
             timeout: parts.timeout,
@@ -186,11 +111,17 @@ impl Peer {
             heard: activity(),
             spoke: activity(),
             link_fell: None,
+            migrations: 0,
+            spare: Spare::default(),
         })
     }
 
     pub(crate) fn is_established(&self) -> bool {
         self.heartbeat.is_some()
+    }
+
+    pub(crate) fn is_manual(&self) -> bool {
+        matches!(self.connection, Transport::Manual(_))
     }
 
     /// How soon [`Self::poll`] must be called again.
@@ -215,12 +146,22 @@ impl Peer {
                     News::Established(theirs)
                 }
                 (_, _, Some(ending)) => News::Ended(ending),
+                // The user has yet to write the other line.
+                _ if self.is_manual() => News::Nothing,
                 _ if now - self.heard.at < HANDSHAKE_TIME.max(self.timeout) => News::Nothing,
                 _ => News::Lost(Code::NoAnswer.because("the peer did not finish the handshake")),
             });
         };
         if let Some(ending) = report.ending {
             return self.conclude(ending, now);
+        }
+        if report.migrations != self.migrations {
+            if let Some(path) = self.connection.queue_pair().and_then(|qp| qp.path().ok()) {
+                self.migrations += 1;
+                self.spare.spent();
+                self.view.migrated(path.clone(), self.migrations);
+                return Ok(News::Migrated(path));
+            }
         }
         if self.heard.idle_for(report.frames_received, now) >= self.timeout {
             let ms = self.timeout.as_millis();
@@ -229,7 +170,7 @@ impl Peer {
             )));
         }
         let beat = self.spoke.idle_for(report.frames_sent, now) >= heartbeat;
-        if let Ok(Some(qp)) = self.connection.queue_pair() {
+        if let Some(qp) = self.connection.queue_pair() {
             // If this fails, the session has ended and we are woken again.
             let _ = qp.send_with(|session, send| session.tick(send, beat));
         }
@@ -247,8 +188,8 @@ impl Peer {
         self.heartbeat = Some(Delta::from_nanos(shorter.as_nanos() / 8));
         (self.heard.at, self.spoke.at) = (now, now);
         // A short check may be over already.
-        self.view.remember(self.connection.attributes().ok());
-        if let Ok(Some(qp)) = self.connection.queue_pair() {
+        self.view.remember(self.connection.attributes());
+        if let Some(qp) = self.connection.queue_pair() {
             let qp = Arc::new(qp.clone(), GFP_KERNEL)?;
             self.view.set_queue_pair(Some(qp.clone()));
             if let Some(attachment) = &self.attachment {
@@ -277,6 +218,46 @@ impl Peer {
         }
     }
 
+    /// On a primary: works towards an armed alternate path, which `find` starts to resolve.
+    pub(crate) fn arm(
+        &mut self,
+        shared: &Shared,
+        find: impl FnOnce(&Path) -> Result<PathQuery, Fault>,
+    ) {
+        let Some(qp) = self
+            .connection
+            .queue_pair()
+            .filter(|_| !self.spare.is_armed())
+        else {
+            return;
+        };
+        if let Some(path) = self.spare.tend(shared, qp, |path| Some(find(path))) {
+            let alternate = [path.source().gid.0, path.dgid().0];
+            // If this fails, the session has ended and we are woken again.
+            let _ = qp.send_with(|session, send| session.offer(send, alternate));
+        }
+    }
+
+    /// On a secondary: loads what the primary offers, which `find` starts to resolve.
+    pub(crate) fn follow(
+        &mut self,
+        shared: &Shared,
+        find: impl FnOnce(Alternate, &Path) -> Option<Result<PathQuery, Fault>>,
+    ) {
+        let offer = self
+            .connection
+            .with_handler(Session::take_offer)
+            .ok()
+            .flatten();
+        if let Some(qp) = self
+            .connection
+            .queue_pair()
+            .filter(|_| !self.spare.is_armed())
+        {
+            self.spare.tend(shared, qp, |path| find(offer?, path));
+        }
+    }
+
     /// The secondary's verdict, if it has one.
     pub(crate) fn verdict(&self) -> Option<Verdict> {
         self.connection
@@ -290,7 +271,7 @@ impl Drop for Peer {
         // On a removed device the session has already ended.
         let _ = self.connection.with_handler(Session::halt);
         if self.is_established() {
-            self.view.remember(self.connection.attributes().ok());
+            self.view.remember(self.connection.attributes());
         }
         self.view.set_queue_pair(None);
         if let Some(attachment) = &self.attachment {
@@ -305,11 +286,7 @@ impl Ending {
         Some(match self {
             Self::Verdict(Verdict::Pass) => return None,
             Self::Verdict(Verdict::Corrupt(side, corruption)) => {
-                let side = if side == Side::Primary {
-                    "primary"
-                } else {
-                    "secondary"
-                };
+                let side = side.name();
                 Code::Corrupt.because(format_args!("{corruption}, as the {side} received it"))
             }
             Self::Violation(violation) => {

@@ -3,11 +3,14 @@
 //! The state machine of an endpoint that connects.
 
 use crate::{
+    alternate,
     fabric::{self, Watch},
     fault::{Code, Fault},
-    peer::{self, News, Peer, Purpose},
+    manual::Offer,
+    peer::{News, Peer, Transport},
+    prepare::{self, Purpose},
     session::Ending,
-    settings::Settings,
+    settings::{Route, Settings},
     stats::{Counter, Latency, Time},
     status::{Outcome, Shared, State},
 };
@@ -32,6 +35,10 @@ enum Step {
     /// Between attempts, since then and for that long.
     Pause(Time, Delta),
     Resolve(PathQuery, Port, Address),
+    /// For this path.
+    ResolveAlternate(PathQuery, Path),
+    /// With `connect=manual`, until `remote_info` is written.
+    Offer(Offer),
     Talk(Peer),
 }
 
@@ -80,6 +87,8 @@ pub(crate) struct Primary {
     settings: Settings,
     step: Step,
     effort: Effort,
+    /// The one in use, or to try next.
+    route: Route,
 }
 
 impl Job for Primary {
@@ -89,6 +98,7 @@ impl Job for Primary {
             self.settings = self.shared.status.lock().settings;
             self.effort = Effort::new();
             self.step = again_now();
+            self.route = Route::Main;
         }
         if orders.stop {
             self.step = self.stop();
@@ -101,7 +111,7 @@ impl Job for Primary {
             Step::Pause(since, length) => Some(*length - since.elapsed()),
             Step::Talk(peer) if peer.is_established() => return Some(peer.tick()),
             Step::Talk(peer) => Some(peer.tick()),
-            Step::Resolve(..) => None,
+            Step::Resolve(..) | Step::ResolveAlternate(..) | Step::Offer(_) => None,
         };
         Iterator::chain(wait.into_iter(), self.patience()).min()
     }
@@ -120,6 +130,7 @@ impl Primary {
             settings,
             step: Step::Idle,
             effort: Effort::new(),
+            route: Route::Main,
         }
     }
 
@@ -136,15 +147,34 @@ impl Primary {
         let step = match step {
             Step::Idle => Step::Idle,
             Step::Pause(since, length) if since.elapsed() < length && !fabric_changed => step,
+            Step::Pause(..) if self.settings.is_manual => {
+                self.offer().unwrap_or_else(|fault| self.retry(fault))
+            }
             Step::Pause(..) => self.resolve().unwrap_or_else(|fault| self.retry(fault)),
             Step::Resolve(mut query, port, peer) => match query.poll() {
                 None => Step::Resolve(query, port, peer),
                 Some(path) => {
                     let talk = path
                         .map_err(Fault::from)
-                        .and_then(|path| self.request(&path));
+                        .and_then(|path| self.add_alternate(path));
                     talk.unwrap_or_else(|fault| self.retry(fault.at(port)))
                 }
+            },
+            Step::ResolveAlternate(mut query, path) => match query.poll() {
+                None => Step::ResolveAlternate(query, path),
+                Some(found) => {
+                    let both = found.and_then(|found| path.with_alternate(&found));
+                    let talk = self.request(both.as_ref().unwrap_or(&path));
+                    talk.unwrap_or_else(|fault| self.retry(fault.at(path.port())))
+                }
+            },
+            Step::Offer(offer) if !offer.is_alive() => again_now(),
+            Step::Offer(offer) => match offer.answer(&self.shared) {
+                None => Step::Offer(offer),
+                Some(answer) => match offer.connect(&self.shared, answer) {
+                    Ok(peer) => self.talk(peer),
+                    Err(fault) => self.finish(Err(fault)),
+                },
             },
             Step::Talk(peer) => self.talk(peer),
         };
@@ -159,22 +189,57 @@ impl Primary {
         step
     }
 
-    fn resolve(&mut self) -> Result<Step, Fault> {
-        self.effort.steps_taken = 0;
-        let chosen = self
-            .watch
-            .fabric
-            .ports(self.settings.device)
-            .and_then(|ports| match self.settings.peer {
-                Some(peer) => Ok((fabric::choose(ports, peer, self.effort.failures)?, peer)),
-                None => fabric::choose_loopback(ports),
-            });
+    /// Sets `state` by whether there is a port to use.
+    fn proceed<T>(&self, chosen: Result<T, Fault>) -> Result<T, Fault> {
         // The fault first: whoever sees the state can then read why.
-        let (port, peer) = chosen.inspect_err(|fault| {
+        let chosen = chosen.inspect_err(|fault| {
             self.shared.set_fault(*fault);
             self.shared.set_state(State::Waiting);
         })?;
         self.shared.set_state(State::Connecting);
+        Ok(chosen)
+    }
+
+    fn offer(&mut self) -> Result<Step, Fault> {
+        self.shared.status.lock().exchange = None;
+        let (ports, purpose) = (
+            self.watch.fabric.ports(self.settings.device),
+            self.purpose()?,
+        );
+        let offer =
+            ports.and_then(|ports| Offer::new(&self.shared, &self.settings, ports, purpose));
+        self.proceed(offer).map(Step::Offer)
+    }
+
+    /// The port and the peer of the route whose turn it is, or else of the other.
+    fn choose(&mut self) -> Result<(Port, Address), Fault> {
+        let (fabric, settings) = (&self.watch.fabric, &self.settings);
+        if settings.peer.is_none() {
+            let (port, gid) = fabric::choose_own_address(fabric.ports(settings.device)?)?;
+            return Ok((port, Address::Gid(gid)));
+        }
+        let choose = |route| -> Result<_, Fault> {
+            let (ports, peer) = fabric.route(settings, route)?;
+            Ok((fabric::choose(ports, peer, self.effort.failures)?, peer))
+        };
+        choose(self.route).or_else(|fault| {
+            let other = settings.other(self.route).ok_or(fault)?;
+            let chosen =
+                choose(other)
+                    .map_err(|theirs| if other == Route::Main { theirs } else { fault })?;
+            self.route = other;
+            Ok(chosen)
+        })
+    }
+
+    fn switch_route(&mut self) {
+        self.route = self.settings.other(self.route).unwrap_or(self.route);
+    }
+
+    fn resolve(&mut self) -> Result<Step, Fault> {
+        self.effort.steps_taken = 0;
+        let chosen = self.choose();
+        let (port, peer) = self.proceed(chosen)?;
 
         let (status, layer) = (port.status()?, port.link_layer());
         match (status.lid, status.sm_lid) {
@@ -201,6 +266,31 @@ impl Primary {
         self.effort.trace(&self.shared, line);
     }
 
+    /// Starts to resolve `route` as the alternate of `path`.
+    fn query_alternate(&self, route: Route, path: &Path) -> Result<PathQuery, Fault> {
+        let ends = alternate::locate(&self.watch.fabric, &self.settings, route, path)?;
+        alternate::query(&self.shared, path, self.settings.path, ends)
+    }
+
+    fn add_alternate(&mut self, path: Path) -> Result<Step, Fault> {
+        let other = self.settings.other(self.route);
+        match other.map(|route| self.query_alternate(route, &path)) {
+            Some(Ok(query)) => Ok(Step::ResolveAlternate(query, path)),
+            // The obstacle is met again, and logged, once there is a connection.
+            _ => self.request(&path),
+        }
+    }
+
+    fn purpose(&self) -> Result<Purpose, Fault> {
+        Ok(match &self.shared.hub {
+            Some(hub) => Purpose::Channel(hub.attach()?),
+            None => {
+                let latency = self.shared.status.lock().latency.clone();
+                Purpose::OurCheck(latency.map_or_else(Latency::new, Ok)?)
+            }
+        })
+    }
+
     fn request(&mut self, path: &Path) -> Result<Step, Fault> {
         let source = path.source();
         self.trace(&format_args!(
@@ -211,15 +301,23 @@ impl Primary {
             Some(netdev) => self.trace(&format_args!("path over {netdev}: {path}")),
             None => self.trace(&format_args!("SA path record: {path}")),
         }
-        let purpose = match &self.shared.hub {
-            Some(hub) => Purpose::Channel(hub.attach()?),
-            None => {
-                let latency = self.shared.status.lock().latency.clone();
-                Purpose::OurCheck(latency.map_or_else(Latency::new, Ok)?)
-            }
-        };
+
+        if let Some(alternate) = path.alternate() {
+            self.trace(&format_args!(
+                "alternate path from {}: {alternate}",
+                alternate.port()
+            ));
+        }
+        let purpose = self.purpose()?;
         let trace = |line: &dyn Display| self.effort.trace(&self.shared, line);
-        let prepared = peer::prepare(&self.shared, &self.settings, path, None, purpose, trace)?;
+        let prepared = prepare::prepare(
+            &self.shared,
+            &self.settings,
+            path.port(),
+            None,
+            purpose,
+            trace,
+        )?;
         let (port, service) = (
             self.settings.service,
             ServiceId::from_port(self.settings.service),
@@ -229,13 +327,24 @@ impl Primary {
             "REQ sent to {}, service {port} (ID {service})",
             path.dgid()
         ));
-        Peer::new(connection, prepared.parts).map(Step::Talk)
+        Peer::new(Transport::Cm(connection), path, prepared.parts).map(Step::Talk)
     }
 
     fn talk(&mut self, mut peer: Peer) -> Step {
         let (ending, fault) = loop {
             match peer.poll() {
-                News::Nothing | News::Verdict(_) => return Step::Talk(peer),
+                News::Nothing | News::Verdict(_) => {
+                    if let Some(route) = self.settings.other(self.route) {
+                        peer.arm(&self.shared, |path| self.query_alternate(route, path));
+                    }
+                    return Step::Talk(peer);
+                }
+                News::Migrated(path) => {
+                    self.shared
+                        .log
+                        .outcome(format_args!("migrated to {}: {path}", path.port()));
+                    self.switch_route();
+                }
                 News::Established(theirs) => {
                     if let Err(errno) = self.established(&peer, &theirs) {
                         break (None, Some(errno.into()));
@@ -256,6 +365,7 @@ impl Primary {
             (_, None) if was_established => self.finish(Err(fault)),
             (_, Some(_)) if was_established => {
                 self.shared.count_fault(fault);
+                self.turn_from(fault);
                 self.shared.set_state(State::Connecting);
                 self.effort = Effort::new();
                 Step::Pause(Time::now(), self.effort.next_pause())
@@ -287,18 +397,32 @@ impl Primary {
 
     fn established(&mut self, peer: &Peer, theirs: &Hello) -> Result {
         let log = &self.shared.log;
-        log.step(format_args!(
-            "REP from {}: window of {} frames; QP in RTR, then RTS",
-            theirs.identity, theirs.window
-        ));
-        log.step(format_args!("RTU sent: connected, {}", peer.view.path));
+        if !peer.is_manual() {
+            log.step(format_args!(
+                "REP from {}: window of {} frames; QP in RTR, then RTS",
+                theirs.identity, theirs.window
+            ));
+            log.step(format_args!("RTU sent: connected, {}", peer.view.path));
+        }
         self.shared.connected(&peer.view)?;
         self.shared.channel_connected();
         self.shared.set_state(State::Connected);
         Ok(())
     }
 
+    /// Gives the other route the next turn, unless `fault` shows that this one reaches the peer.
+    fn turn_from(&mut self, fault: Fault) {
+        use Code::{Disconnected, NoListener, Rejected, StaleConnection};
+        if !matches!(
+            fault.code,
+            Disconnected | NoListener | Rejected | StaleConnection
+        ) {
+            self.switch_route();
+        }
+    }
+
     fn retry(&mut self, fault: Fault) -> Step {
+        self.turn_from(fault);
         self.shared.set_fault(fault);
         Step::Pause(Time::now(), self.effort.next_pause())
     }
@@ -318,6 +442,7 @@ impl Primary {
             Step::Resolve(_, port, peer) => {
                 Code::NoPath.because(format_args!("{port}: nobody answers at {peer}"))
             }
+            Step::Offer(_) => Code::NoAnswer.because("nothing was written to remote_info"),
             _ => Code::NoAnswer.because("no answer from the peer"),
         });
         self.hang_up(step);
@@ -365,14 +490,14 @@ impl Primary {
     fn finish(&mut self, result: Result<(), Fault>) -> Step {
         let shared = &self.shared;
         let mut status = shared.status.lock();
-        status.fault = result.err();
+        (status.fault, status.exchange) = (result.err(), None);
         if let Err(fault) = &result {
             status.count(Counter::Errors);
             shared.log.fault("fail: ", fault);
         } else {
             let totals = status.totals();
             let (mode, size) = (self.settings.mode.name(), self.settings.size);
-            let verified = if self.settings.mode == Mode::Ping {
+            let verified = if matches!(self.settings.mode, Mode::Ping | Mode::Read) {
                 Counter::RxMessages
             } else {
                 Counter::TxMessages

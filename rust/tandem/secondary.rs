@@ -3,9 +3,12 @@
 //! The state machine of an endpoint that listens.
 
 use crate::{
+    alternate,
     fabric::{self, Watch},
     fault::{Code, Fault},
-    peer::{self, News, Peer, Purpose},
+    manual::Offer,
+    peer::{News, Peer, Transport},
+    prepare::{self, Purpose},
     session::Ending,
     settings::Settings,
     stats::{Counter, Time},
@@ -94,6 +97,8 @@ pub(crate) struct Secondary {
     guests: KVec<Guest>,
     connections: Arc<Directory>,
     accepted: u64,
+    /// With `connect=manual`, until `remote_info` is written.
+    offer: Option<Offer>,
     /// Since when the channel has had a primary but no connection.
     deserted: Option<Time>,
 }
@@ -122,6 +127,9 @@ impl Job for Secondary {
         }
         if orders.stop {
             self.reset_channel("0 was written to run");
+        }
+        if self.settings.is_manual {
+            self.tend_offer(orders.stop);
         }
         let patience = || Some(self.settings.connect_timeout()? - self.deserted?.elapsed());
         let mut patience = patience();
@@ -154,12 +162,17 @@ impl Secondary {
             guests: KVec::new(),
             connections: Arc::new(connections, GFP_KERNEL)?,
             accepted: 0,
+            offer: None,
             deserted: None,
         })
     }
 
     fn survey(&mut self) {
-        match self.listen() {
+        let outcome = match self.settings.is_manual {
+            true => self.make_offer().map_err(|fault| (fault, State::Waiting)),
+            false => self.listen(),
+        };
+        match outcome {
             Ok(()) => {
                 if self.obstructed.take().is_some() {
                     self.shared.status.lock().fault = None;
@@ -174,9 +187,53 @@ impl Secondary {
         }
     }
 
+    /// Whether `local_info` has been answered, and that primary has yet to send.
+    fn is_expecting(&self) -> bool {
+        self.guests.iter().any(|guest| !guest.peer.is_established())
+    }
+
+    fn make_offer(&mut self) -> Result<(), Fault> {
+        if !self.is_expecting() && !self.offer.as_ref().is_some_and(Offer::is_alive) {
+            (self.offer, self.shared.status.lock().exchange) = (None, None);
+            if self.guests.len() >= MAX_CONNECTIONS {
+                return Err(
+                    Code::Rejected.because(Refusal::new(Reason::Full, MAX_CONNECTIONS as u32))
+                );
+            }
+            let ports = self.watch.fabric.served(&self.settings)?;
+            self.offer = Some(Offer::new(
+                &self.shared,
+                &self.settings,
+                ports,
+                Purpose::TheirCheck,
+            )?);
+        }
+        Ok(())
+    }
+
+    /// Connects the offer once it is answered, and makes the next once that primary has sent.
+    fn tend_offer(&mut self, start_afresh: bool) {
+        if start_afresh {
+            self.offer = None;
+            self.guests.retain(|guest| guest.peer.is_established());
+        }
+        let answer = self.offer.as_ref().and_then(|it| it.answer(&self.shared));
+        if let Some((answer, offer)) = answer.and_then(|answer| Some((answer, self.offer.take()?)))
+        {
+            self.accepted += 1;
+            let (hello, peer) = (answer.0.hello, offer.connect(&self.shared, answer));
+            if let Err(fault) = peer.and_then(|peer| self.welcome(peer, hello)) {
+                self.shared.count_fault(fault.at("remote_info"));
+            }
+        }
+        if self.offer.is_none() && self.obstructed.is_none() {
+            self.survey();
+        }
+    }
+
     /// Listens on every device that the settings allow, also while its ports are down.
     fn listen(&mut self) -> Result<(), (Fault, State)> {
-        let found = self.watch.fabric.ports(self.settings.device);
+        let found = self.watch.fabric.served(&self.settings);
         let ports = found.as_deref().unwrap_or_default();
         self.listeners
             .retain(|(device, _)| ports.iter().any(|port| port.device() == device));
@@ -235,11 +292,7 @@ impl Secondary {
         if !self.settings.allows(path) {
             return Err(Reason::NotAllowed.into());
         }
-        if self
-            .settings
-            .device
-            .is_some_and(|selector| !selector.matches(path.port()))
-        {
+        if !self.settings.serves(path.port()) {
             return Err(Reason::WrongPort.into());
         }
         let hello = Hello::decode(request.private_data())?;
@@ -280,18 +333,32 @@ impl Secondary {
             hello.identity,
             path.port()
         ));
-        let prepared =
-            match peer::prepare(shared, &self.settings, path, Some(hello), purpose, trace) {
-                Ok(prepared) => prepared,
-                Err(fault) => {
-                    // If this fails, the primary has gone or will try again.
-                    let _ = request.reject(&Refusal::from(Reason::Resources).encode());
-                    return Err(fault);
-                }
-            };
+        let prepared = match prepare::prepare(
+            shared,
+            &self.settings,
+            path.port(),
+            Some(hello),
+            purpose,
+            trace,
+        ) {
+            Ok(prepared) => prepared,
+            Err(fault) => {
+                // If this fails, the primary has gone or will try again.
+                let _ = request.reject(&Refusal::from(Reason::Resources).encode());
+                return Err(fault);
+            }
+        };
         let connection = request.accept(prepared.qp, &prepared.hello.encode())?;
         trace(&"QP in RTR, then RTS; REP sent");
-        let peer = Peer::new(connection, prepared.parts)?;
+        let path = connection.path().clone();
+        self.welcome(
+            Peer::new(Transport::Cm(connection), &path, prepared.parts)?,
+            hello,
+        )
+    }
+
+    fn welcome(&mut self, peer: Peer, hello: Hello) -> Result<(), Fault> {
+        let number = self.accepted;
         Ok(self.guests.push(
             Guest {
                 files: None,
@@ -309,11 +376,30 @@ impl Secondary {
         let (guest, shared) = (&mut self.guests[index], &self.shared);
         loop {
             let fault = match guest.peer.poll() {
-                News::Nothing => return None,
+                News::Nothing => {
+                    guest.peer.follow(shared, |offer, path| {
+                        let ends = alternate::locate_offer(offer, path)?;
+                        Some(alternate::query(shared, path, self.settings.path, ends))
+                    });
+                    return None;
+                }
+                News::Migrated(path) => {
+                    shared.log.outcome(format_args!(
+                        "connection {}: migrated to {}: {path}",
+                        guest.number,
+                        path.port()
+                    ));
+                    continue;
+                }
                 News::Established(_) => {
                     shared.log.step(format_args!(
-                        "connection {}: RTU received: connected",
-                        guest.number
+                        "connection {}: {} received: connected",
+                        guest.number,
+                        if guest.peer.is_manual() {
+                            "first frame"
+                        } else {
+                            "RTU"
+                        }
                     ));
                     let view = &guest.peer.view;
                     match shared
@@ -342,6 +428,10 @@ impl Secondary {
                         .map(|_| None);
                 }
                 _ if guest.failed.is_some() => return Some(None),
+                // Without the CM, a primary cannot say that it is leaving.
+                _ if guest.peer.is_manual() && guest.peer.verdict() == Some(Verdict::Pass) => {
+                    return Some(None)
+                }
                 News::Ended(ending) => {
                     return Some(match (guest.peer.verdict(), ending) {
                         (Some(verdict @ Verdict::Corrupt(..)), _) => {

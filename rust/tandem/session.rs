@@ -5,19 +5,22 @@
 
 use crate::{
     channel::Attachment,
+    one_sided::OneSided,
     stats::{Latency, Meter, Time},
 };
 use kernel::{prelude::*, sync::Arc};
 use rdma::{
     cm::{self, REJ_PRIVATE_DATA, REP_PRIVATE_DATA},
+    memory::Buffer,
     qp::{self, SendQueue},
+    Path,
 };
 use rdma_support::{trace, worker::Waker};
 use tandem_protocol::{
     check::{Check, Side, Verdict},
     frame::Header,
     hello::Hello,
-    link::{Link, Payload},
+    link::{Alternate, Link, Payload},
     refusal::{Reason, Refusal},
     Violation,
 };
@@ -25,6 +28,7 @@ use tandem_protocol::{
 /// What a connection carries.
 pub(crate) enum Work {
     Check(Check, Option<Stopwatch>),
+    OneSided(KBox<OneSided>),
     Channel(Attachment),
 }
 
@@ -74,6 +78,7 @@ pub(crate) struct Report {
     pub(crate) verdict: Option<Verdict>,
     pub(crate) frames_received: u64,
     pub(crate) frames_sent: u64,
+    pub(crate) migrations: u64,
 }
 
 /// The part of a session that is the same for every payload.
@@ -144,6 +149,10 @@ pub(crate) struct Session {
     wire: Wire,
     work: Work,
     opened: bool,
+    /// Without the CM, only the primary's first frame shows a secondary that it may send.
+    dormant: bool,
+    concluded: bool,
+    migrations: u64,
     ending: Option<Ending>,
     waker: Waker,
 }
@@ -159,8 +168,9 @@ enum Occasion<'a> {
 }
 
 impl Session {
-    /// A secondary has the primary's hello from the start.
+    /// Under the CM, a secondary has the primary's hello from the start.
     pub(crate) fn new(
+        side: Side,
         ours: Hello,
         theirs: Option<Hello>,
         work: Work,
@@ -169,7 +179,7 @@ impl Session {
     ) -> Self {
         let link = Link::new(&ours, &theirs.unwrap_or(ours));
         Self {
-            side: theirs.map_or(Side::Primary, |_| Side::Secondary),
+            side,
             ours,
             theirs,
             wire: Wire {
@@ -181,9 +191,34 @@ impl Session {
             },
             work,
             opened: false,
+            dormant: false,
+            concluded: false,
+            migrations: 0,
             ending: None,
             waker,
         }
+    }
+
+    /// Without the CM: takes the other end's hello. A secondary swaps its work for `work`.
+    pub(crate) fn introduce(&mut self, theirs: Hello, work: Option<&mut Work>) {
+        (self.wire.link, self.theirs) = (Link::new(&self.ours, &theirs), Some(theirs));
+        match work {
+            Some(work) => {
+                core::mem::swap(&mut self.work, work);
+                self.dormant = true;
+            }
+            None => self.wire.link.beat(),
+        }
+    }
+
+    /// Asks the secondary to load `alternate`.
+    pub(crate) fn offer(&mut self, send: &mut SendQueue<'_>, alternate: Alternate) {
+        self.wire.link.offer(alternate);
+        self.nudge(send);
+    }
+
+    pub(crate) fn take_offer(&mut self) -> Option<Alternate> {
+        self.wire.link.take_offer()
     }
 
     /// For the tracepoints.
@@ -198,10 +233,12 @@ impl Session {
             ending: self.ending,
             verdict: match &self.work {
                 Work::Check(check, _) => check.verdict(),
+                Work::OneSided(check) => check.transfer.verdict(),
                 Work::Channel(_) => None,
             },
             frames_received: self.wire.frames_received,
             frames_sent: self.wire.frames_sent,
+            migrations: self.migrations,
         }
     }
 
@@ -262,6 +299,7 @@ impl Session {
                 }
                 outcome
             }
+            Work::OneSided(_) => return self.advance_one_sided(send, occasion),
             Work::Channel(attachment) => {
                 let outcome = attachment.with(|channel| {
                     match occasion {
@@ -282,6 +320,31 @@ impl Session {
         }
     }
 
+    #[inline(never)]
+    fn advance_one_sided(&mut self, send: &mut SendQueue<'_>, occasion: Occasion<'_>) {
+        let (wire, Work::OneSided(check)) = (&mut self.wire, &mut self.work) else {
+            return;
+        };
+        let mut step = || {
+            if let Occasion::Frame(frame) = occasion {
+                wire.receive(frame, &mut check.transfer)
+                    .map_err(Ending::Violation)?;
+            }
+            // Frames get the first turn, or transfers could take every slot for ever.
+            wire.pump(send, &mut check.transfer, |_| false);
+            check.work(send, &mut wire.link.traffic)?;
+            wire.pump(send, &mut check.transfer, |_| false);
+            Ok(check.transfer.verdict())
+        };
+        match step() {
+            Ok(Some(verdict)) if !core::mem::replace(&mut self.concluded, true) => {
+                self.conclude(verdict)
+            }
+            Ok(_) => {}
+            Err(ending) => self.end(ending),
+        }
+    }
+
     /// A secondary stays connected, so that its verdict reaches the primary.
     fn conclude(&mut self, verdict: Verdict) {
         match (self.side, verdict) {
@@ -296,7 +359,7 @@ impl Session {
         let agrees = (theirs.mode, theirs.count, theirs.size) == (ours.mode, ours.count, ours.size)
             && match &self.work {
                 Work::Channel(attachment) => attachment.pair_with_reply(&theirs),
-                Work::Check(..) => true,
+                Work::Check(..) | Work::OneSided(_) => true,
             };
         agrees.then_some(theirs).ok_or(Reason::Malformed.into())
     }
@@ -304,6 +367,9 @@ impl Session {
 
 impl qp::Handler for Session {
     fn ready(&mut self, send: &mut SendQueue<'_>) {
+        if self.dormant {
+            return;
+        }
         if self.ending.is_none() {
             self.opened = true;
             self.wire.meter.start_clock();
@@ -313,7 +379,23 @@ impl qp::Handler for Session {
     }
 
     fn received(&mut self, send: &mut SendQueue<'_>, frame: &[u8]) {
+        if self.dormant {
+            self.dormant = false;
+            self.ready(send);
+        }
         self.advance(send, Occasion::Frame(frame));
+    }
+
+    /// `sent` comes next, and does the rest.
+    fn transferred(&mut self, _send: &mut SendQueue<'_>, buffer: Buffer) {
+        if let (None, Work::OneSided(check)) = (&self.ending, &mut self.work) {
+            check.transferred(buffer, &mut self.wire.link.traffic);
+        }
+    }
+
+    fn migrated(&mut self, _send: &mut SendQueue<'_>, _path: &Path) {
+        self.migrations += 1;
+        self.waker.wake();
     }
 
     fn sent(&mut self, send: &mut SendQueue<'_>) {

@@ -46,12 +46,24 @@ impl Role {
     }
 }
 
+/// One of a primary's two ways to its peer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Route {
+    /// `peer` and `device`.
+    Main,
+    /// `alt_peer` and `alt_device`.
+    Alternate,
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Settings {
     pub(crate) role: Option<Role>,
     pub(crate) peer: Option<Address>,
     allow: [Option<Address>; MAX_ALLOWED],
     pub(crate) device: Option<Selector>,
+    pub(crate) alt_peer: Option<Address>,
+    pub(crate) alt_device: Option<Selector>,
+    pub(crate) is_manual: bool,
     pub(crate) service: u16,
     pub(crate) mode: Mode,
     pub(crate) count: u64,
@@ -98,6 +110,14 @@ fn one_of<T: Copy>(text: &str, all: &[T], name: fn(T) -> &'static str) -> Result
         }
         expected
     })
+}
+
+fn connect_word(is_manual: bool) -> &'static str {
+    if is_manual {
+        "manual"
+    } else {
+        "cm"
+    }
 }
 
 fn address_list(text: &str) -> Result<[Option<Address>; MAX_ALLOWED], Expected> {
@@ -148,8 +168,11 @@ impl Settings {
         for (index, (key, _)) in KEYS.iter().enumerate() {
             settings.set(endpoint, key, value_of(index)?.to_bytes())?;
         }
+        if let Some(why) = settings.conflict() {
+            return Err(refuse(endpoint, why));
+        }
         match (settings.role, settings.peer, settings.allow[0]) {
-            (Some(Role::Primary), None, _) => Err(refuse(
+            (Some(Role::Primary), None, _) if !settings.is_manual => Err(refuse(
                 endpoint,
                 "role=primary needs peer=: the secondary's LID, GID, port GUID or IP address",
             )),
@@ -171,6 +194,22 @@ impl Settings {
         }
     }
 
+    /// Why the alternate path or `connect=manual` does not go with the rest.
+    fn conflict(&self) -> Option<&'static str> {
+        let has_alternate = self.alt_peer.is_some() || self.alt_device.is_some();
+        Some(if self.is_manual && self.mode == Mode::Channel {
+            "connect=manual: only for checks; mode=channel needs the CM to reconnect"
+        } else if self.is_manual && (self.peer.is_some() || has_alternate) {
+            "connect=manual: takes no peer, alt_peer or alt_device; the address comes from remote_info"
+        } else if self.alt_peer.is_some() && self.role != Some(Role::Primary) {
+            "alt_peer: only for role=primary; a secondary takes the alternate path that it is given"
+        } else if has_alternate && self.alt_peer.is_none() && !self.is_secondary() {
+            "alt_device needs alt_peer=: the secondary's address on the alternate path"
+        } else {
+            return None;
+        })
+    }
+
     /// The module's parameters, unless they give no role.
     pub(crate) fn from_parameters() -> Result<Option<Self>> {
         let settings = Self::parse(c"tandem0", |index| PARAMETERS[index].value())?;
@@ -184,6 +223,9 @@ impl Settings {
             peer: None,
             allow: [None; MAX_ALLOWED],
             device: None,
+            alt_peer: None,
+            alt_device: None,
+            is_manual: false,
             service: 0,
             mode: Mode::Ping,
             count: 0,
@@ -216,6 +258,9 @@ impl Settings {
             "peer" => self.peer = Some(text.parse().map_err(Text::new)?),
             "allow" => self.allow = address_list(text)?,
             "device" => self.device = Some(text.parse().map_err(Text::new)?),
+            "alt_peer" => self.alt_peer = Some(text.parse().map_err(Text::new)?),
+            "alt_device" => self.alt_device = Some(text.parse().map_err(Text::new)?),
+            "connect" => self.is_manual = one_of(text, &[false, true], connect_word)?,
             "service" => self.service = within(text, 1..=u16::MAX.into())?,
             "mode" => self.mode = one_of(text, Mode::ALL, Mode::name)?,
             "count" => self.count = within(text, 0..=u64::MAX)?,
@@ -256,6 +301,20 @@ impl Settings {
 
     pub(crate) fn is_secondary(&self) -> bool {
         self.role == Some(Role::Secondary)
+    }
+
+    /// The route that is not `route`, if there is one.
+    pub(crate) fn other(&self, route: Route) -> Option<Route> {
+        self.alt_peer.map(|_| match route {
+            Route::Main => Route::Alternate,
+            Route::Alternate => Route::Main,
+        })
+    }
+
+    /// Whether a secondary takes requests on `port`.
+    pub(crate) fn serves(&self, port: &rdma::Port) -> bool {
+        let mut selectors = [self.device, self.alt_device].into_iter().flatten();
+        self.device.is_none() || selectors.any(|selector| selector.matches(port))
     }
 
     pub(crate) fn allows(&self, path: &rdma::Path) -> bool {
@@ -303,6 +362,9 @@ impl fmt::Display for Settings {
             )?;
         }
         optional(f, "device", self.device)?;
+        optional(f, "alt_peer", self.alt_peer.map(Bare))?;
+        optional(f, "alt_device", self.alt_device)?;
+        optional(f, "connect", self.is_manual.then_some(connect_word(true)))?;
         write!(f, " service={} mode={}", self.service, self.mode.name())?;
         if !self.is_secondary() && self.mode != Mode::Channel {
             write!(f, " count={} size={}", self.count, self.size)?;

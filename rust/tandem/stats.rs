@@ -38,7 +38,6 @@ pub(crate) enum Counter {
     CreditStalls,
     Errors,
     Reconnects,
-    #[expect(dead_code)]
     Migrations,
     ElapsedNs,
 }
@@ -71,7 +70,7 @@ impl AddAssign for Totals {
     }
 }
 
-/// One connection's counters. Only its session writes them.
+/// One connection's counters. Each has one writer.
 pub(crate) struct Meter {
     values: [Atomic<u64>; COUNTERS.len()],
     created: Time,
@@ -101,6 +100,10 @@ impl Meter {
         self.set(Counter::TxBytes, traffic.tx_bytes);
         self.set(Counter::RxBytes, traffic.rx_bytes);
         self.set(Counter::CreditStalls, traffic.credit_stalls);
+    }
+
+    pub(crate) fn set_migrations(&self, count: u64) {
+        self.set(Counter::Migrations, count);
     }
 
     pub(crate) fn start_clock(&self) {

@@ -6,6 +6,7 @@ use crate::{
     channel::Hub,
     fault::{Code, Fault},
     log::Log,
+    manual::Exchange,
     session::Session,
     settings::Settings,
     stats::{Counter, Latency, Meter, Totals},
@@ -68,11 +69,14 @@ struct Adapter {
     qp: Option<Arc<QueuePair<Session>>>,
     /// What it last reported, for when the queue pair is gone.
     attributes: Option<Attributes>,
+    /// The path that it last migrated to.
+    moved: Option<Path>,
 }
 
 /// What sysfs shows of one connection. It can outlive that.
 #[pin_data]
 pub(crate) struct View {
+    /// The path that it connected on.
     pub(crate) path: Path,
     pub(crate) meter: Arc<Meter>,
     #[pin]
@@ -84,6 +88,7 @@ impl View {
         let adapter = Adapter {
             qp: None,
             attributes: None,
+            moved: None,
         };
         Arc::pin_init(
             pin_init!(Self { path, meter, adapter <- new_mutex!(adapter) }),
@@ -93,6 +98,20 @@ impl View {
 
     pub(crate) fn set_queue_pair(&self, qp: Option<Arc<QueuePair<Session>>>) {
         self.adapter.lock().qp = qp;
+    }
+
+    pub(crate) fn migrated(&self, path: Path, count: u64) {
+        self.adapter.lock().moved = Some(path);
+        self.meter.set_migrations(count);
+    }
+
+    pub(crate) fn current_path(&self) -> Path {
+        self.adapter
+            .lock()
+            .moved
+            .as_ref()
+            .unwrap_or(&self.path)
+            .clone()
     }
 
     pub(crate) fn remember(&self, attributes: Option<Attributes>) {
@@ -123,6 +142,8 @@ pub(crate) struct Status {
     pub(crate) outcome: Outcome,
     pub(crate) fault: Option<Fault>,
     pub(crate) orders: Orders,
+    /// With `connect=manual`.
+    pub(crate) exchange: Option<Exchange>,
     /// Of the connections that have ended, and of the endpoint itself.
     past: Totals,
     live: KVec<Arc<View>>,
@@ -187,6 +208,7 @@ impl Shared {
             outcome: Outcome::None,
             fault: None,
             orders: Orders::default(),
+            exchange: None,
             past: Totals::default(),
             live: KVec::new(),
             latest: None,

@@ -4,7 +4,7 @@
 
 use crate::{
     channel::Hub,
-    qp_files,
+    manual, qp_files,
     settings::{refuse, Shown},
     stats::{Totals, COUNTERS},
     status::{Shared, View},
@@ -121,7 +121,7 @@ impl Files for PathFiles {
         let Some(view) = self.0.view() else {
             return Ok(());
         };
-        let path = &view.path;
+        let path = view.current_path();
         let lid = |lid: Option<rdma::Lid>| lid.map_or(0, rdma::Lid::get);
         Ok(match file {
             "device" => write!(out, "{}", path.port().device()),
@@ -180,7 +180,14 @@ impl EndpointFiles {
                 name,
                 "run=1: a secondary starts no check; write it on the primary",
             )),
-            (true, false) => shared.order_start(),
+            (true, false) => {
+                shared.order_start()?;
+                // So that `local_info` is there when the write returns.
+                if shared.status.lock().settings.is_manual {
+                    shared.waker.wake_and_wait();
+                }
+                Ok(())
+            }
             (false, _) => {
                 shared.status.lock().orders.stop = true;
                 shared.waker.wake_and_wait();
@@ -204,6 +211,14 @@ impl Files for EndpointFiles {
                     .map_or("none", |fault| fault.code.word()),
             ),
             "last_error" => out.write_str(status.fault.as_ref().map_or("", |fault| &fault.text)),
+            "local_info" => status
+                .exchange
+                .as_ref()
+                .map_or(Ok(()), |it| write!(out, "{}", it.ours)),
+            "remote_info" => {
+                let theirs = status.exchange.as_ref().and_then(|it| it.theirs);
+                theirs.map_or(Ok(()), |theirs| write!(out, "{theirs}"))
+            }
             "mode" => out.write_str(settings.mode.name()),
             "count" => write!(out, "{}", settings.count),
             "size" => write!(out, "{}", settings.size),
@@ -213,8 +228,10 @@ impl Files for EndpointFiles {
     }
 
     fn store(&self, file: &str, value: &[u8]) -> Result {
-        if file == "run" {
-            return self.run(value);
+        match file {
+            "run" => return self.run(value),
+            "remote_info" => return manual::take_remote_info(&self.0, value),
+            _ => {}
         }
         let (name, mut status) = (&*self.0.log.name, self.0.status.lock());
         let mut settings = status.settings;
@@ -239,8 +256,14 @@ pub(crate) fn endpoint(shared: &Arc<Shared>) -> Result<KVec<Group>> {
     let mut groups = Subject::Endpoint(shared.clone()).groups()?;
     let top = Group {
         directory: None,
-        read_only: &[c"state", c"result", c"error_code", c"last_error"],
-        writable: &[c"mode", c"count", c"size", c"depth", c"run"],
+        read_only: &[
+            c"state",
+            c"result",
+            c"error_code",
+            c"last_error",
+            c"local_info",
+        ],
+        writable: &[c"mode", c"count", c"size", c"depth", c"run", c"remote_info"],
         files: Arc::new(EndpointFiles(shared.clone()), GFP_KERNEL)?,
     };
     groups.push(top, GFP_KERNEL)?;

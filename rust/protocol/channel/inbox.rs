@@ -155,7 +155,7 @@ impl<B: DerefMut<Target = [u8]>> Inbox<B> {
             let well_formed = match record.kind {
                 Kind::Data => (1..=self.ring.max_message()).contains(&len),
                 Kind::End => len == 0,
-                Kind::Corrupt => false,
+                Kind::Corrupt | Kind::Grant | Kind::Alternate => false,
             };
             require(
                 well_formed,

@@ -2,7 +2,11 @@
 
 //! A connection, and its active opening.
 
-use super::{id::Id, link::Link, Handler, ServiceId, REQ_PRIVATE_DATA};
+use super::{
+    id::{Id, Notifier},
+    link::Link,
+    Handler, ServiceId, REQ_PRIVATE_DATA,
+};
 use crate::{
     error::{During, Outcome},
     qp::{Attributes, Init, QueuePair},
@@ -37,10 +41,25 @@ impl<H: Handler> Connection<H> {
             qp: qp.share(),
             path: path.clone(),
         };
+        // The CM copies the alternate's address without counting its GID reference, so with a GRH on
+        // either path it is not told of a migration.
+        let can_follow = path
+            .alternate()
+            .is_some_and(|alternate| !alternate.has_grh() && !path.has_grh());
         let path = path.clone();
         connection
             .id
             .attach(Arc::new(Link { qp, path }, GFP_KERNEL)?)?;
+        if can_follow {
+            connection.id.enter(|_, id| {
+                // SAFETY: The ID's owner is the link to this queue pair, whose `detach` clears this,
+                // and cannot run before we leave the gate.
+                let notifier = unsafe { Notifier::new(id) };
+                connection
+                    .qp
+                    .engine(|engine| engine.follower = Some(notifier))
+            })?;
+        }
         Ok(connection)
     }
 
@@ -71,17 +90,32 @@ impl<H: Handler> Connection<H> {
 
     fn send_request(&self, service: ServiceId, private_data: &[u8]) -> Outcome {
         let config = self.qp.config();
-        let mut record = self.path.to_raw();
-        // The peer derives its acknowledgement timeout from this, and the CM its own.
-        if let Some(half) = config.ack_timeout.get().checked_sub(1) {
-            record.packet_life_time = record.packet_life_time.min(half);
-        }
+        let to_raw = |path: &Path| {
+            let mut record = path.to_raw();
+            // The peer derives its acknowledgement timeout from this, and the CM its own.
+            if let Some(half) = config.ack_timeout.get().checked_sub(1) {
+                record.packet_life_time = record.packet_life_time.min(half);
+            }
+            record
+        };
+        let alternate = self.path.alternate();
+        let (mut record, mut alternate_record) =
+            (to_raw(&self.path), alternate.as_ref().map(to_raw));
         self.id.enter(|gate, id| {
             // The CM would answer both with a bare errno.
             let source = self.path.source_ref(gate)?;
             self.path.port().pkey_index(gate, self.path.pkey())?;
+            if let Some(alternate) = &alternate {
+                alternate.source_ref(gate)?;
+                alternate.port().pkey_index(gate, alternate.pkey())?;
+            }
             let mut request = sys::ib_cm_req_param {
                 primary_path: &mut record,
+                alternate_path: alternate_record
+                    .as_mut()
+                    .map_or(ptr::null_mut(), ptr::from_mut),
+                initiator_depth: config.reads,
+                responder_resources: config.peer_reads(),
                 ppath_sgid_attr: source.as_ptr(),
                 service_id: service.get().to_be(),
                 qp_num: self.qp.number().get(),
@@ -105,7 +139,7 @@ impl<H: Handler> Connection<H> {
         })
     }
 
-    /// The way to the peer.
+    /// The way to the peer when it connected; see also [`QueuePair::path`].
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -119,8 +153,7 @@ impl<H: Handler> Connection<H> {
     }
 
     /// Sleeps until the handshake is over, for 30 seconds at most, or until a signal comes. It must
-    /// not be called where it would keep a
-    /// [`super::ListenHandler`] of the same client from answering.
+    /// not be called where it would keep a [`super::ListenHandler`] of the same client from answering.
     pub fn wait(&self) -> Result<&QueuePair<H>> {
         self.qp
             .wait_until_settled(WAIT_LIMIT_MS)

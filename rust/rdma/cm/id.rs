@@ -261,14 +261,14 @@ impl Id {
     }
 }
 
-/// Tells the CM that data has arrived, which proves that the peer got our REP even if its RTU is lost.
+/// Tells the CM what has happened to a queue pair. It works in any context.
 ///
 /// # Invariants
 ///
 /// The ID is valid.
-pub(crate) struct EarlyData(*mut sys::ib_cm_id);
+pub(crate) struct Notifier(*mut sys::ib_cm_id);
 
-impl EarlyData {
+impl Notifier {
     /// # Safety
     ///
     /// The result is dropped by the time that the ID's owner returns from [`Events::detach`].
@@ -277,9 +277,16 @@ impl EarlyData {
         Self(id.0)
     }
 
-    /// Leads to [`Message::Established`], unless the RTU has. It works in any context.
-    pub(crate) fn report(&self) {
+    /// Data has arrived, which proves that the peer got our REP even if its RTU is lost. It leads to
+    /// [`Message::Established`], unless the RTU has.
+    pub(crate) fn established(&self) {
         // SAFETY: The ID is valid, by the type invariant. If this fails, the RTU is still awaited.
         unsafe { sys::ib_cm_notify(self.0, sys::IB_EVENT_COMM_EST) };
+    }
+
+    /// Sends later CM messages along the REQ's alternate path.
+    pub(crate) fn migrated(self) {
+        // SAFETY: The ID is valid, by the type invariant. If this fails, only a DREQ can be lost.
+        unsafe { sys::ib_cm_notify(self.0, sys::IB_EVENT_PATH_MIG) };
     }
 }

@@ -38,8 +38,11 @@ impl<H: Handler> Link<H> {
         self.qp
             .enter_rtr(&self.path, Qpn::masked(reply.remote_qpn))?;
         let rnr_retry = RetryCount::masked(reply.rnr_retry_count() as u8);
-        self.qp
-            .enter_rts(Psn::masked(reply.starting_psn), rnr_retry)?;
+        self.qp.enter_rts(
+            Psn::masked(reply.starting_psn),
+            rnr_retry,
+            reply.initiator_depth,
+        )?;
         // SAFETY: The ID is valid.
         answered(unsafe { sys::ib_send_cm_rtu(id.as_ptr(), ptr::null(), 0) })
             .during("sending the RTU")
@@ -103,7 +106,9 @@ impl<H: Handler> Events for Link<H> {
     }
 
     fn detach(&self) {
-        // An error means that the engine is gone, and `early_data` with it.
-        let _ = self.qp.engine(|engine| engine.early_data = None);
+        // An error means that the engine is gone, and its notifiers with it.
+        let _ = self
+            .qp
+            .engine(|engine| (engine.early_data, engine.follower) = (None, None));
     }
 }

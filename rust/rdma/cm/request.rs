@@ -3,14 +3,14 @@
 //! An incoming REQ, and the passive opening of a connection.
 
 use super::{
-    id::{answered, EarlyData, Id, IdRef},
+    id::{answered, Id, IdRef, Notifier},
     Connection, Handler, REP_PRIVATE_DATA, REQ_PRIVATE_DATA,
 };
 use crate::{
     error::During,
     path::Record,
     qp::{Init, QueuePair},
-    Cause, Device, Guid, Path, Psn, Qpn, RejectReason, Result, RetryCount,
+    Cause, Device, Guid, LinkLayer, Path, Psn, Qpn, RejectReason, Result, RetryCount,
 };
 use kernel::error::code::*;
 use rdma_sys as sys;
@@ -24,6 +24,17 @@ pub struct Request {
     qpn: Qpn,
     psn: Psn,
     rnr_retry: RetryCount,
+    /// How many READs the peer takes, and how many it wants to make.
+    reads: u8,
+    peer_reads: u8,
+}
+
+/// Adds the alternate path of a REQ, if it starts at a port of the same adapter.
+fn with_alternate(path: &Path, alternate: &sys::sa_path_rec) -> Option<Path> {
+    let record = Record::from_raw(alternate)?;
+    let mut ports = path.port().device().ports();
+    let alternate = ports.find_map(|port| Path::bind(&port, &port.gids().ok()?, record).ok())?;
+    path.with_alternate(&alternate).ok()
 }
 
 impl Request {
@@ -64,7 +75,13 @@ impl Request {
         }
         let path =
             Record::from_raw(record).and_then(|record| Path::bind(&port, &gids, record).ok());
-        let path = path.ok_or_else(|| refuse(RejectReason::INVALID_GID, &[]))?;
+        let mut path = path.ok_or_else(|| refuse(RejectReason::INVALID_GID, &[]))?;
+        // SAFETY: It is null, or valid for the callback.
+        let alternate = unsafe { request.alternate_path.as_ref() };
+        if let Some(record) = alternate.filter(|_| port.link_layer() == LinkLayer::InfiniBand) {
+            path = with_alternate(&path, record)
+                .ok_or_else(|| refuse(RejectReason::INVALID_ALT_GID, &[]))?;
+        }
         Ok(Self {
             // SAFETY: By this function's requirements; nothing can fail after this.
             id: unsafe { Id::adopt(device, child) }.during("taking a REQ")?,
@@ -75,10 +92,12 @@ impl Request {
             psn: Psn::masked(request.starting_psn),
             // SAFETY: It only reads `request`.
             rnr_retry: RetryCount::masked(unsafe { sys::req_rnr_retry_count(request) }),
+            reads: request.initiator_depth,
+            peer_reads: request.responder_resources,
         })
     }
 
-    /// The way back to the peer, as the peer describes it.
+    /// The way back to the peer, as the peer describes it. Accepting loads its alternate too.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -115,7 +134,7 @@ impl Request {
         .during(STEP)?;
         // Ready before the REP leaves, because data can arrive before the RTU.
         qp.enter_rtr(&self.path, self.qpn)?;
-        qp.enter_rts(self.psn, self.rnr_retry)?;
+        qp.enter_rts(self.psn, self.rnr_retry, self.reads)?;
         let connection = Connection::new(self.id, qp.share(), &self.path).during(STEP)?;
         let mut reply = sys::ib_cm_rep_param {
             qp_num: qp.number().get(),
@@ -123,13 +142,15 @@ impl Request {
             private_data: private_data.as_ptr().cast(),
             private_data_len: private_data.len() as u8,
             flow_control: 1,
+            initiator_depth: self.reads.min(qp.config().reads),
+            responder_resources: self.peer_reads.min(qp.config().peer_reads()),
             rnr_retry_count: qp.config().rnr_retry.get(),
             ..Default::default()
         };
         let sent = connection.id.enter(|_, id| {
             // SAFETY: The ID's owner is the link to this queue pair, whose `detach` clears this, and
             // cannot run before we leave the gate.
-            qp.engine(|engine| engine.early_data = Some(unsafe { EarlyData::new(id) }))?;
+            qp.engine(|engine| engine.early_data = Some(unsafe { Notifier::new(id) }))?;
             // SAFETY: The ID is valid, and the CM copies what it keeps.
             answered(unsafe { sys::ib_send_cm_rep(id.as_ptr(), &mut reply) })
         });

@@ -2,8 +2,12 @@
 
 //! All that happens under a queue pair's lock: which completion reaches the handler, and when.
 
-use super::{receive::ReceiveRing, send::SendRing, Handler, SendQueue};
-use crate::{cm::EarlyData, error::During, Error, Result};
+use super::{
+    receive::ReceiveRing,
+    send::{Loan, SendRing},
+    Handler, Notice, SendQueue,
+};
+use crate::{cm::Notifier, error::During, Error, Path, Result};
 
 #[derive(Clone, Copy)]
 enum Phase {
@@ -21,7 +25,11 @@ pub(crate) struct Engine<H> {
     send: SendRing,
     receive: ReceiveRing,
     /// Whom to tell of a message that overtakes the RTU.
-    pub(crate) early_data: Option<EarlyData>,
+    pub(crate) early_data: Option<Notifier>,
+    /// Whom to tell of the first migration.
+    pub(crate) follower: Option<Notifier>,
+    /// From RTR on: the path in use, with the alternate that is loaded.
+    pub(super) path: Option<Path>,
 }
 
 impl<H: Handler> Engine<H> {
@@ -32,6 +40,8 @@ impl<H: Handler> Engine<H> {
             send,
             receive,
             early_data: None,
+            follower: None,
+            path: None,
         }
     }
 
@@ -69,20 +79,53 @@ impl<H: Handler> Engine<H> {
     }
 
     #[inline]
-    pub(super) fn received(&mut self, len: usize) {
-        self.receive.complete(len);
+    pub(super) fn received(&mut self, len: usize, notice: Option<Notice>) {
+        self.receive.complete(len, notice);
         match (self.phase, &self.early_data) {
             (Phase::Open | Phase::Draining(_), _) => self.deliver(),
-            (Phase::Holding, Some(early_data)) => early_data.report(),
+            (Phase::Holding, Some(early_data)) => early_data.established(),
             _ => {}
         }
     }
 
     #[inline]
     pub(super) fn sent(&mut self) {
-        self.send.retire();
+        let loan = self.send.retire();
         if let Phase::Open = self.phase {
+            if let Some(loan) = loan {
+                self.give_back(loan);
+            }
             self.handler.sent(&mut self.send.queue());
+            self.post();
+        }
+    }
+
+    fn give_back(&mut self, loan: Loan) {
+        match loan {
+            Loan::Buffer(mut buffer) => {
+                buffer.reclaim();
+                self.handler.transferred(&mut self.send.queue(), buffer);
+            }
+            Loan::Region(region) => self.handler.revoked(&mut self.send.queue(), region),
+            Loan::Held(_) => {}
+        }
+    }
+
+    pub(super) fn allow_reads(&mut self, reads: u8) {
+        self.send.reads = reads;
+    }
+
+    /// The adapter has moved to the alternate path.
+    pub(super) fn migrated(&mut self) {
+        let Some(path) = self.path.as_ref().and_then(Path::alternate) else {
+            return;
+        };
+        if let Some(follower) = self.follower.take() {
+            follower.migrated();
+        }
+        let path = self.path.insert(path);
+        if let Phase::Open = self.phase {
+            self.handler.migrated(&mut self.send.queue(), path);
             self.post();
         }
     }
@@ -100,7 +143,13 @@ impl<H: Handler> Engine<H> {
 
     #[inline]
     fn deliver(&mut self) {
-        while let Some(message) = self.receive.next_message() {
+        while let Some((notice, message)) = self.receive.next_message() {
+            if let Some(notice) = notice {
+                self.handler.notified(&mut self.send.queue(), notice);
+                if let Notice::Written { .. } = notice {
+                    continue;
+                }
+            }
             self.handler.received(&mut self.send.queue(), message);
         }
         self.post();

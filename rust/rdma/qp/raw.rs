@@ -2,11 +2,14 @@
 
 //! The C queue pair and completion queue: their creation, callbacks and destruction.
 
-use super::{engine::Engine, receive::ReceiveRing, send::SendRing, Attributes, Config, Handler};
+use super::{
+    engine::Engine, receive::ReceiveRing, send::SendRing, Attributes, Config, Handler, Notice,
+};
 use crate::{
     error::{During, Outcome},
     library::check_may_sleep,
-    scope::{Gate, Handle, Object},
+    memory::Invalidation,
+    scope::{Gate, Handle, Object, Scope},
     Cause, CompletionStatus, Event, Port, ProtectionDomain, Qpn, Result,
 };
 use core::ptr;
@@ -16,7 +19,7 @@ use kernel::{
     prelude::*,
     sync::{
         atomic::{Atomic, Relaxed},
-        CondVar, CondVarTimeoutResult,
+        Arc, CondVar, CondVarTimeoutResult,
     },
     time::msecs_to_jiffies,
     types::Opaque,
@@ -64,6 +67,7 @@ pub(super) struct RawQp<H> {
     cq: Atomic<*mut sys::ib_cq>,
     /// Set from any context, and reported with the flush that follows.
     fatal_event: Atomic<u32>,
+    scope: Arc<Scope>,
     /// Completions come in the order of posting, so each queue needs only one of these.
     #[pin]
     send_cqe: Opaque<sys::ib_cqe>,
@@ -78,6 +82,7 @@ unsafe impl<H: Send> Sync for RawQp<H> {}
 
 impl<H: Handler> RawQp<H> {
     pub(super) fn new(pd: ProtectionDomain) -> impl PinInit<Self> {
+        let scope = pd.device().scope().clone();
         let contents = Contents {
             engine: None,
             pd: Some(pd),
@@ -85,11 +90,11 @@ impl<H: Handler> RawQp<H> {
         // INVARIANT: Null, and no engine.
         pin_init!(Self {
             contents <- new_spinlock_bh!(contents, "rdma::QueuePair"),
-
             settled <- new_condvar!(),
             qp: Atomic::new(ptr::null_mut()),
             cq: Atomic::new(ptr::null_mut()),
             fatal_event: Atomic::new(NO_EVENT),
+            scope,
             send_cqe: Opaque::new(sys::ib_cqe { done: Some(Self::completed::<true>) }),
             receive_cqe: Opaque::new(sys::ib_cqe { done: Some(Self::completed::<false>) }),
         })
@@ -131,7 +136,7 @@ impl<H: Handler> RawQp<H> {
                 cap: sys::ib_qp_cap {
                     max_send_wr: config.sends as u32,
                     max_recv_wr: receives as u32,
-                    max_send_sge: 1,
+                    max_send_sge: config.segments as u32,
                     max_recv_sge: 1,
                     max_inline_data,
                     ..Default::default()
@@ -155,6 +160,7 @@ impl<H: Handler> RawQp<H> {
         let attr = sys::ib_qp_attr {
             qp_state: sys::IB_QPS_INIT,
             port_num: port.number(),
+            qp_access_flags: config.remote_access.flags(),
             ..Default::default()
         };
         let mask = sys::IB_QP_PORT | sys::IB_QP_PKEY_INDEX | sys::IB_QP_ACCESS_FLAGS;
@@ -165,14 +171,7 @@ impl<H: Handler> RawQp<H> {
         let (send, receive) = unsafe {
             let (size, key) = (config.message_size, pd.local_key());
             (
-                SendRing::new(
-                    qp,
-                    this.send_cqe.get(),
-                    key,
-                    config.sends,
-                    size,
-                    inline_size,
-                ),
+                SendRing::new(qp, this.send_cqe.get(), &pd, config, inline_size),
                 ReceiveRing::new(
                     qp,
                     this.receive_cqe.get(),
@@ -212,23 +211,43 @@ impl<H: Handler> RawQp<H> {
     pub(super) fn modify(
         this: &Handle<Self>,
         _gate: &Gate<'_>,
+        attr: sys::ib_qp_attr,
+        mask: sys::ib_qp_attr_mask,
+    ) -> Outcome {
+        // SAFETY: The handle and the gate keep the queue pair.
+        unsafe { this.modify_unchecked(attr, mask) }
+    }
+
+    /// # Safety
+    ///
+    /// The caller holds the gate. The queue pair has been created, and is not released during the call.
+    pub(super) unsafe fn modify_unchecked(
+        &self,
         mut attr: sys::ib_qp_attr,
         mask: sys::ib_qp_attr_mask,
     ) -> Outcome {
         let mask = (mask | sys::IB_QP_STATE) as c_int;
-        // SAFETY: The handle and the gate keep the queue pair, and the gate serialises these calls.
+        // SAFETY: The queue pair is valid, and the gate serialises these calls.
         Ok(to_result(unsafe {
-            sys::ib_modify_qp(this.qp.load(Relaxed), &mut attr, mask)
+            sys::ib_modify_qp(self.qp.load(Relaxed), &mut attr, mask)
         })?)
     }
 
     /// `gate` is that of this queue pair.
     pub(super) fn query(this: &Handle<Self>, _gate: &Gate<'_>) -> Outcome<Attributes> {
+        // SAFETY: The handle and the gate keep the queue pair.
+        unsafe { this.query_unchecked() }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::modify_unchecked`].
+    pub(super) unsafe fn query_unchecked(&self) -> Outcome<Attributes> {
         // Every bit up to this one.
         let mask = (2 * sys::IB_QP_DEST_QPN - 1) as c_int;
         let (mut attr, mut init) = Default::default();
-        let qp = this.qp.load(Relaxed);
-        // SAFETY: The handle and the gate keep the queue pair.
+        let qp = self.qp.load(Relaxed);
+        // SAFETY: The queue pair is valid.
         let (status, qpn) = unsafe {
             (
                 sys::ib_query_qp(qp, &mut attr, mask, &mut init),
@@ -283,7 +302,11 @@ impl<H: Handler> RawQp<H> {
         // Without an engine, the release is under way and nobody is listening.
         let _ = this.engine(|engine| match wc.status {
             sys::IB_WC_SUCCESS if SEND => engine.sent(),
-            sys::IB_WC_SUCCESS => engine.received(wc.byte_len as usize),
+            sys::IB_WC_SUCCESS => match notice_of(wc) {
+                // Its length is that of the write, and the receive buffer is untouched.
+                notice @ Some(Notice::Written { .. }) => engine.received(0, notice),
+                notice => engine.received(wc.byte_len as usize, notice),
+            },
             status => {
                 let cause = match (status, this.fatal_event.load(Relaxed)) {
                     (sys::IB_WC_WR_FLUSH_ERR, event) if event != NO_EVENT => {
@@ -307,11 +330,49 @@ impl<H: Handler> RawQp<H> {
             Event::QP_FATAL | Event::QP_REQ_ERR | Event::QP_ACCESS_ERR
         ) {
             let _ = this.fatal_event.cmpxchg(NO_EVENT, event.code(), Relaxed);
+        } else if event == Event::PATH_MIG {
+            this.scope.request_service();
         }
     }
 }
 
+/// What a successful receive brings besides a message.
+#[inline]
+fn notice_of(wc: &sys::ib_wc) -> Option<Notice> {
+    let (flags, extra) = (wc.wc_flags as sys::ib_wc_flags, wc.ex.bindgen_union_field);
+    if flags & (sys::IB_WC_WITH_IMM | sys::IB_WC_WITH_INVALIDATE) == 0 {
+        return None;
+    }
+    Some(if flags & sys::IB_WC_WITH_INVALIDATE != 0 {
+        Notice::Invalidated(Invalidation(extra))
+    } else if wc.opcode == sys::IB_WC_RECV_RDMA_WITH_IMM {
+        Notice::Written {
+            immediate: u32::from_be(extra),
+            len: wc.byte_len as usize,
+        }
+    } else {
+        Notice::Immediate(u32::from_be(extra))
+    })
+}
+
 impl<H: Handler> Object for RawQp<H> {
+    fn serve(&self) {
+        if let (Some(_), Ok(gate)) = (self.port_with_alternate(), self.scope.enter()) {
+            // SAFETY: It has a path, so has been created, and only this worker releases it.
+            // A queue pair that cannot be queried will fail by itself.
+            let _ = unsafe { self.notice_migration(&gate) };
+        }
+    }
+
+    /// Otherwise the adapter would first spend all its retries.
+    fn port_failed(&self, port: u32) {
+        let Ok(gate) = self.scope.enter() else { return };
+        if self.port_with_alternate() == Some(port) {
+            // SAFETY: As in `serve`. This fails if it is not armed, or has just migrated.
+            let _ = unsafe { self.force_migration(&gate) };
+        }
+    }
+
     /// Nothing is drained: the rings own all that is posted, and the adapter lets go of it when the
     /// queue pair is destroyed. So this never waits for a peer.
     unsafe fn release(&self, revoked: bool) {

@@ -2,6 +2,7 @@
 
 //! The ring of receive buffers.
 
+use super::Notice;
 use crate::{dma::DmaBuffer, error::Outcome};
 use core::ptr;
 use kernel::{error::to_result, prelude::*};
@@ -15,6 +16,7 @@ struct Slot {
     sge: sys::ib_sge,
     /// The length of the message in it, which is also how much the CPU has looked at.
     len: usize,
+    notice: Option<Notice>,
 }
 
 /// # Invariants
@@ -73,6 +75,7 @@ impl ReceiveRing {
                     wr,
                     sge,
                     len: 0,
+                    notice: None,
                 },
                 GFP_KERNEL,
             )?;
@@ -95,24 +98,25 @@ impl ReceiveRing {
 
     /// The oldest posted receive has completed.
     #[inline]
-    pub(super) fn complete(&mut self, len: usize) {
+    pub(super) fn complete(&mut self, len: usize, notice: Option<Notice>) {
         if self.spent + self.waiting < self.slots.len() {
             let index = self.index(self.spent + self.waiting);
-            self.slots[index].len = len;
+            let slot = &mut self.slots[index];
+            (slot.len, slot.notice) = (len, notice);
             // INVARIANT: A queue pair's receives complete in the order of posting.
             self.waiting += 1;
         }
     }
 
     #[inline]
-    pub(super) fn next_message(&mut self) -> Option<&[u8]> {
+    pub(super) fn next_message(&mut self) -> Option<(Option<Notice>, &[u8])> {
         self.waiting = self.waiting.checked_sub(1)?;
         let index = self.index(self.spent);
         self.spent += 1;
         let slot = &mut self.slots[index];
         // SAFETY: It was waiting, so is not posted, and `refill` cannot run while it is borrowed.
         let buffer = unsafe { &*slot.buffer.for_cpu(slot.len) };
-        Some(buffer.get(..slot.len).unwrap_or(buffer))
+        Some((slot.notice, buffer.get(..slot.len).unwrap_or(buffer)))
     }
 
     /// Posts the spent slots as one chain, once there are enough. After a failure the ring is not to

@@ -2,8 +2,16 @@
 
 //! The ring of send buffers, which chains, inlines and signals for its user.
 
-use crate::{dma::DmaBuffer, error::During, error::Outcome, Cause, Result};
+use super::Config;
+use crate::{
+    dma::DmaBuffer,
+    error::{During, Outcome},
+    memory::{Buffer, RawMemory, Region, Remote},
+    scope::Handle,
+    Access, Cause, ProtectionDomain, Result,
+};
 use core::{
+    mem::ManuallyDrop,
     ops::{Deref, DerefMut},
     ptr,
 };
@@ -16,19 +24,62 @@ pub(super) fn wrap(index: usize, len: usize) -> usize {
     index.checked_sub(len).unwrap_or(index)
 }
 
+/// A work request of any kind.
+///
+/// # Invariants
+///
+/// Every member starts with an `ib_send_wr`, so `plain` is always valid.
+#[repr(C)]
+pub(super) union Request {
+    plain: ManuallyDrop<sys::ib_send_wr>,
+    transfer: ManuallyDrop<sys::ib_rdma_wr>,
+    registration: ManuallyDrop<sys::ib_reg_wr>,
+}
+
+impl Request {
+    pub(super) fn plain(wr: sys::ib_send_wr) -> Self {
+        Self {
+            plain: ManuallyDrop::new(wr),
+        }
+    }
+
+    #[inline]
+    pub(super) fn transfer(wr: sys::ib_rdma_wr) -> Self {
+        Self {
+            transfer: ManuallyDrop::new(wr),
+        }
+    }
+
+    pub(super) fn registration(wr: sys::ib_reg_wr) -> Self {
+        Self {
+            registration: ManuallyDrop::new(wr),
+        }
+    }
+
+    #[inline]
+    fn wr(&mut self) -> &mut sys::ib_send_wr {
+        // SAFETY: By the type invariant.
+        unsafe { &mut self.plain }
+    }
+}
+
+/// What a request other than a send keeps until it completes.
+pub(super) enum Loan {
+    Buffer(Buffer),
+    /// It is being invalidated.
+    Region(Region),
+    /// It is being registered.
+    Held(#[expect(dead_code)] Handle<RawMemory>),
+}
+
 struct Entry {
     buffer: DmaBuffer,
-    wr: sys::ib_send_wr,
+    request: Request,
+    /// Only a signalled request has one.
+    loan: Option<Loan>,
     sge: sys::ib_sge,
     /// How much the adapter was given, and has to give back.
     lent: usize,
-}
-
-impl Entry {
-    #[inline]
-    fn is_signalled(&self) -> bool {
-        self.wr.send_flags & sys::IB_SEND_SIGNALED as c_int != 0
-    }
 }
 
 /// # Invariants
@@ -37,6 +88,7 @@ impl Entry {
 /// await [`Self::flush`], and then free ones. `qp` is valid whenever a method is called.
 pub(super) struct SendRing {
     qp: *mut sys::ib_qp,
+    cqe: *mut sys::ib_cqe,
     entries: KVVec<Entry>,
     first: usize,
     posted: usize,
@@ -44,56 +96,84 @@ pub(super) struct SendRing {
     /// How many sends have followed the last signalled one.
     unsignalled: usize,
     inline_size: usize,
+    pub(super) pd: ProtectionDomain,
+    pub(super) segments: usize,
+    pub(super) remote_access: Access,
+    /// How many READs the connection lets us have under way.
+    pub(super) reads: u8,
 }
 
 impl SendRing {
     /// # Safety
     ///
-    /// `qp` has room for `count` sends, inline up to `inline_size`, and `key` is its PD's local DMA
-    /// key. `qp` and `cqe` are valid whenever a method is called. If anything was posted, the ring is
-    /// dropped only after `qp` is destroyed, and in any case before its device goes.
+    /// `qp` was made in `pd` for `config`, and takes `inline_size` bytes inline. `qp` and `cqe` are
+    /// valid whenever a method is called. If anything was posted, the ring is dropped only after `qp`
+    /// is destroyed, and in any case before its device goes.
     pub(super) unsafe fn new(
         qp: *mut sys::ib_qp,
         cqe: *mut sys::ib_cqe,
-        key: u32,
-        count: usize,
-        size: usize,
+        pd: &ProtectionDomain,
+        config: &Config,
         inline_size: usize,
     ) -> Outcome<Self> {
-        let mut entries = KVVec::with_capacity(count, GFP_KERNEL)?;
-        for _ in 0..count {
-            // SAFETY: By this function's requirements.
-            let buffer = unsafe { DmaBuffer::new((*qp).device, size, Direction::DMA_TO_DEVICE) }?;
-            let mut wr = sys::ib_send_wr {
-                opcode: sys::IB_WR_SEND,
-                ..Default::default()
-            };
-            // SAFETY: The union is zeroed, which is valid for every member.
-            *unsafe { wr.__bindgen_anon_1.wr_cqe.as_mut() } = cqe;
-            let sge = sys::ib_sge {
-                lkey: key,
-                ..Default::default()
-            };
-            entries.push(
-                Entry {
-                    buffer,
-                    wr,
-                    sge,
-                    lent: size,
-                },
-                GFP_KERNEL,
-            )?;
-        }
-        // INVARIANT: All are free.
-        Ok(Self {
+        // INVARIANT: No entry is in use.
+        let mut ring = Self {
             qp,
-            entries,
+            cqe,
+            entries: KVVec::with_capacity(config.sends, GFP_KERNEL)?,
             first: 0,
             posted: 0,
             staged: 0,
             unsignalled: 0,
             inline_size,
-        })
+            pd: pd.clone(),
+            segments: config.segments,
+            remote_access: config.remote_access,
+            reads: 0,
+        };
+        let size = config.message_size;
+        for _ in 0..config.sends {
+            let entry = Entry {
+                // SAFETY: By this function's requirements.
+                buffer: unsafe { DmaBuffer::new((*qp).device, size, Direction::DMA_TO_DEVICE) }?,
+                request: Request::plain(ring.request(sys::IB_WR_SEND, 0)),
+                loan: None,
+                sge: sys::ib_sge {
+                    lkey: pd.local_key(),
+                    ..Default::default()
+                },
+                lent: size,
+            };
+            ring.entries.push(entry, GFP_KERNEL)?;
+        }
+        Ok(ring)
+    }
+
+    /// A signalled request without data. `extra` is its immediate data, or the key to invalidate.
+    #[inline]
+    pub(super) fn request(&self, opcode: sys::ib_wr_opcode, extra: u32) -> sys::ib_send_wr {
+        let mut wr = sys::ib_send_wr {
+            opcode,
+            send_flags: sys::IB_SEND_SIGNALED as c_int,
+            ..Default::default()
+        };
+        wr.ex.bindgen_union_field = extra;
+        // SAFETY: The union is zeroed, which is valid for every member.
+        *unsafe { wr.__bindgen_anon_1.wr_cqe.as_mut() } = self.cqe;
+        wr
+    }
+
+    /// # Safety
+    ///
+    /// An entry is free. `request` was built on [`Self::request`], and `loan` keeps all that it names.
+    #[inline]
+    pub(super) unsafe fn stage(&mut self, request: Request, loan: Loan) {
+        let index = self.index(self.posted + self.staged);
+        let entry = &mut self.entries[index];
+        (entry.request, entry.loan) = (request, Some(loan));
+        // INVARIANT: It was the first free one.
+        self.staged += 1;
+        self.unsignalled = 0;
     }
 
     #[inline]
@@ -106,21 +186,23 @@ impl SendRing {
         wrap(self.first + offset, self.entries.len())
     }
 
-    /// The oldest signalled send has completed, and so has every one before it.
+    /// The oldest signalled request has completed, and so has every one before it.
     #[inline]
-    pub(super) fn retire(&mut self) {
+    pub(super) fn retire(&mut self) -> Option<Loan> {
         while self.posted != 0 {
-            let signalled = self.entries[self.first].is_signalled();
+            let oldest = self.first;
             // INVARIANT: Sends complete in the order of posting.
             self.first = self.index(1);
             self.posted -= 1;
-            if signalled {
-                break;
+            let entry = &mut self.entries[oldest];
+            if entry.request.wr().send_flags & sys::IB_SEND_SIGNALED as c_int != 0 {
+                return entry.loan.take();
             }
         }
+        None
     }
 
-    /// Posts the staged entries as one chain. Those that the driver refuses become free.
+    /// Posts the staged entries as one chain. After a failure, nothing more is to be staged.
     #[inline]
     pub(super) fn flush(&mut self) -> Outcome {
         if self.staged == 0 {
@@ -131,13 +213,17 @@ impl SendRing {
         for offset in staged.clone().rev() {
             // SAFETY: The index is in bounds, and this is the only reference to that entry.
             let entry = unsafe { &mut *entries.add(self.index(offset)) };
-            (entry.wr.next, entry.wr.sg_list) = (chain, &raw mut entry.sge);
-            chain = &raw mut entry.wr;
+            if entry.loan.is_none() {
+                entry.request.wr().sg_list = &raw mut entry.sge;
+            }
+            entry.request.wr().next = chain;
+            chain = (&raw mut entry.request).cast();
         }
         let mut refused = ptr::null();
         // SAFETY: `qp` is valid, the driver copies the chain, and the ring keeps the buffers.
         let status = to_result(unsafe { sys::ib_post_send(self.qp, chain, &mut refused) });
-        let is_refused = |&offset: &usize| ptr::eq(&self.entries[self.index(offset)].wr, refused);
+        let is_refused =
+            |&offset: &usize| ptr::addr_eq(&self.entries[self.index(offset)].request, refused);
         // INVARIANT: The requests before the refused one are live.
         self.posted = match status {
             Ok(()) => staged.end,
@@ -151,7 +237,7 @@ impl SendRing {
 ///
 /// If the driver refuses a post, the queue pair closes with that reason, since later messages would
 /// be out of order.
-pub struct SendQueue<'a>(&'a mut SendRing);
+pub struct SendQueue<'a>(pub(super) &'a mut SendRing);
 
 impl SendQueue<'_> {
     /// Lends the next free buffer, to be filled in place. It holds zeros or an earlier message.
@@ -200,17 +286,30 @@ impl Slot<'_> {
     /// Sends the first `len` bytes. It fails only if the buffer is shorter than that.
     #[inline]
     pub fn post(self, len: usize) -> Result {
-        self.stage(len, false)
+        self.stage(len, false, sys::IB_WR_SEND, 0)
     }
 
     /// The same, and [`super::Handler::sent`] will be called when the peer's adapter has the message.
     #[inline]
     pub fn post_signalled(self, len: usize) -> Result {
-        self.stage(len, true)
+        self.stage(len, true, sys::IB_WR_SEND, 0)
     }
 
-    #[inline]
-    fn stage(self, len: usize, signal: bool) -> Result {
+    /// As [`Self::post`], and the peer first gets [`super::Notice::Immediate`].
+    #[doc(alias = "IB_WR_SEND_WITH_IMM")]
+    pub fn post_with_immediate(self, len: usize, immediate: u32) -> Result {
+        self.stage(len, false, sys::IB_WR_SEND_WITH_IMM, immediate.to_be())
+    }
+
+    /// As [`Self::post`], and gives up the key of `remote`. The peer first gets
+    /// [`super::Notice::Invalidated`].
+    #[doc(alias = "IB_WR_SEND_WITH_INV")]
+    pub fn post_invalidating(self, len: usize, remote: Remote) -> Result {
+        self.stage(len, false, sys::IB_WR_SEND_WITH_INV, remote.key)
+    }
+
+    #[inline(always)]
+    fn stage(self, len: usize, signal: bool, opcode: sys::ib_wr_opcode, extra: u32) -> Result {
         Cause::limit("bytes", len, 0..=self.bytes.len()).during("sending")?;
         let ring = self.ring;
         // Signalling every half ring means that a full ring always has a completion coming.
@@ -228,9 +327,11 @@ impl Slot<'_> {
             entry.sge.addr = entry.buffer.address();
         }
         entry.sge.length = len as u32;
+        let wr = entry.request.wr();
         // Some adapters read a length of 0 as 2 GiB.
-        entry.wr.num_sge = c_int::from(len != 0);
-        entry.wr.send_flags = flags as c_int;
+        wr.num_sge = c_int::from(len != 0);
+        (wr.opcode, wr.ex.bindgen_union_field) = (opcode, extra);
+        wr.send_flags = flags as c_int;
         ring.staged += 1;
         Ok(())
     }

@@ -1,0 +1,115 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What buffers and regions are made of: blocks, their mappings, and perhaps a C memory region.
+
+use crate::{
+    dma::{Block, Mapping},
+    error::Outcome,
+    library::check_may_sleep,
+    scope::{Handle, Object, Scope},
+    Cause, ProtectionDomain,
+};
+use core::ptr;
+use kernel::{
+    prelude::*,
+    sync::atomic::{Atomic, Relaxed},
+};
+use rdma_support::{lock::SpinLockBh, new_spinlock_bh};
+use rdma_sys::{self as sys, dma_data_direction as Direction};
+
+/// What the release takes away.
+struct Attached {
+    mappings: KVec<Mapping>,
+    pd: Option<ProtectionDomain>,
+}
+
+/// # Invariants
+///
+/// Each mapping is of the block with its index. `mr` is null, or valid until the release. The release
+/// comes after that of every queue pair on which any of this is posted.
+#[pin_data]
+pub(crate) struct RawMemory {
+    #[pin]
+    attached: SpinLockBh<Attached>,
+    pub(super) blocks: KVec<Block>,
+    pub(super) mr: Atomic<*mut sys::ib_mr>,
+}
+
+// SAFETY: Memory, mappings and verbs objects may be used from any thread.
+unsafe impl Send for RawMemory {}
+// SAFETY: Blocks give out only raw pointers, and the mappings are under the lock.
+unsafe impl Sync for RawMemory {}
+
+impl RawMemory {
+    /// Allocates and maps a block of each size.
+    pub(super) fn new(
+        pd: &ProtectionDomain,
+        sizes: impl Iterator<Item = usize>,
+    ) -> Outcome<Handle<Self>> {
+        check_may_sleep()?;
+        let mut blocks = KVec::new();
+        for size in sizes {
+            blocks.push(Block::new(size)?, GFP_KERNEL)?;
+        }
+        let attached = Attached {
+            mappings: KVec::new(),
+            pd: Some(pd.clone()),
+        };
+        // INVARIANT: No mapping and no region yet. A queue pair holds a handle to what is posted on
+        // it, and revocation heeds `outlasts_queue_pairs`.
+        let this = pin_init!(Self {
+            attached <- new_spinlock_bh!(attached, "rdma::memory"),
+            blocks,
+            mr: Atomic::new(ptr::null_mut()),
+        });
+        let this = Scope::adopt(pd.device().scope(), this)?;
+        let gate = pd.device().enter()?;
+        let mut mappings = KVec::new();
+        for block in &this.blocks {
+            // SAFETY: It is dropped here, under the gate, or by the release, which comes before the
+            // device and the blocks go.
+            let mapping =
+                unsafe { Mapping::new(gate.device(), block, Direction::DMA_BIDIRECTIONAL) };
+            mappings.push(mapping?, GFP_KERNEL)?;
+        }
+        this.attached.lock().mappings = mappings;
+        drop(gate);
+        Ok(this)
+    }
+
+    /// Calls `sync` with the mappings, of which there are none once the device has gone.
+    #[inline]
+    pub(super) fn with_mappings<R>(&self, sync: impl FnOnce(&[Mapping]) -> R) -> R {
+        sync(&self.attached.lock().mappings)
+    }
+
+    /// Fails unless it was made in `pd`.
+    #[inline]
+    pub(crate) fn check_pd(&self, pd: &ProtectionDomain) -> Outcome {
+        match &self.attached.lock().pd {
+            Some(own) if own == pd => Ok(()),
+            Some(_) => Err(Cause::Mismatch(
+                "the memory belongs to another PD than the QP's",
+            )),
+            None => Err(Cause::Revoked),
+        }
+    }
+}
+
+impl Object for RawMemory {
+    unsafe fn release(&self, _revoked: bool) {
+        let mr = self.mr.load(Relaxed);
+        if !mr.is_null() {
+            // SAFETY: It is valid, and no queue pair has it posted. This ends all remote access.
+            unsafe { sys::ib_dereg_mr(mr) };
+        }
+        let mut attached = self.attached.lock();
+        let parts = (core::mem::take(&mut attached.mappings), attached.pd.take());
+        drop(attached);
+        drop(parts);
+    }
+
+    fn outlasts_queue_pairs(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,252 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Either end of `rping`, the test program of `rdma_cm`: one-sided RDMA with another stack.
+//!
+//! ```text
+//! server# rping -s -V -C 10                client# insmod rdma_rping.ko peer=192.0.2.2
+//! server# insmod rdma_rping.ko             client# rping -c -V -C 10 -a 192.0.2.2
+//! ```
+//!
+//! In each round the client names a source, which the server reads, and then a sink, to which the
+//! server writes the same text. The server answers each with a message whose content means nothing.
+
+#![forbid(unsafe_code)]
+
+use kernel::{new_mutex, prelude::*, sync::Mutex};
+use rdma::{
+    cm::{self, Connection, IpHeader, ListenHandler, Listener, Request, ServiceId},
+    memory::{Buffer, Region, Remote},
+    qp::{self, QueuePair, SendQueue},
+    Access, Address, Client, ClientHandler, Device, Path, Port, ProtectionDomain, Text,
+};
+
+module! {
+    type: RpingModule,
+    name: "rdma_rping",
+    description: "Client and server for rping",
+    license: "GPL",
+}
+
+rdma::text_params! {
+    peer = "", "The server's IP address, on RoCE. Without it, be the server";
+}
+
+const PORT: u16 = 7174;
+const ROUNDS: u32 = 10;
+const SIZE: usize = 64;
+/// The most that `rping -S` takes.
+const LARGEST: usize = 65535;
+const CONFIG: qp::Config = qp::Config::new(4, 2, Remote::SIZE);
+
+fn report(result: Result<(), impl kernel::fmt::Display>) {
+    if let Err(error) = result {
+        pr_err!("{}\n", error);
+    }
+}
+
+/// The server's side of one connection.
+struct Mirror {
+    /// `None` while it is posted.
+    buffer: Option<Buffer>,
+    /// How much was read, until it has been written back.
+    held: Option<usize>,
+    transfers: u64,
+}
+
+impl Mirror {
+    fn transfer(
+        &mut self,
+        send: &mut SendQueue<'_>,
+        buffer: Buffer,
+        remote: Remote,
+    ) -> rdma::Result {
+        match self.held.take() {
+            Some(len) => send.write(buffer, remote.part(0, len)?)?,
+            None => {
+                self.held = Some(remote.size());
+                send.read(buffer, remote)?
+            }
+        }
+        Ok(())
+    }
+}
+
+impl qp::Handler for Mirror {
+    fn received(&mut self, send: &mut SendQueue<'_>, message: &[u8]) {
+        match (message.try_into(), self.buffer.take()) {
+            (Ok(remote), Some(buffer)) => {
+                report(self.transfer(send, buffer, Remote::from_bytes(remote)))
+            }
+            _ => pr_warn!("the client does not speak rping\n"),
+        }
+    }
+
+    fn transferred(&mut self, send: &mut SendQueue<'_>, buffer: Buffer) {
+        self.buffer = Some(buffer);
+        self.transfers += 1;
+        report(send.send(&[0; Remote::SIZE]));
+    }
+
+    fn closed(&mut self, reason: rdma::Error) {
+        pr_info!(
+            "client gone after {} rounds: {}\n",
+            self.transfers / 2,
+            reason
+        );
+    }
+}
+
+impl cm::Handler for Mirror {}
+
+struct Server(KVec<Connection<Mirror>>);
+
+impl Server {
+    fn accept(request: Request) -> rdma::Result<Connection<Mirror>> {
+        let port = request.path().port();
+        let pd = ProtectionDomain::new(port.device())?;
+        let mirror = Mirror {
+            buffer: Some(Buffer::new(&pd, LARGEST)?),
+            held: None,
+            transfers: 0,
+        };
+        let qp = QueuePair::new(&pd, port, CONFIG, mirror)?;
+        request.accept(qp, &[])
+    }
+}
+
+impl ListenHandler for Server {
+    fn request(&mut self, request: Request) {
+        let Some((header, _)) = IpHeader::decode(request.private_data()) else {
+            return pr_warn!("refused a peer that does not use rdma_cm\n");
+        };
+        pr_info!("request from {}\n", Text::<64>::new(header.source.ip()));
+        self.0.retain(|connection| connection.queue_pair().is_ok());
+        match Self::accept(request) {
+            // Without memory to keep it, the connection is dropped, which tells the client.
+            Ok(connection) => self.0.push(connection, GFP_KERNEL).unwrap_or(()),
+            Err(error) => pr_warn!("cannot accept: {}\n", error),
+        }
+    }
+}
+
+/// The client.
+struct Pinger {
+    source: Region,
+    sink: Region,
+    /// The names of both, once they are exposed.
+    names: Option<[Remote; 2]>,
+    answers: u32,
+}
+
+impl Pinger {
+    /// Text that ends with a zero, since the server writes back no more than that.
+    fn text(round: u32) -> [u8; SIZE] {
+        let mut text = core::array::from_fn(|at| b'a' + ((at as u32 + round) % 26) as u8);
+        text[SIZE - 1] = 0;
+        text
+    }
+
+    fn step(&mut self, send: &mut SendQueue<'_>) -> rdma::Result {
+        let [source, sink] = match self.names {
+            Some(names) => names,
+            None => *self.names.insert([
+                send.expose(&mut self.source, Access::Read)?,
+                send.expose(&mut self.sink, Access::Write)?,
+            ]),
+        };
+        let round = self.answers / 2;
+        if self.answers % 2 == 1 {
+            return send.send(&sink.to_bytes());
+        }
+        let mut copy = [0; SIZE];
+        self.sink.copy_to(0, &mut copy)?;
+        if round != 0 && copy != Self::text(round - 1) {
+            pr_err!("round {} came back changed\n", round - 1);
+        } else if round == ROUNDS {
+            pr_info!("all {} rounds came back\n", ROUNDS);
+        } else {
+            self.source.copy_from(0, &Self::text(round))?;
+            send.send(&source.to_bytes())?;
+        }
+        Ok(())
+    }
+}
+
+impl qp::Handler for Pinger {
+    fn ready(&mut self, send: &mut SendQueue<'_>) {
+        report(self.step(send));
+    }
+
+    fn received(&mut self, send: &mut SendQueue<'_>, _message: &[u8]) {
+        if self.answers < 2 * ROUNDS {
+            self.answers += 1;
+            report(self.step(send));
+        }
+    }
+
+    fn closed(&mut self, reason: rdma::Error) {
+        pr_info!("server gone: {}\n", reason);
+    }
+}
+
+impl cm::Handler for Pinger {}
+
+fn connect(port: &Port, server: Address) -> rdma::Result<Option<Connection<Pinger>>> {
+    let path = Path::resolve(port, server, Default::default())?;
+    let Some(header) = IpHeader::for_path(&path, PORT) else {
+        pr_err!("{} is not a RoCE port\n", port);
+        return Ok(None);
+    };
+    let pd = ProtectionDomain::new(port.device())?;
+    let pinger = Pinger {
+        source: Region::new(&pd, SIZE)?,
+        sink: Region::new(&pd, SIZE)?,
+        names: None,
+        answers: 0,
+    };
+    let mut config = CONFIG;
+    config.remote_access = Access::ReadWrite;
+    let qp = QueuePair::new(&pd, port, config, pinger)?;
+    Connection::connect(qp, &path, ServiceId::from_port(PORT), &header.encode(&[])?).map(Some)
+}
+
+struct Devices {
+    server: Option<Address>,
+    /// Listeners or connections. Those of a removed device stay here, but no longer work.
+    kept: Pin<KBox<Mutex<KVec<KBox<dyn Send>>>>>,
+}
+
+impl Devices {
+    fn keep(&self, made: rdma::Result<impl Send + 'static>) -> Result {
+        let made = made.inspect_err(|error| pr_err!("{}\n", error))?;
+        let made: KBox<dyn Send> = KBox::new(made, GFP_KERNEL)?;
+        Ok(self.kept.lock().push(made, GFP_KERNEL)?)
+    }
+}
+
+impl ClientHandler for Devices {
+    fn added(&self, device: Device) {
+        if let Some(server) = self.server {
+            let mut ports = (device.ports()).filter(|port| port.leads_to(server) == Ok(true));
+            ports.any(|port| self.keep(connect(&port, server)).is_ok());
+            return;
+        }
+        let listener = Listener::new(&device, ServiceId::from_port(PORT), Server(KVec::new()));
+        if self.keep(listener).is_ok() {
+            pr_info!("listening on {}\n", device);
+        }
+    }
+}
+
+struct RpingModule {
+    _client: Client,
+}
+
+impl kernel::Module for RpingModule {
+    fn init(module: &'static ThisModule) -> Result<Self> {
+        let server = peer.parse()?;
+        let kept = KBox::pin_init(new_mutex!(KVec::new()), GFP_KERNEL)?;
+        let client = Client::register(module, c"rdma_rping", Devices { server, kept })?;
+        Ok(Self { _client: client })
+    }
+}

@@ -1,0 +1,77 @@
+# SPDX-License-Identifier: GPL-2.0
+"""RDMA READ and WRITE: in the library, and as `mode=read` and `mode=write`."""
+
+import re
+
+import pytest
+from endpoint import Endpoint
+
+TRESPASSES = ["one byte beyond", "one byte before", "revoked key", "invalidated key", "old key", "read only", "write only"]
+REFUSALS = {
+    "foreign region": "another PD",
+    "foreign buffer": "another PD",
+    "more rights": "remote_access lacks those rights",
+    "hidden region": "not exposed",
+    "exposed twice": "revoke it first",
+    "short buffer": "40001 bytes of the buffer, but 0 to 40000 fit",
+    "four segments": "4 segments, but 1 to",
+    "part beyond": "40002 bytes of remote memory",
+    "copy beyond": "bytes of the region, but 0 to 40001 fit",
+    "huge region": "but 1 to 2097152 fit",
+}
+
+
+@pytest.mark.debug_too
+@pytest.mark.parametrize("fabric", ["roce", "ib", pytest.param("ib-small", marks=pytest.mark.stock_only)])
+def test_the_library_allows_what_was_exposed_and_nothing_else(lab, node1, fabric):
+    node1.insmod("rdma_one_sided")
+    node1.run("rdma link delete rxe0" if fabric == "roce" else "rmmod ib_softhca")
+    node1.rmmod("rdma_one_sided")
+
+    said = dict(re.findall(r"rdma_one_sided: ([a-z ]+): (.*)", node1.dmesg()))
+    assert said["segments"] == ("1" if fabric == "ib-small" else "3")
+    for step in ("write", "read", "remote invalidation", "fresh key", "after refusals", "memory at unload"):
+        assert (step, said[step]) == (step, "true")
+    assert said["write with immediate"] == f"Written {{ immediate: 1020304, len: {40001:x} }}, true"
+    assert said["send with immediate"] == "Immediate(77), 5 bytes"
+    for trespass in TRESPASSES:
+        assert re.fullmatch("unchanged true: sending: .*REM_ACCESS_ERR.*", said[trespass]), trespass
+    for mistake, complaint in REFUSALS.items():
+        assert complaint in said[mistake]
+
+
+def check(primary, mode, size, count, depth=64):
+    primary.check(mode=mode, size=size, count=count, depth=depth)
+    stats, direction = primary.stats(), "rx" if mode == "read" else "tx"
+    assert (stats[f"{direction}_messages"], stats[f"{direction}_bytes"]) == (count, count * size)
+    assert stats["elapsed_ns"] > 0
+
+
+@pytest.fixture
+def primary(lab, node1, node2):
+    Endpoint.load(node2, role="secondary")
+    primary = Endpoint.load(node1, role="primary", peer=lab.fabric.address(node2), mode="write", count=1)
+    primary.wait_for_pass()
+    return primary
+
+
+def test_every_size_is_verified(each_fabric, primary, node2):
+    work = [(0, 200), (1, 200), (4097, 70), (150_001, 5), (1 << 20, 2)]
+    for mode in ("read", "write"):
+        for size, count in work:
+            check(primary, mode, size, count)
+        check(primary, mode, 40_000, 20, depth=1)
+    assert Endpoint(node2).stat("errors") == 0
+
+
+@pytest.mark.debug_too
+@pytest.mark.parametrize("fabric", ["roce", "ib"])
+def test_a_secondary_grants_one_right_and_can_go_during_transfers(primary, node2):
+    secondary = Endpoint(node2)
+    for mode in ("read", "write"):
+        check(primary, mode, 33_000, 2)
+        assert secondary.read("qp/remote_access") == mode
+    primary.start(mode="read", count=0)
+    primary.wait_for_traffic()
+    secondary.remove()
+    primary.wait_for_failure("disconnected")

@@ -1,0 +1,38 @@
+# SPDX-License-Identifier: GPL-2.0
+"""The library against peers that share no code with it: Debian's rping over rdma_cm, and our C module."""
+
+import pytest
+
+NETWORKS = [pytest.param("192.0.2.", marks=pytest.mark.debug_too), "2001:db8::"]
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+def test_rping_passes_as_our_client(node1, node2, network):
+    node2.insmod("rdma_rping")
+    for size, rounds in ((64, 5), (65535, 2)):
+        client = node1.run(f"rping -c -V -v -S {size} -C {rounds} -a {network}2")
+        assert client.output.count("ping data: rdma-ping-") == rounds
+        assert "mismatch" not in client.output
+        node2.wait_for_log(f"client gone after {rounds} rounds")
+    assert f"request from {network}1" in node2.dmesg()
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+def test_rping_passes_as_our_server(node1, node2, network):
+    server = node2.start(f"exec rping -s -V -v -a {network}2")
+    node2.wait_until(lambda: "LISTEN" in node2.run("rdma resource show cm_id").output, "rping to listen")
+    node1.insmod("rdma_rping", peer=f"{network}2")
+    node1.wait_for_log("all 10 rounds came back")
+    node1.rmmod("rdma_rping")
+    output = server.wait().output
+    assert output.count("server ping data: ") == 10
+    assert "server ping data: jklmnopqrstuvwxyzabc" in output
+
+
+@pytest.mark.debug_too
+def test_the_c_module_connects_to_the_library(node1, node2):
+    node2.insmod("rdma_echo")
+    node1.insmod("verbs_peer", role="client", local="192.0.2.1", peer="192.0.2.2", service=7, mode="ping", count=20)
+    assert int(node1.read("/sys/module/verbs_peer/parameters/elapsed_ns")) > 0
+    node1.rmmod("verbs_peer")
+    node2.wait_for_log("client gone: DREQ from the peer")
