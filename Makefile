@@ -37,7 +37,8 @@ test-debug: ## Guest tests under KASAN, lockdep and kmemleak; K=name selects
 	@$(pytest) --kernel debug
 
 soak: ## The long tests; K=name selects
-	@$(pytest) --soak
+	@$(pytest) --soak --kernel stock
+	@$(pytest) --soak --kernel debug
 
 fuzz: ## Fuzz the parsers and the protocol for DURATION=600 seconds each; K=target selects
 	@scripts/in-root scripts/fuzz "$${DURATION:-600}" $${K:+"$$K"}

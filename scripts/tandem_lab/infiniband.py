@@ -102,8 +102,8 @@ class InfiniBand(Fabric):
             if not self._has_manager(node, cable):
                 self.start_manager(node, cable)
 
-    def start_manager(self, node: Node, cable: int = 0, options: str = "") -> None:
-        """Start opensm, which logs to /run/opensm<cable>/log. With `options`, stop it again before the test ends."""
+    def start_manager(self, node: Node, cable: int = 0, options: str = "", hurried: bool = True) -> None:
+        """Start opensm, which logs to /run/opensm<cable>/log. If not as the lab does, stop it before the test ends."""
         folder = f"/run/opensm{cable}"
         lids = "".join(
             f"{self.port_guid(number, cable):#018x} {self.lid(number, cable):#06x} {self.lid(number, cable):#06x}\n\n"
@@ -113,7 +113,7 @@ class InfiniBand(Fabric):
         pace = "--sweep 4 --timeout 3000" if node.config.kernel == "debug" else "--sweep 1 --timeout 500"
         command = f"""mkdir -p {folder} && printf '{lids}' >{folder}/guid2lid &&
             OSM_CACHE_DIR={folder} OSM_TMP_DIR={folder} exec opensm --guid {self.port_guid(node.number, cable):#x} \
-            --log_file {folder}/log {pace} {options} >{folder}/output 2>&1"""
+            --log_file {folder}/log {pace if hurried else ""} {options} >{folder}/output 2>&1"""
         self._managers[cable] = node.start(command, daemon=True), node.boots
 
     def stop_manager(self, node: Node, cable: int = 0) -> None:

@@ -21,7 +21,8 @@ def wait_until[T](condition: Callable[[], T | None], what: str, timeout: float) 
 
 
 def in_parallel[T, R](function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    pool = ThreadPoolExecutor()
+    items = list(items)
+    pool = ThreadPoolExecutor(max(len(items), 1))
     try:
         return list(pool.map(function, items))
     finally:

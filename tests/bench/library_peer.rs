@@ -15,9 +15,13 @@ use kernel::{
 };
 use rdma::{
     cm::{self, Connection, ListenHandler, Listener, Request, ServiceId},
+    memory::Remote,
     qp::{self, QueuePair, SendQueue},
-    Address, Client, ClientHandler, Device, Path, Port, ProtectionDomain, TextParam,
+    Access, Address, Client, ClientHandler, Device, Path, Port, ProtectionDomain, TextParam,
 };
+
+#[path = "library_peer/write.rs"]
+mod write;
 
 #[allow(unreachable_pub)]
 #[path = "../../rust/protocol/pattern.rs"]
@@ -32,7 +36,7 @@ module! {
 
 rdma::text_params! {
     local = "", "This node's address";
-    mode = "ping", "ping (the default) or stream";
+    mode = "ping", "ping (the default), stream or write";
     count = "1000", "Messages, from 1 (default 1000)";
     size = "64", "Bytes a message, up to 1048576 (default 64)";
 }
@@ -48,6 +52,7 @@ const ALL_VERIFIED: u32 = u32::MAX;
 #[derive(Clone, Copy)]
 struct Workload {
     streams: bool,
+    writes: bool,
     messages: u32,
     len: usize,
 }
@@ -56,11 +61,14 @@ impl Workload {
     fn queue_pair<H: qp::Handler>(
         &self,
         port: &Port,
-        handler: H,
-    ) -> rdma::Result<QueuePair<H, qp::Init>> {
-        let config = qp::Config::new(SENDS, RECEIVES as usize, self.len.max(GRANT));
-        let pd = ProtectionDomain::new(port.device())?;
-        QueuePair::new(&pd, port, config, handler)
+        handler: impl FnOnce(&ProtectionDomain) -> Result<H>,
+    ) -> Result<QueuePair<H, qp::Init>> {
+        let mut config = qp::Config::new(SENDS, RECEIVES as usize, self.len.max(GRANT));
+        if self.writes {
+            (config.message_size, config.remote_access) = (Remote::SIZE, Access::Write);
+        }
+        let pd = ProtectionDomain::new(port.device()).map_err(explain)?;
+        QueuePair::new(&pd, port, config, handler(&pd)?).map_err(explain)
     }
 
     /// Whether there was room.
@@ -117,16 +125,15 @@ impl qp::Handler for Server {
 
 impl cm::Handler for Server {}
 
-struct Acceptor {
-    server: Option<Server>,
-    connection: Option<Connection<Server>>,
+struct Acceptor<H: cm::Handler> {
+    qp: Option<QueuePair<H, qp::Init>>,
+    connection: Option<Connection<H>>,
 }
 
-impl ListenHandler for Acceptor {
+impl<H: cm::Handler> ListenHandler for Acceptor<H> {
     fn request(&mut self, request: Request) {
-        if let Some(server @ Server { work, .. }) = self.server.take() {
-            let qp = work.queue_pair(request.path().port(), server);
-            self.connection = qp.and_then(|qp| request.accept(qp, &[])).ok();
+        if let Some(qp) = self.qp.take() {
+            self.connection = request.accept(qp, &[]).ok();
         }
     }
 }
@@ -191,23 +198,19 @@ impl qp::Handler for Caller {
 impl cm::Handler for Caller {}
 
 /// Gives the time that the messages took, if all were right.
-fn run(
-    port: &Port,
-    address: Address,
-    work: Workload,
-    done: &Arc<Completion>,
-) -> rdma::Result<Option<i64>> {
+fn run(path: &Path, work: Workload, done: &Arc<Completion>) -> Result<Option<i64>> {
+    let port = path.port();
+    if work.writes {
+        let target = work.queue_pair(port, |pd| write::Target::new(pd, work, done.clone()))?;
+        let writer = work.queue_pair(port, |pd| write::Writer::new(pd, work, done.clone()))?;
+        return meet(path, target, writer, done, |writer| writer.elapsed_ns).map_err(explain);
+    }
     let server = Server {
         work,
         verified: 0,
         granted: 0,
         done: done.clone(),
     };
-    let acceptor = Acceptor {
-        server: Some(server),
-        connection: None,
-    };
-    let _listener = Listener::new(port.device(), SERVICE, acceptor)?;
     let caller = Caller {
         work,
         sent: 0,
@@ -217,10 +220,34 @@ fn run(
         elapsed_ns: None,
         done: done.clone(),
     };
-    let path = Path::resolve(port, address, Default::default())?;
-    let connection = Connection::connect(work.queue_pair(port, caller)?, &path, SERVICE, &[])?;
+    let (server, caller) = (
+        work.queue_pair(port, |_| Ok(server))?,
+        work.queue_pair(port, |_| Ok(caller))?,
+    );
+    meet(path, server, caller, done, |caller| caller.elapsed_ns).map_err(explain)
+}
+
+/// Connects the two, and waits until either is `done`.
+fn meet<S: cm::Handler, C: cm::Handler>(
+    path: &Path,
+    server: QueuePair<S, qp::Init>,
+    client: QueuePair<C, qp::Init>,
+    done: &Completion,
+    result: impl FnOnce(&mut C) -> Option<i64>,
+) -> rdma::Result<Option<i64>> {
+    let acceptor = Acceptor {
+        qp: Some(server),
+        connection: None,
+    };
+    let _listener = Listener::new(path.port().device(), SERVICE, acceptor)?;
+    let connection = Connection::connect(client, path, SERVICE, &[])?;
     done.wait_for_completion();
-    connection.with_handler(|caller| caller.elapsed_ns)
+    connection.with_handler(result)
+}
+
+fn explain(error: rdma::Error) -> Error {
+    pr_err!("{}\n", error);
+    error.into()
 }
 
 struct Finder(Address, Arc<Mutex<Option<Port>>>);
@@ -242,13 +269,15 @@ struct LibraryPeer;
 
 impl kernel::Module for LibraryPeer {
     fn init(module: &'static ThisModule) -> Result<Self> {
-        let streams = match mode.value()?.to_str()? {
-            "ping" => false,
-            "stream" => true,
+        let (streams, writes) = match mode.value()?.to_str()? {
+            "ping" => (false, false),
+            "stream" => (true, false),
+            "write" => (false, true),
             _ => return Err(EINVAL),
         };
         let work = Workload {
             streams,
+            writes,
             messages: parse::<core::num::NonZeroU32>(&count)?.get(),
             len: parse(&size)?,
         };
@@ -257,7 +286,8 @@ impl kernel::Module for LibraryPeer {
         let _client = Client::register(module, c"library_peer", Finder(address, found.clone()))?;
         let port = found.lock().take().ok_or(ENODEV)?;
         let done = Arc::pin_init(Completion::new(), GFP_KERNEL)?;
-        let elapsed_ns = run(&port, address, work, &done).inspect_err(|e| pr_err!("{}\n", e))?;
+        let path = Path::resolve(&port, address, Default::default()).map_err(explain)?;
+        let elapsed_ns = run(&path, work, &done)?;
         pr_info!("elapsed_ns={}\n", elapsed_ns.ok_or(EIO)?);
         Ok(Self)
     }

@@ -52,8 +52,10 @@ class Row:
 ROWS = [
     Row("library", "C", Work("ping", 64, 5000), 1.02),
     Row("library", "C", Work("stream", 64, 10000), 1.02),
+    Row("library", "C", Work("write", 64 * KIB, 500), 1.02),
     Row("check", "C", Work("ping", 64, 5000), 1.05),
     Row("check", "C", Work("stream", 64, 10000), 0.08),
+    Row("check", "C", Work("stream", 64 * KIB, 500), 1.10),
     Row("channel", "RDS", Work("ping", 64, 2000), 0.80),
     Row("channel", "RDS", Work("stream", 64, 30000), 0.15),
     Row("channel", "RDS", Work("stream", 64 * KIB, 500), 0.65),

@@ -8,7 +8,10 @@ from endpoint import Endpoint
 
 
 def load(node1, node2, **settings):
-    ends = Endpoint.load(node1, role="primary", connect="manual", **settings), Endpoint.load(node2, role="secondary", connect="manual")
+    ends = (
+        Endpoint.load(node1, role="primary", connect="manual", **settings),
+        Endpoint.load(node2, role="secondary", connect="manual"),
+    )
     ends[0].wait_for_state("connecting")
     ends[1].wait_for_state("listening")
     return ends

@@ -65,7 +65,7 @@ def test_a_check_moves_to_cable_2_and_back(lab, node1, node2):
 def test_a_check_moves_to_and_fro_ten_times_under_default_opensm(lab, node1, node2):
     for cable in (0, 1):
         lab.fabric.stop_manager(node2, cable)
-        lab.fabric.start_manager(node2, cable, defaults=True)
+        lab.fabric.start_manager(node2, cable, hurried=False)
     alternate_between_cables(lab, node1, node2, rounds=10, deadline=2)
     for cable in (0, 1):
         lab.fabric.stop_manager(node2, cable)
@@ -122,7 +122,9 @@ def test_the_sample_survives_a_pulled_cable(lab, node1, node2):
 @pytest.mark.lab(fabric="roce", cables=2)
 def test_on_roce_a_channel_reconnects_on_the_alternate(lab, node1, node2):
     secondary = Endpoint.load(node2, role="secondary", mode="channel", device="rxe0", alt_device="eth1")
-    primary = Endpoint.load(node1, role="primary", mode="channel", peer="192.0.2.2", alt_peer="198.51.100.2", ack_timeout=16)
+    primary = Endpoint.load(
+        node1, role="primary", mode="channel", peer="192.0.2.2", alt_peer="198.51.100.2", ack_timeout=16
+    )
     node1.wait_for_log("RoCE has no automatic path migration")
     reader = node2.start("cat /dev/tandem/tandem0")
     lab.cables[0].pull()

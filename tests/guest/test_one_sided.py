@@ -6,7 +6,15 @@ import re
 import pytest
 from endpoint import Endpoint
 
-TRESPASSES = ["one byte beyond", "one byte before", "revoked key", "invalidated key", "old key", "read only", "write only"]
+TRESPASSES = [
+    "one byte beyond",
+    "one byte before",
+    "revoked key",
+    "invalidated key",
+    "old key",
+    "read only",
+    "write only",
+]
 REFUSALS = {
     "foreign region": "another PD",
     "foreign buffer": "another PD",

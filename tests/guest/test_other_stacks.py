@@ -2,6 +2,7 @@
 """The library against peers that share no code with it: Debian's rping over rdma_cm, and our C module."""
 
 import pytest
+from scripted import SIZE, heard, message, play
 
 NETWORKS = [pytest.param("192.0.2.", marks=pytest.mark.debug_too), "2001:db8::"]
 
@@ -36,3 +37,13 @@ def test_the_c_module_connects_to_the_library(node1, node2):
     assert int(node1.read("/sys/module/verbs_peer/parameters/elapsed_ns")) > 0
     node1.rmmod("verbs_peer")
     node2.wait_for_log("client gone: DREQ from the peer")
+
+
+@pytest.mark.debug_too
+def test_the_library_connects_to_the_c_module(node1, node2):
+    node2.insmod("verbs_peer", role="server", local="192.0.2.2", service=7470, mode="ping", size=SIZE, count=3)
+    messages = [message(number) for number in range(3)]
+    play(node1, *messages, peer="192.0.2.2")
+    # The first is its grant of credit.
+    assert heard(node1, "frame", 4)[1:] == messages
+    assert node2.read("/sys/module/verbs_peer/parameters/served") == "3"

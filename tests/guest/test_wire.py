@@ -1,79 +1,32 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Tandem against a scripted peer. The bytes are built here, with none of the protocol crate's code."""
-
-import re
-import struct
-from collections import namedtuple
+"""Tandem's bytes on the wire, against a scripted peer."""
 
 import pytest
-from endpoint import PATIENT_MS, Endpoint
-
-PING, STREAM = 1, 2
-DATA, CORRUPT = 1, 3
-OTHER_VERSION = 2
-HELLO = struct.Struct("<4sHBxQQQQIIIH2x32s")
-Hello = namedtuple("Hello", "magic version mode node incarnation resumes count size frame_size timeout_ms window name")
-SIZE = 21
-OURS = Hello(b"TNDM", 1, PING, 0x1234, 1, 0, 3, SIZE, 256, PATIENT_MS, 4, b"script")
-
-
-def hello(**changes):
-    return HELLO.pack(*OURS._replace(**changes)).hex()
-
-
-def refusal(version, reason, detail=0):
-    return struct.pack("<4sHHI", b"TNDM", version, reason, detail)
-
-
-def message(number, wrong_at=None):
-    words = ((number + 1) * 0x9E3779B97F4A7C15 + index * 0xD1B54A32D192ED03 for index in range(SIZE // 8 + 1))
-    content = bytearray(b"".join(struct.pack("<Q", word % 2**64) for word in words)[:SIZE])
-    if wrong_at is not None:
-        content[wrong_at] ^= 0x10
-    return bytes(content)
-
-
-def frame(sequence, acknowledged, content, kind=DATA, credits=1):
-    header = struct.pack("<HHIQQ", credits, 0, 0, sequence, acknowledged)
-    return header + struct.pack("<IBB2x", len(content), kind, 0) + content + bytes(-len(content) % 8)
-
-
-def ping(number, wrong_at=None):
-    return frame(number, number, message(number, wrong_at), credits=min(number, 1))
-
-
-def echo(number, wrong_at=None):
-    return frame(number, number + 1, message(number, wrong_at))
-
-
-def report(number, offset):
-    return struct.pack("<QIBB", number, offset, message(number)[offset], message(number, offset)[offset])
-
-
-def complaint(number, offset, side):
-    found, expected = message(number, offset)[offset], message(number)[offset]
-    return f"message {number} is wrong at offset {offset}: {found:#04x}, not {expected:#04x}, as the {side} received it"
-
-
-def play(node, *frames, **parameters):
-    if "scripted_peer" in node.loaded_modules():
-        node.rmmod("scripted_peer")
-    since = node.mark()
-    node.insmod("scripted_peer", frames=",".join(frame.hex() for frame in frames), **parameters)
-    return since
-
-
-def heard(node, what, count=1, since=None):
-    def enough():
-        found = re.findall(f"heard {what} (\\w+)", node.dmesg(since))
-        return len(found) >= count and [bytes.fromhex(text) for text in found[:count]]
-
-    return node.wait_until(enough, f"{count} of {what}")
+from endpoint import Endpoint
+from scripted import (
+    CORRUPT,
+    HELLO,
+    OTHER_VERSION,
+    OURS,
+    SIZE,
+    STREAM,
+    Hello,
+    complaint,
+    echo,
+    frame,
+    heard,
+    hello,
+    ping,
+    play,
+    refusal,
+    report,
+)
 
 
 def their_hello(node, what):
-    theirs = Hello(*HELLO.unpack_from(heard(node, what)[0]))
-    assert theirs.incarnation
+    (private_data,) = heard(node, what)
+    theirs = Hello(*HELLO.unpack_from(private_data))
+    assert theirs.incarnation and not any(private_data[HELLO.size :])
     return theirs._replace(incarnation=1)
 
 
@@ -129,7 +82,7 @@ def test_a_secondary_refuses_a_bad_hello_and_keeps_listening(node1, node2):
     ]
     for changes, answer, reason in cases:
         since = play(node1, peer="192.0.2.2", hello=hello(**changes))
-        assert heard(node1, "REJ", since=since)[0].startswith(answer)
+        assert heard(node1, "REJ", since=since) == [answer.ljust(148, b"\0")]
         assert reason in secondary.wait_for_error("rejected")
         node2.wait_for_log(f"refused a REQ from 192.0.2.1: .*{reason}")
     load_primary(node1).wait_for_pass()
@@ -147,13 +100,3 @@ def test_a_primary_names_the_versions_whichever_end_refuses(node1, node2):
     primary.start()
     assert "REP: protocol version 2 was offered, but version 1 is needed" in primary.wait_for_failure("rejected")
     node2.wait_for_log("closed: .*REJ 28")
-
-
-def test_a_frame_that_breaks_the_protocol_ends_only_its_connection(node1, node2):
-    secondary = Endpoint.load(node2, role="secondary")
-    for bad, reason in [(ping(0)[:23], "shorter than its header"), (ping(1), "more credits came back")]:
-        since = play(node1, bad, peer="192.0.2.2", hello=hello())
-        node1.wait_for_log("closed: ", since)
-        node2.wait_for_log(f"protocol: .*{reason}")
-    assert secondary.read("error_code") == "protocol"
-    load_primary(node1).wait_for_pass()

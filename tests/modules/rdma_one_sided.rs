@@ -191,14 +191,12 @@ fn proper_use(port: &Port) -> Result {
     );
     region.copy_from(32_767, b"edge")?;
     let second = target.expose(&initiator, &mut region, Access::Read)?;
-    pr_info!("fresh key: {}\n", second != first);
+    pr_info!("fresh key: {}\n", (second != first));
     let part = second.part(100, SIZE - 100)?;
     initiator.post(|send| send.read(buffer, part))?;
     let buffer = initiator.wait(|seen| seen.buffer.take())?;
-    let expected = counting(107)
-        .take(32_667)
-        .chain(*b"edge")
-        .chain(counting(107).skip(32_671));
+    let start = Iterator::chain(counting(107).take(32_667), *b"edge");
+    let expected = Iterator::chain(start, counting(107).skip(32_671));
     let found = buffer.segments().flatten().copied();
     pr_info!(
         "read: {}\n",

@@ -5,7 +5,11 @@
 #![forbid(unsafe_code)]
 
 use core::fmt;
-use kernel::{new_mutex, prelude::*, sync::Mutex};
+use kernel::{
+    new_mutex,
+    prelude::*,
+    sync::{Arc, Mutex},
+};
 use rdma::{
     cm::{self, Connection, ListenHandler, Listener, Request, ServiceId},
     qp::{self, Init, QueuePair, SendQueue},
@@ -24,10 +28,13 @@ rdma::text_params! {
     hello = "", "The private data of the REQ or REP, in hexadecimal";
     refusal = "", "Send a REJ with this instead of a REP";
     frames = "", "Comma list of frames: one answers each that arrives, and a client starts with one";
+    length = "", "Send every frame with this length, whatever it holds";
+    attempts = "", "Connect this often while loading, and drop each connection once it has an answer";
 }
 
 const SERVICE: ServiceId = ServiceId::from_port(7470);
-const CONFIG: qp::Config = qp::Config::new(8, 8, 256);
+const BUFFER_SIZE: usize = 256;
+const ATTEMPTS_AT_ONCE: usize = 16;
 
 fn from_hex(text: &str) -> Result<KVec<u8>> {
     let mut bytes = KVec::new();
@@ -57,16 +64,19 @@ struct Script {
 
 impl Script {
     fn queue_pair(port: &Port, speaks_first: bool) -> Result<QueuePair<Self, Init>> {
-        let mut unsent = KVec::new();
+        let (mut unsent, forced) = (KVec::new(), length.parse()?);
         for frame in frames.value()?.to_str()?.rsplit_terminator(',') {
-            unsent.push(from_hex(frame)?, GFP_KERNEL)?;
+            let mut bytes = from_hex(frame)?;
+            bytes.resize(forced.unwrap_or(bytes.len()), 0, GFP_KERNEL)?;
+            unsent.push(bytes, GFP_KERNEL)?;
         }
+        let config = qp::Config::new(8, 8, forced.unwrap_or(0).max(BUFFER_SIZE));
         let pd = ProtectionDomain::new(port.device())?;
         let script = Self {
             speaks_first,
             unsent,
         };
-        Ok(QueuePair::new(&pd, port, CONFIG, script)?)
+        Ok(QueuePair::new(&pd, port, config, script)?)
     }
 
     fn speak(&mut self, send: &mut SendQueue<'_>) {
@@ -127,16 +137,52 @@ impl ListenHandler for Server {
     }
 }
 
-fn start(device: &Device) -> Result<KBox<dyn Send>> {
-    let server = peer.value()?;
-    if server.is_empty() {
+/// An end that says and logs nothing.
+struct Mute;
+
+impl qp::Handler for Mute {
+    fn received(&mut self, _send: &mut SendQueue<'_>, _frame: &[u8]) {}
+}
+
+impl cm::Handler for Mute {}
+
+/// Keeps a port for the flood, which must not hold up the client's callbacks.
+struct Finder(Arc<Mutex<Option<Port>>>);
+
+impl ClientHandler for Finder {
+    fn added(&self, device: Device) {
+        *self.0.lock() = device.port(1);
+    }
+}
+
+fn flood(port: &Port, count: usize) -> Result {
+    let path = &Path::resolve(port, peer.parse()?.ok_or(EINVAL)?, Default::default())?;
+    let private_data = &from_hex(hello.value()?.to_str()?)?;
+    let (pd, mut accepted) = (ProtectionDomain::new(path.port().device())?, 0);
+    for first in (0..count).step_by(ATTEMPTS_AT_ONCE) {
+        let mut connections = KVec::new();
+        for _ in (first..count).take(ATTEMPTS_AT_ONCE) {
+            let qp = QueuePair::new(&pd, path.port(), qp::Config::new(1, 4, BUFFER_SIZE), Mute)?;
+            connections.push(
+                Connection::connect(qp, path, SERVICE, private_data)?,
+                GFP_KERNEL,
+            )?;
+        }
+        accepted += connections.iter().filter(|it| it.wait().is_ok()).count();
+    }
+    pr_info!("{} of {} attempts were accepted\n", accepted, count);
+    Ok(())
+}
+
+fn start(device: &Device) -> Result<Anything> {
+    let Some(server) = peer.parse::<Address>()? else {
         let listener = Listener::new(device, SERVICE, Server(None))?;
         return Ok(KBox::new(listener, GFP_KERNEL)?);
-    }
-    let server: Address = server.to_str()?.parse().map_err(|_| EINVAL)?;
+    };
     let port = device.port(1).ok_or(ENODEV)?;
     let path = Path::resolve(&port, server, Default::default())?;
     let private_data = from_hex(hello.value()?.to_str()?)?;
+
     let qp = Script::queue_pair(&port, true)?;
     let connection = Connection::connect(qp, &path, SERVICE, &private_data)?;
     Ok(KBox::new(connection, GFP_KERNEL)?)
@@ -162,6 +208,12 @@ struct ScriptedPeer {
 
 impl kernel::Module for ScriptedPeer {
     fn init(module: &'static ThisModule) -> Result<Self> {
+        if let Some(count) = attempts.parse()? {
+            let found = Arc::pin_init(new_mutex!(None), GFP_KERNEL)?;
+            let client = Client::register(module, c"scripted_peer", Finder(found.clone()))?;
+            let port = found.lock().take().ok_or(ENODEV)?;
+            return flood(&port, count).map(|()| Self { _client: client });
+        }
         let kept = Kept(KBox::pin_init(new_mutex!(None), GFP_KERNEL)?);
         let client = Client::register(module, c"scripted_peer", kept)?;
         Ok(Self { _client: client })

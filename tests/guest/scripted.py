@@ -1,0 +1,70 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Scripts for scripted_peer.ko. The bytes are built here, with none of the protocol crate's code."""
+
+import re
+import struct
+from collections import namedtuple
+
+from endpoint import PATIENT_MS
+
+PING, STREAM, CHANNEL = 1, 2, 3
+DATA, CORRUPT = 1, 3
+OTHER_VERSION = 2
+HELLO = struct.Struct("<4sHBxQQQQIIIH2x32s")
+Hello = namedtuple("Hello", "magic version mode node incarnation resumes count size frame_size timeout_ms window name")
+SIZE = 21
+OURS = Hello(b"TNDM", 1, PING, 0x1234, 1, 0, 3, SIZE, 256, PATIENT_MS, 4, b"script")
+
+
+def hello(**changes):
+    return HELLO.pack(*OURS._replace(**changes)).hex()
+
+
+def refusal(version, reason, detail=0):
+    return struct.pack("<4sHHI", b"TNDM", version, reason, detail)
+
+
+def message(number, wrong_at=None):
+    words = ((number + 1) * 0x9E3779B97F4A7C15 + index * 0xD1B54A32D192ED03 for index in range(SIZE // 8 + 1))
+    content = bytearray(b"".join(struct.pack("<Q", word % 2**64) for word in words)[:SIZE])
+    if wrong_at is not None:
+        content[wrong_at] ^= 0x10
+    return bytes(content)
+
+
+def frame(sequence, acknowledged, content, kind=DATA, credits=1, flags=0, limit=0):
+    header = struct.pack("<HHIQQ", credits, flags, limit, sequence, acknowledged)
+    return header + struct.pack("<IBB2x", len(content), kind, 0) + content + bytes(-len(content) % 8)
+
+
+def ping(number, wrong_at=None):
+    return frame(number, number, message(number, wrong_at), credits=min(number, 1))
+
+
+def echo(number, wrong_at=None):
+    return frame(number, number + 1, message(number, wrong_at))
+
+
+def report(number, offset):
+    return struct.pack("<QIBB", number, offset, message(number)[offset], message(number, offset)[offset])
+
+
+def complaint(number, offset, side):
+    found, expected = message(number, offset)[offset], message(number)[offset]
+    return f"message {number} is wrong at offset {offset}: {found:#04x}, not {expected:#04x}, as the {side} received it"
+
+
+def play(node, *frames, **parameters):
+    if "scripted_peer" in node.loaded_modules():
+        node.rmmod("scripted_peer")
+    since = node.mark()
+    node.insmod("scripted_peer", frames=",".join(frame.hex() for frame in frames), **parameters)
+    return since
+
+
+def heard(node, what, count=1, since=None):
+    def enough():
+        found = re.findall(f"heard {what} (\\w+)", node.dmesg(since))
+        return len(found) >= count and [bytes.fromhex(text) for text in found[:count]]
+
+    return node.wait_until(enough, f"{count} of {what}")

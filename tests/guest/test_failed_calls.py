@@ -1,0 +1,137 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Each allocation and each verb of load, connect and accept fails in turn. kmemleak judges the unwinding."""
+
+import itertools
+import random
+
+import pytest
+from endpoint import Endpoint
+from situations import assert_no_qp_is_left, load_primary, load_secondary, wait_until_idle
+
+ADAPTER = "/sys/module/ib_softhca/parameters"
+OUR_MODULES = ("rust_rdma_support", "rust_rdma", "ib_tandem")
+SETTINGS = {"role": "secondary", "mode": "channel"}
+
+
+class Allocator:
+    """Fails the Nth allocation that has one of Tandem's modules on its stack."""
+
+    def __init__(self, node, name):
+        self._node, self._folder = node, f"/sys/kernel/debug/{name}"
+        # Loading ib_tandem again puts it in the same place.
+        node.insmod("ib_tandem")
+        code = [line.split() for line in node.read("/proc/modules").splitlines() if line.split()[0] in OUR_MODULES]
+        node.rmmod("ib_tandem")
+        self._set(
+            {
+                "require-start": min(int(fields[5], 16) for fields in code),
+                "require-end": max(int(fields[5], 16) + int(fields[1]) for fields in code),
+                "ignore-gfp-wait": "N",
+                "verbose": 0,
+            }
+            | ({"ignore-gfp-highmem": "N", "min-order": 0} if name == "fail_page_alloc" else {})
+        )
+
+    def _set(self, values):
+        for name, value in values.items():
+            self._node.write(f"{self._folder}/{name}", value)
+
+    def fail(self, nth, attempt):
+        """Call `attempt` until the failure has come. Return whether the first call met it."""
+        # The kernel's count cannot be reset. It stands at the interval, unless that is 1.
+        interval = int(self._node.read(f"{self._folder}/interval"))
+        self._set({"interval": nth + (interval if interval > 1 else 0), "times": 1, "probability": 100})
+        try:
+            for calls in range(1, 20):
+                attempt()
+                if self._node.read(f"{self._folder}/times") == "0":
+                    return calls == 1
+        finally:
+            self._set({"probability": 0})
+        pytest.fail(f"allocation {nth} never came")
+
+
+def sweep(allocator, attempt, stride, recover):
+    """Return how many allocations were failed. With a stride above 1, they are a seeded sample."""
+    chance, nth, failed = random.Random(stride), 1, 0
+    while allocator.fail(nth, attempt):
+        recover()
+        nth, failed = nth + chance.randint(1, stride), failed + 1
+    print(f"failed {failed} of about {nth} allocations")
+    return failed
+
+
+def strides(slab, pages):
+    quick = [("failslab", slab), ("fail_page_alloc", pages)]
+    return pytest.mark.parametrize(
+        ("allocator", "stride"), quick + [pytest.param(name, 1, marks=pytest.mark.soak) for name, _ in quick]
+    )
+
+
+@pytest.mark.debug_only
+@strides(slab=100, pages=8)
+def test_allocations_fail_while_loading(node1, allocator, stride):
+    refusals = []
+
+    def attempt():
+        job = node1.insmod("ib_tandem", check=False, **SETTINGS)
+        if job.status:
+            refusals.append(job.output)
+            assert not node1.exists("/sys/class/tandem")
+        else:
+            node1.rmmod("ib_tandem")
+
+    # Each attempt after the first shows that the one before has left nothing in the way.
+    assert sweep(Allocator(node1, allocator), attempt, stride, recover=lambda: None)
+    assert refusals and all("Cannot allocate memory" in output for output in refusals)
+    Endpoint.load(node1, **SETTINGS).wait_for_state("listening")
+
+
+@pytest.mark.debug_only
+@strides(slab=100, pages=60)
+def test_allocations_fail_while_connecting_and_accepting(node1, allocator, stride):
+    allocator = Allocator(node1, allocator)
+    primary = Endpoint.load(node1, role="loopback", mode="write", count=1)
+    secondary = Endpoint(node1, "tandem1")
+    primary.wait_for_pass()
+    errors = set()
+
+    def attempt():
+        try:
+            primary.start()
+        except OSError as error:
+            assert "Cannot allocate memory" in str(error)
+            return
+        primary.wait_for_result()
+        wait_until_idle(secondary)
+        errors.update(end.read("error_code") for end in (primary, secondary) if end.stat("errors"))
+
+    assert sweep(allocator, attempt, stride, recover=primary.check) > 1
+    assert errors and not errors & {"corrupt", "protocol"}
+    assert_no_qp_is_left(node1)
+
+
+@pytest.mark.debug_too
+@pytest.mark.lab(fabric="ib", cables=2)
+@pytest.mark.parametrize("role", ["primary", "secondary"])
+def test_verbs_fail_while_connecting_and_accepting(lab, node1, node2, role):
+    secondary, primary = load_secondary(lab), load_primary(lab, mode="write", count=1)
+    primary.wait_for_pass()
+    node, victim = (node1, primary) if role == "primary" else (node2, secondary)
+    failed = set()
+    for nth in itertools.count(1):
+        wait_until_idle(secondary)
+        since = node.mark()
+        node.write(f"{ADAPTER}/fail_verb", nth)
+        primary.start()
+        primary.wait_for_result()
+        if node.read(f"{ADAPTER}/fail_verb") != "0":
+            break
+        failed.add(node.wait_for_log(r"failing (\w+) on request", since)[1])
+        primary.check()
+    node.write(f"{ADAPTER}/fail_verb", 0)
+    assert failed >= {"alloc_pd", "create_cq", "create_qp", "modify_qp"}
+    assert role == "primary" or failed >= {"alloc_mr", "map_mr_sg"}
+    node.wait_for_log(f"{victim.name}: no_memory: .*allocating the CQ")
+    for each in lab.nodes:
+        assert_no_qp_is_left(each)
