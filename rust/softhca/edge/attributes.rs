@@ -17,21 +17,17 @@ pub(super) fn address(attr: &c::rdma_ah_attr, ports: &Ports) -> Result<Address> 
         "not an InfiniBand address",
     )?;
     require(attr.sl < 16, "the service level is above 15")?;
-    // SAFETY: Every member of both unions is plain integers.
-    let (local, gid) = unsafe {
-        (
-            attr.__bindgen_anon_1.ib.as_ref(),
-            *attr.grh.dgid.raw.as_ref(),
-        )
-    };
+    // SAFETY: The type says which member of the union is set.
+    let local = unsafe { attr.__bindgen_anon_1.ib.as_ref() };
     Ok(Address {
         port: ports.id(attr.port_num).ok_or(EINVAL)?,
         lid: Lid(local.dlid),
         service_level: attr.sl,
         path_bits: local.src_path_bits,
         static_rate: attr.static_rate,
-        global: (u32::from(attr.ah_flags) & c::IB_AH_GRH != 0).then_some(GlobalAddress {
-            gid,
+        global: (u32::from(attr.ah_flags) & c::IB_AH_GRH != 0).then(|| GlobalAddress {
+            // SAFETY: The flag says that the GRH is set, and any GID is 16 bytes.
+            gid: *unsafe { attr.grh.dgid.raw.as_ref() },
             flow_label: attr.grh.flow_label,
             hop_limit: attr.grh.hop_limit,
             traffic_class: attr.grh.traffic_class,

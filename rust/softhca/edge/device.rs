@@ -117,7 +117,7 @@ impl Device {
         let parent_device: &kernel::device::Device<_> = parent.as_ref().as_ref();
         // SAFETY: The device is ours alone until it is registered. `hca` and `parent` outlive the
         // registration, the operations are copied, and a Rust `Device` wraps a `struct device`.
-        let name = unsafe {
+        unsafe {
             set_own(raw, Arc::as_ptr(&hca));
             (*raw).__bindgen_anon_1.dev.as_mut().parent =
                 ptr::from_ref(parent_device).cast_mut().cast();
@@ -132,8 +132,7 @@ impl Device {
                 c"softhca%d".as_char_ptr(),
                 ptr::null_mut(),
             ))?;
-            Text::<64>::from_c_array(&{ (*raw).name })
-        };
+        }
         // INVARIANT: It has just been registered.
         let mut this = Self {
             cables: KVec::new(),
@@ -151,6 +150,10 @@ impl Device {
                 this.cables.push(cable, GFP_KERNEL)?;
             }
         }
+        let mut name = [0; c::IB_DEVICE_NAME_MAX as usize];
+        // SAFETY: The device's array is as long. C copies, since udev may be renaming the device.
+        unsafe { c::copy_shared(name.as_mut_ptr(), (&raw const (*raw).name).cast(), name.len()) };
+        let name = Text::<64>::from_c_array(&name);
         pr_info!("{name}: node GUID {guid:#018x}, {port_count} port(s)\n");
         Ok(this)
     }

@@ -3,8 +3,8 @@
 //! Memory access. The adapter has no DMA device, so a DMA address is a kernel virtual address.
 
 use super::shim::softhca_is_memory;
-use core::ptr;
 use kernel::{page::PAGE_SIZE, prelude::*};
+use rdma_sys::copy_shared;
 
 /// A range of addresses from a consumer's work request or memory region.
 ///
@@ -50,8 +50,8 @@ impl DmaBuffer {
     pub(crate) fn read(&self, offset: usize, to: &mut [u8]) -> Result {
         let from = self.locate(offset, to.len())?;
         // SAFETY: `from` is in the buffer and the linear map, so by the invariant we may read it.
-        // `to` is the adapter's own memory.
-        unsafe { ptr::copy_nonoverlapping(from, to.as_mut_ptr(), to.len()) };
+        // `to` is the adapter's own memory. C copies, since a consumer may use a region meanwhile.
+        unsafe { copy_shared(to.as_mut_ptr(), from, to.len()) };
         Ok(())
     }
 
@@ -59,7 +59,7 @@ impl DmaBuffer {
         let to = self.locate(offset, from.len())?;
         // SAFETY: `to` is in the buffer and the linear map, so by the invariant we may write it.
         // `from` is a packet, which no consumer can name.
-        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), to, from.len()) };
+        unsafe { copy_shared(to, from.as_ptr(), from.len()) };
         Ok(())
     }
 }

@@ -58,7 +58,8 @@ pub(super) unsafe fn own<Core: Object>(object: *mut Core) -> Core::Own {
 
 /// # Safety
 ///
-/// `device` must be a device of this driver that is not unregistered during `'a`.
+/// `device` must be a device of this driver, and `'a` must end before `ib_unregister_device`
+/// returns for it.
 pub(super) unsafe fn hca<'a>(device: *mut c::ib_device) -> &'a Hca {
     // SAFETY: Its `Device` holds a reference to the `Hca` until after unregistering.
     unsafe { &*own(device) }

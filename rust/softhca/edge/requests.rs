@@ -18,7 +18,7 @@ use crate::adapter::limits::MAX_INLINE;
 use crate::adapter::memory::{Access, Registration};
 use crate::adapter::work::*;
 use crate::adapter::{cq::Arming, qp::Qp, Adapter};
-use core::{ptr, slice};
+use core::slice;
 use kernel::prelude::*;
 use rdma_sys as c;
 use softhca_wire::Notice;
@@ -49,17 +49,22 @@ unsafe fn listed(entries: &[c::ib_sge]) -> Result<SgeList> {
     Ok(list)
 }
 
+/// Inline addresses are the CPU's. A DMA address in their place gives `EFAULT`, and no oops.
+///
 /// # Safety
 ///
-/// A consumer must be posting `entries` inline, which makes their addresses the CPU's.
+/// A consumer must be posting `entries` inline.
 unsafe fn inline(entries: &[c::ib_sge]) -> Result<Payload> {
     let (mut bytes, mut len) = ([0; MAX_INLINE], 0);
-    for entry in entries {
+    for entry in entries.iter().filter(|entry| entry.length != 0) {
         let room = bytes[len..]
             .get_mut(..entry.length as usize)
             .ok_or(EINVAL)?;
-        // SAFETY: The entry is readable, as the caller promises, and `room` is as long.
-        unsafe { ptr::copy_nonoverlapping(entry.addr as *const u8, room.as_mut_ptr(), room.len()) };
+        let (to, from) = (room.as_mut_ptr().cast(), entry.addr as *const c_void);
+        // SAFETY: `room` is writable. The consumer asks us to read `from`, which may fault.
+        if unsafe { c::copy_from_kernel_nofault(to, from, room.len()) } != 0 {
+            return Err(EFAULT);
+        }
         len += room.len();
     }
     Ok(Payload::Inline(bytes, len))
