@@ -25,9 +25,10 @@ struct SoftHca {
 impl kernel::Module for SoftHca {
     fn init(_module: &'static ThisModule) -> Result<Self> {
         let limits = settings::chosen_limits()?;
+        let dma = settings::chosen_dma()?;
         let mut devices = KVec::new();
         for cabling in settings::cabling()? {
-            devices.push(edge::Device::new(&cabling, limits)?, GFP_KERNEL)?;
+            devices.push(edge::Device::new(&cabling, limits, dma)?, GFP_KERNEL)?;
         }
         Ok(Self { _devices: devices })
     }

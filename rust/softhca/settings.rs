@@ -13,6 +13,16 @@ use rdma_support::text::Text;
 rdma_support::text_params! {
     netdevs = "", "The Ethernet device of each port, such as eth0,eth1. '-' is a port without a cable, and '/' starts another adapter. Required";
     limits = "normal", "normal (default), or small: one SGE, no inline data and 32 requests a queue";
+    dma = "virtual", "virtual (default), or strict: reach only what consumers have mapped and synced. That needs swiotlb=force";
+}
+
+/// What consumers' DMA mappings do.
+#[derive(Clone, Copy)]
+pub(crate) enum Dma {
+    /// Nothing: a DMA address is the CPU's.
+    Virtual,
+    /// They go through the DMA API, to bounce buffers.
+    Strict,
 }
 
 /// What one adapter's ports are plugged into.
@@ -36,6 +46,15 @@ pub(crate) fn chosen_limits() -> Result<Limits> {
         name if name.eq_ignore_ascii_case(b"normal") => Ok(Limits::NORMAL),
         name if name.eq_ignore_ascii_case(b"small") => Ok(Limits::SMALL),
         other => Err(refuse("limits", other, format_args!("use normal or small"))),
+    }
+}
+
+pub(crate) fn chosen_dma() -> Result<Dma> {
+    let value = dma.value()?;
+    match value.to_bytes().trim_ascii() {
+        name if name.eq_ignore_ascii_case(b"virtual") => Ok(Dma::Virtual),
+        name if name.eq_ignore_ascii_case(b"strict") => Ok(Dma::Strict),
+        other => Err(refuse("dma", other, format_args!("use virtual or strict"))),
     }
 }
 

@@ -25,11 +25,15 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--nodes", type=int, choices=(1, 2), default=Config.nodes, help="default: %(default)s")
     parser.add_argument("--cables", type=int, choices=(1, 2), default=Config.cables, help="default: %(default)s")
     parser.add_argument("--kernel", choices=KERNELS, default=Config.kernel, help="default: %(default)s")
+    parser.add_argument("--strict-dma", action="store_true", help="make a missing DMA map or sync show; not on roce")
     clock = parser.add_mutually_exclusive_group()
     clock.add_argument("--icount", action="store_true", help="one CPU, whose clock counts 1 ns per instruction")
     clock.add_argument("--kvm", action="store_true", help="use KVM instead of software emulation")
     parser.add_argument("--script-fd", type=int, help=argparse.SUPPRESS)
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.strict_dma and arguments.fabric == "roce":
+        parser.error("--strict-dma needs the software adapter: add --fabric ib")
+    return arguments
 
 
 def main() -> None:

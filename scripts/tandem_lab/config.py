@@ -19,6 +19,8 @@ class Config:
     kernel: str = "stock"
     icount: bool = False
     kvm: bool = False
+    strict_dma: bool = False
+    """Boot with swiotlb=force, and load the software adapter with dma=strict."""
     plugin: str = ""
     """What to give to QEMU's -plugin."""
 

@@ -85,7 +85,8 @@ class InfiniBand(Fabric):
         node.run("\n".join(script))
         return "/".join(f"{prefix}0,{f'{prefix}1' if 1 in cables else '-'}" for prefix in adapters)
 
-    def bring_up(self, node: Node) -> None:
+    def bring_up(self, node: Node, dma: str | None = None) -> None:
+        """`dma` overrides the lab's choice, if the adapter has to be loaded."""
         node.run("modprobe -a ib_umad ib_cm")
         netdevs = self._prepare_cables(node)
 
@@ -94,7 +95,8 @@ class InfiniBand(Fabric):
                 self.stop_manager(node, cable)
             if node.exists(PARAMETERS):
                 node.rmmod("ib_softhca")
-            node.insmod("ib_softhca", netdevs=netdevs, limits=self.limits)
+            dma = dma or ("strict" if node.config.strict_dma else "virtual")
+            node.insmod("ib_softhca", netdevs=netdevs, limits=self.limits, dma=dma)
             node.write(f"{ADAPTER}/node_desc", f"node{node.number} softhca0")
         for name in ("fail_verb", "fail_post"):
             node.write(f"{PARAMETERS}/{name}", 0)

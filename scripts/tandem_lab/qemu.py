@@ -32,6 +32,8 @@ def kernel_arguments(config: Config, number: int, folder: Path) -> str:
         words += [f"slub_debug=Z,{CHECKED_CACHES}", "hash_pointers=always"]
     elif not config.icount:
         words += [f"slub_debug=FZP,{CHECKED_CACHES}", "hash_pointers=always", "kfence.sample_interval=100"]
+    if config.strict_dma:
+        words += ["swiotlb=force"]
     words += [f"NODE={number}", f"NODES={config.nodes}", f"KERNEL={config.kernel}", f"SHARED={folder}/shared"]
     return " ".join(words)
 

@@ -5,7 +5,7 @@
 use super::limits::{MAX_REGIONS, MAX_REGION_PAGES};
 use super::table::Table;
 use super::work::{Failure, Payload, Sge, SgeList};
-use crate::edge::DmaBuffer;
+use crate::edge::{Bus, DmaBuffer};
 use core::ops::Range;
 use kernel::{page::PAGE_SIZE, prelude::*};
 use rdma_sys as c;
@@ -124,25 +124,28 @@ impl Span<'_> {
         Ok(())
     }
 
-    fn read(&self, offset: usize, to: &mut [u8]) -> Result<(), Denied> {
+    fn read(&self, bus: &Bus, offset: usize, to: &mut [u8]) -> Result<(), Denied> {
         self.pieces(offset, to.len(), |buffer, at, part| {
-            buffer.read(at, &mut to[part])
+            buffer.read(bus, at, &mut to[part])
         })
     }
 
-    fn write(&self, offset: usize, from: &[u8]) -> Result<(), Denied> {
+    fn write(&self, bus: &Bus, offset: usize, from: &[u8]) -> Result<(), Denied> {
         self.pieces(offset, from.len(), |buffer, at, part| {
-            buffer.write(at, &from[part])
+            buffer.write(bus, at, &from[part])
         })
     }
 }
 
 /// An adapter's regions. A key is a region's number, and a low byte that the consumer chooses.
-pub(crate) struct Memory(Table<Region, MAX_REGIONS>);
+pub(crate) struct Memory {
+    regions: Table<Region, MAX_REGIONS>,
+    bus: Bus,
+}
 
 impl Memory {
-    pub(crate) fn new() -> Result<Self> {
-        Table::new().map(Self)
+    pub(crate) fn new(bus: Bus) -> Result<Self> {
+        Table::new().map(|regions| Self { regions, bus })
     }
 
     pub(crate) fn first_key(region: u32) -> u32 {
@@ -150,15 +153,15 @@ impl Memory {
     }
 
     pub(crate) fn add(&mut self, region: KBox<Region>) -> Result<u32, KBox<Region>> {
-        self.0.insert(region)
+        self.regions.insert(region)
     }
 
     pub(crate) fn remove(&mut self, region: u32) -> Option<KBox<Region>> {
-        self.0.remove(region)
+        self.regions.remove(region)
     }
 
     fn fast(&mut self, region: u32) -> Option<(Pd, &mut FastRegion)> {
-        let region = self.0.get_mut(region)?;
+        let region = self.regions.get_mut(region)?;
         match &mut region.kind {
             Kind::Fast(fast) => Some((region.pd, fast)),
             Kind::Dma(_) => None,
@@ -211,7 +214,10 @@ impl Memory {
     }
 
     fn registered(&self, pd: Pd, range: RemoteRange, wanted: Access) -> Option<Span<'_>> {
-        let region = self.0.get(range.key >> 8).filter(|found| found.pd == pd)?;
+        let region = self
+            .regions
+            .get(range.key >> 8)
+            .filter(|found| found.pd == pd)?;
         let Kind::Fast(region) = &region.kind else {
             return None;
         };
@@ -225,7 +231,7 @@ impl Memory {
     }
 
     fn local(&self, pd: Pd, &Sge { buffer, key }: &Sge, wanted: Access) -> Option<Span<'_>> {
-        let region = self.0.get(key >> 8)?;
+        let region = self.regions.get(key >> 8)?;
         if let Kind::Dma(access) = region.kind {
             let allowed = region.pd == pd && key & 0xff == 0 && access.allows(wanted);
             return allowed.then_some(Span::Direct(buffer));
@@ -248,12 +254,14 @@ impl Memory {
 
     /// Reads from the start of `range`, all of which must be readable.
     pub(crate) fn read(&self, pd: Pd, range: RemoteRange, to: &mut [u8]) -> Result<(), Denied> {
-        self.remote(pd, range, Access::REMOTE_READ)?.read(0, to)
+        self.remote(pd, range, Access::REMOTE_READ)?
+            .read(&self.bus, 0, to)
     }
 
     /// Writes to the start of `range`, all of which must be writable.
     pub(crate) fn write(&self, pd: Pd, range: RemoteRange, from: &[u8]) -> Result<(), Denied> {
-        self.remote(pd, range, Access::REMOTE_WRITE)?.write(0, from)
+        self.remote(pd, range, Access::REMOTE_WRITE)?
+            .write(&self.bus, 0, from)
     }
 
     /// Calls `visit` for each entry of `list` that holds some of `bytes`, with its memory, the
@@ -301,7 +309,7 @@ impl Memory {
             }
             Payload::Listed(list) => {
                 self.walk(pd, list, Access::LOCAL_READ, bytes, |span, at, part| {
-                    span.read(at, &mut to[part])
+                    span.read(&self.bus, at, &mut to[part])
                 })
             }
         }
@@ -316,7 +324,7 @@ impl Memory {
     ) -> Result<(), Failure> {
         let bytes = offset..offset + from.len();
         self.walk(pd, list, Access::LOCAL_WRITE, bytes, |span, at, part| {
-            span.write(at, &from[part])
+            span.write(&self.bus, at, &from[part])
         })
     }
 }

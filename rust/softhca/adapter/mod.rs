@@ -25,7 +25,7 @@ mod ring;
 mod table;
 mod ud;
 
-use crate::edge::QpHandle;
+use crate::edge::{Bus, QpHandle};
 use attributes::{Changes, QpKind};
 use core::mem::take;
 use cq::{CqReport, Cqs};
@@ -125,11 +125,11 @@ pub(crate) struct Adapter {
 }
 
 impl Adapter {
-    pub(crate) fn new(node: Node, ports: usize) -> Result<Self> {
+    pub(crate) fn new(node: Node, ports: usize, bus: Bus) -> Result<Self> {
         Ok(Self {
             shared: Resources {
                 ports: Ports::new(node.guid, ports),
-                memory: Memory::new()?,
+                memory: Memory::new(bus)?,
                 cqs: Cqs::new()?,
                 now: 0,
             },

@@ -4,11 +4,12 @@
 
 use super::cable::Cable;
 use super::consumer::DeviceHandle;
+use super::dma::{raw_device, Bus};
 use super::engine::{Engine, Hca};
 use super::objects::{set_own, Object};
 use super::{queries, requests, verbs};
 use crate::adapter::{limits::Limits, management::Node, Adapter};
-use crate::settings::Cabling;
+use crate::settings::{Cabling, Dma};
 use core::ptr::{self, NonNull};
 use kernel::{error::to_result, faux, prelude::*, str::CString, sync::Arc, ModuleMetadata};
 use rdma_support::{new_worker, text::Text, worker::Worker};
@@ -94,18 +95,23 @@ pub(crate) struct Device {
     _worker: Worker,
     core: Allocation,
     hca: Arc<Hca>,
-    /// IPoIB takes it for granted that an adapter has a parent.
+    /// IPoIB takes it for granted that an adapter has a parent. It is also the DMA device, if any.
     _parent: faux::Registration,
 }
 
 impl Device {
-    pub(crate) fn new(cabling: &Cabling, limits: Limits) -> Result<Self> {
+    pub(crate) fn new(cabling: &Cabling, limits: Limits, dma: Dma) -> Result<Self> {
         let guid = cabling.node_guid;
         let description = core::array::from_fn(|index| *DESCRIPTION.get(index).unwrap_or(&0));
-        let adapter = Adapter::new(Node { guid, description }, cabling.ports.len())?;
-        let (ports, port_count) = (adapter.shared.ports.ids(), adapter.shared.ports.count());
         let parent_name = CString::try_from_fmt(fmt!("softhca-{guid:016x}"))?;
         let parent = faux::Registration::new(&parent_name, None)?;
+        let (bus, dma_device) = match dma {
+            Dma::Virtual => (Bus::VIRTUAL, ptr::null_mut()),
+            // SAFETY: `parent` is new.
+            Dma::Strict => (unsafe { Bus::strict(&parent) }?, raw_device(&parent)),
+        };
+        let adapter = Adapter::new(Node { guid, description }, cabling.ports.len(), bus)?;
+        let (ports, port_count) = (adapter.shared.ports.ids(), adapter.shared.ports.count());
         let mut worker = new_worker!("softhca")?;
         let hca = Hca::new(adapter, limits, worker.waker())?;
         worker.start(Engine::new(hca.clone(), &cabling.ports)?)?;
@@ -114,13 +120,11 @@ impl Device {
         let raw = unsafe { c::_ib_alloc_device(c::ib_device::SIZE, &raw mut c::init_net) };
         // INVARIANT: It has just been allocated.
         let core = Allocation(NonNull::new(raw).ok_or(ENOMEM)?);
-        let parent_device: &kernel::device::Device<_> = parent.as_ref().as_ref();
         // SAFETY: The device is ours alone until it is registered. `hca` and `parent` outlive the
-        // registration, the operations are copied, and a Rust `Device` wraps a `struct device`.
+        // registration, the operations are copied, and `dma_device` is null or set up for DMA.
         unsafe {
             set_own(raw, Arc::as_ptr(&hca));
-            (*raw).__bindgen_anon_1.dev.as_mut().parent =
-                ptr::from_ref(parent_device).cast_mut().cast();
+            (*raw).__bindgen_anon_1.dev.as_mut().parent = raw_device(&parent);
             (*raw).node_type = c::RDMA_NODE_IB_CA as u8;
             (*raw).node_guid = guid.to_be();
             (*raw).node_desc = description;
@@ -130,7 +134,7 @@ impl Device {
             to_result(c::ib_register_device(
                 raw,
                 c"softhca%d".as_char_ptr(),
-                ptr::null_mut(),
+                dma_device,
             ))?;
         }
         // INVARIANT: It has just been registered.
@@ -152,7 +156,13 @@ impl Device {
         }
         let mut name = [0; c::IB_DEVICE_NAME_MAX as usize];
         // SAFETY: The device's array is as long. C copies, since udev may be renaming the device.
-        unsafe { c::copy_shared(name.as_mut_ptr(), (&raw const (*raw).name).cast(), name.len()) };
+        unsafe {
+            c::copy_shared(
+                name.as_mut_ptr(),
+                (&raw const (*raw).name).cast(),
+                name.len(),
+            )
+        };
         let name = Text::<64>::from_c_array(&name);
         pr_info!("{name}: node GUID {guid:#018x}, {port_count} port(s)\n");
         Ok(this)

@@ -19,4 +19,4 @@ mod verbs;
 pub(crate) use cable::Netdev;
 pub(crate) use consumer::{CqHandle, QpHandle};
 pub(crate) use device::Device;
-pub(crate) use dma::DmaBuffer;
+pub(crate) use dma::{Bus, DmaBuffer};

@@ -1,11 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The macros and inline functions that the adapter needs. shim.rs declares and describes these. */
 #include <linux/crc32.h>
+#include <linux/dma-mapping.h>
 #include <linux/etherdevice.h>
 #include <linux/if_arp.h>
 #include <linux/mm.h>
 #include <linux/module.h>
 #include <linux/netdevice.h>
+#include <linux/swiotlb.h>
 
 struct softhca_cable_ops {
 	void (*receive)(const void *context, u16 type, const u8 *data, size_t len);
@@ -21,12 +23,19 @@ struct softhca_cable {
 	int ifindex;
 };
 
+struct softhca_bounce_pool {
+	u64 address;
+	u8 *memory;
+	size_t len;
+};
+
 int softhca_find_netdev(const char *name, u8 *mac);
 struct softhca_cable *softhca_cable_open(int ifindex, u16 type0, u16 type1,
 					 const struct softhca_cable_ops *ops, const void *context);
 void softhca_cable_close(struct softhca_cable *cable);
 bool softhca_cable_send(int ifindex, u16 type, const u8 *data, size_t len);
 u32 softhca_crc32(u32 crc, const u8 *data, size_t len);
+int softhca_enable_dma(struct device *device, struct softhca_bounce_pool *pool);
 bool softhca_is_memory(u64 address);
 void softhca_bh_disable(void);
 void softhca_bh_enable(void);
@@ -136,6 +145,31 @@ bool softhca_cable_send(int ifindex, u16 type, const u8 *data, size_t len)
 u32 softhca_crc32(u32 crc, const u8 *data, size_t len)
 {
 	return crc32_le(crc, data, len);
+}
+
+int softhca_enable_dma(struct device *device, struct softhca_bounce_pool *pool)
+{
+#ifdef CONFIG_SWIOTLB
+	const struct io_tlb_pool *bounce;
+
+	if (!is_swiotlb_force_bounce(device) || !device->dma_io_tlb_mem->nslabs)
+		return -ENODEV;
+	/* A faux device has no IOMMU and no bus offset, so its DMA addresses are physical. */
+	bounce = &device->dma_io_tlb_mem->defpool;
+	*pool = (struct softhca_bounce_pool){ bounce->start, bounce->vaddr, bounce->end - bounce->start };
+
+	device->dma_parms = devm_kzalloc(device, sizeof(*device->dma_parms), GFP_KERNEL);
+	if (!device->dma_parms)
+		return -ENOMEM;
+	dma_set_max_seg_size(device, UINT_MAX);
+	/* Bouncing must keep offsets in pages, or it would open gaps in a region's page list. */
+	dma_set_min_align_mask(device, PAGE_SIZE - 1);
+	/* The adapter goes through the CPU's caches. */
+	dev_set_dma_coherent(device);
+	return dma_coerce_mask_and_coherent(device, DMA_BIT_MASK(64));
+#else
+	return -ENODEV;
+#endif
 }
 
 bool softhca_is_memory(u64 address)

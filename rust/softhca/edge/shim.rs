@@ -13,6 +13,17 @@ pub(super) struct CableOps {
     pub(super) link_changed: unsafe extern "C" fn(*const c_void, bool, c_uint),
 }
 
+/// `struct softhca_bounce_pool`: swiotlb's memory, which is never freed under `swiotlb=force`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct BouncePool {
+    /// The DMA address of `memory`.
+    pub(super) address: u64,
+    pub(super) memory: *mut u8,
+    pub(super) len: usize,
+}
+
+#[allow(improper_ctypes)] // Some configurations leave empty structures in `struct device`.
 extern "C" {
     pub(super) static mut softhca_fail_verb: u32;
     pub(super) static mut softhca_fail_post: u32;
@@ -37,6 +48,9 @@ extern "C" {
         len: usize,
     ) -> bool;
     pub(super) fn softhca_crc32(crc: u32, data: *const u8, len: usize) -> u32;
+    /// Sets a bound device up for DMA. Returns `-ENODEV` unless all its mappings will bounce.
+    pub(super) fn softhca_enable_dma(device: *mut rdma_sys::device, pool: *mut BouncePool)
+        -> c_int;
     /// `virt_addr_valid`.
     pub(super) fn softhca_is_memory(address: u64) -> bool;
     pub(super) fn softhca_bh_disable();
