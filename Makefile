@@ -6,7 +6,7 @@ export KDIR KSRC K FABRIC PREFIX DESTDIR SIGN_KEY SIGN_CERT
 
 pytest = scripts/in-root pytest $${K:+-k "$$K"}
 
-.PHONY: modules metadata install uninstall deb demo test test-host test-debug soak fuzz bench lint clean help
+.PHONY: modules metadata install uninstall deb doc demo test test-host test-debug soak fuzz bench lint clean help
 .NOTPARALLEL:
 
 modules: ## Build the modules for the running kernel, or for KDIR=, into build/<release>/
@@ -23,6 +23,10 @@ uninstall: ## Undo that
 
 deb: ## Build a DKMS package into build/
 	@packaging/build-deb
+
+doc: ## Build the API reference into build/doc/
+	@scripts/build stock
+	@scripts/in-root scripts/doc
 
 demo: ## Boot two guests, connect them and exchange 1000 verified messages; FABRIC=ib for InfiniBand
 	@scripts/in-root python3 -m tandem_lab.demo $${FABRIC:+"$$FABRIC"}

@@ -1,0 +1,49 @@
+# SPDX-License-Identifier: GPL-2.0
+"""`make doc`, and the manual's use of the names in it."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path("/src")
+
+
+@pytest.fixture(scope="module")
+def reference(modules):
+    subprocess.run(["make", "doc"], cwd=ROOT, env=os.environ | {"TANDEM_TESTS": "1"}, check=True, timeout=600)
+    return ROOT / "build/doc"
+
+
+def test_it_has_all_that_a_module_can_use(reference):
+    pages = ["qp/struct.QueuePair", "enum.Address", "struct.Gid", "struct.Text", "macro.text_params"]
+    assert [page for page in pages if not (reference / f"rdma/{page}.html").exists()] == []
+    assert 'id="method.attach"' in (reference / "tandem/struct.Channel.html").read_text()
+    assert "ib_get_dma_mr" in (reference / "search-index.js").read_text()
+
+
+def test_every_link_leads_somewhere(reference):
+    pages = [reference / "index.html", *reference.glob("rdma/**/*.html"), *reference.glob("tandem/**/*.html")]
+    links = {page.parent / link for page in pages for link in re.findall(r'<a [^>]*href="([^":#]+)["#]', page.read_text())}
+    assert len(links) > 100
+    assert [link for link in links if not link.exists()] == []
+
+
+@pytest.mark.parametrize("page", ["writing-a-ulp", "architecture"])
+def test_the_manual_names_only_what_exists(reference, page):
+    names = re.findall(r"``([A-Z]\w+)::(\w+)``", (ROOT / f"Documentation/{page}.rst").read_text())
+    assert names
+    for owner, member in names:
+        text = "".join(path.read_text() for path in reference.glob(f"rdma/**/*.{owner}.html"))
+        assert re.search(rf'id="\w+\.{member}"', text), f"{owner}::{member}"
+
+
+def test_a_warning_fails_it(modules, tmp_path):
+    source = shutil.copytree(ROOT / "rust/rdma", tmp_path / "rust/rdma") / "lib.rs"
+    source.write_text("//! See [`Absent`].\n" + source.read_text())
+    done = subprocess.run([ROOT / "scripts/doc"], cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert done.returncode != 0
+    assert "error: unresolved link to `Absent`" in done.stderr
