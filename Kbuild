@@ -30,6 +30,10 @@ ib_softhca-y += rust/softhca/wire/lib.o rust/softhca/edge/shim.o
 ifdef TANDEM_TESTS
 $(call simple-module,lab_fault,tests/modules/lab_fault)
 $(call simple-module,rdma_misuse,tests/modules/rdma_misuse,rdma)
+obj-m += rdma_lender.o
+$(call library,rdma_lender,tests/modules/rdma_lender,rdma rdma_support)
+$(call module,rdma_lender,tests/modules/rdma_lender)
+$(call simple-module,rdma_borrower,tests/modules/rdma_borrower,rdma rdma_lender)
 $(call simple-module,rdma_one_sided,tests/modules/rdma_one_sided,rdma)
 $(call simple-module,scripted_peer,tests/modules/scripted_peer,rdma)
 obj-m += softhca_probe.o

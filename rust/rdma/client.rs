@@ -246,7 +246,11 @@ impl Reaper {
 
     /// `MODULE_STATE_GOING` comes after a module's exit or failed initialisation, and before its code
     /// is freed: the last moment at which its handlers can be dropped.
-    extern "C" fn module_changed(
+    ///
+    /// # Safety
+    ///
+    /// Only the module notifier chain calls this.
+    unsafe extern "C" fn module_changed(
         _: *mut sys::notifier_block,
         state: c_ulong,
         module: *mut c_void,
@@ -259,6 +263,8 @@ impl Reaper {
                 }
             }
             clients.reaper.wake_and_wait();
+            // SAFETY: The notifier chain gives a module, which is valid during the call.
+            Device::evict(|code| unsafe { sys::within_module(code, module.cast()) });
         }
         sys::NOTIFY_DONE as c_int
     }

@@ -4,7 +4,7 @@
 
 use crate::{
     error::Outcome,
-    library::CallbackWorker,
+    library::{library, CallbackWorker},
     scope::{Gate, Scope},
     ClientHandler, Event, Guid, LinkLayer, Port, Text,
 };
@@ -39,6 +39,8 @@ pub struct Limits {
     pub reads: u8,
     /// The size of the largest [`crate::memory::Region`]; 0 without fast registration.
     pub region_size: usize,
+    /// Whether it has automatic path migration.
+    pub migrates: bool,
 }
 
 impl Limits {
@@ -57,6 +59,7 @@ impl Limits {
             segments: attrs.max_send_sge.min(attrs.max_sge_rd).clamp(1, 1024) as usize,
             reads: reads.try_into().unwrap_or(u8::MAX),
             region_size: pages.saturating_mul(PAGE_SIZE).min(1 << 30),
+            migrates: attrs.device_cap_flags & sys::IB_DEVICE_AUTO_PATH_MIG as u64 != 0,
         }
     }
 }
@@ -114,6 +117,30 @@ impl Device {
 
     pub(crate) fn enter(&self) -> Outcome<Gate<'_>> {
         self.0.scope.enter()
+    }
+
+    fn revoke(&self) {
+        self.0.removed.store(true, Release);
+        self.scope().settle();
+    }
+
+    /// Ends all calls into a module that is going. A client may have lent it a device, so its objects
+    /// can be in any scope. If it leaked one there, that client loses the device.
+    pub(crate) fn evict(is_going: impl Fn(usize) -> bool + Copy) {
+        let next = || {
+            let devices = library().devices.lock();
+            (devices.iter().find(|it| it.scope().take_callers(is_going))).cloned()
+        };
+        while let Some(device) = next() {
+            device.scope().settle();
+            if device.scope().has_callers(is_going) {
+                pr_err!(
+                    "{}: a module is unloading with objects on another's client; revoking\n",
+                    device
+                );
+                device.revoke();
+            }
+        }
     }
 }
 
@@ -181,6 +208,7 @@ impl Attachment {
         // SAFETY: It is pinned, and `drop` unregisters it.
         // INVARIANT: Registered here.
         unsafe { sys::ib_register_event_handler(this.event_handler.get()) };
+        (library().devices.lock()).push(this.device.clone(), GFP_KERNEL)?;
         // Only now, so that nothing can change unreported after `added` has looked.
         this.as_mut().project().worker.0.start(callbacks)?;
         this.waker.wake_and_wait();
@@ -265,8 +293,8 @@ impl PinnedDrop for Attachment {
     fn drop(self: Pin<&mut Self>) {
         // SAFETY: It is registered, by the type invariant.
         unsafe { sys::ib_unregister_event_handler(self.event_handler.get()) };
-        self.device.0.removed.store(true, Release);
-        self.waker.wake_and_wait();
+        self.device.revoke();
+        library().devices.lock().retain(|it| *it != self.device);
     }
 }
 

@@ -2,7 +2,7 @@
 
 //! Memory that an adapter reads or writes, and its DMA mappings.
 
-use crate::error::Outcome;
+use crate::{error::Outcome, Cause};
 use core::ptr::{self, NonNull};
 use kernel::{alloc::flags::__GFP_NOWARN, prelude::*};
 use rdma_sys::{self as sys, dma_data_direction};
@@ -67,6 +67,9 @@ impl Mapping {
         direction: dma_data_direction,
     ) -> Outcome<Self> {
         let (start, len) = (block.start.as_ptr().cast(), block.len);
+        // SAFETY: The device is registered.
+        let largest = unsafe { sys::ib_dma_max_mapping_size(device) };
+        Cause::limit("bytes in one DMA mapping", len, 0..=largest)?;
         // SAFETY: The device is registered, and kmalloc memory can be mapped.
         let address = unsafe { sys::ib_dma_map_single(device, start, len, direction) };
         // SAFETY: As above.

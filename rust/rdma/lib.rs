@@ -10,7 +10,8 @@
 //!
 //! Every handle belongs to its [`Device`]. When the device is removed, or the client's module
 //! unloads, the library destroys what the handles stand for, also leaked ones, and from then on they
-//! fail with [`Cause::Revoked`] (`ENODEV`).
+//! fail with [`Cause::Revoked`] (`ENODEV`). A device may be lent to another module; if that unloads
+//! while it still has a queue pair, listener or query there, the lender's client loses the device.
 //!
 //! Dropping a handle never sleeps and is allowed anywhere, also in its own callback: it queues the
 //! teardown, and callbacks can continue until that has run. `close()` drops and then waits, so do not

@@ -2,7 +2,7 @@
 
 //! The state of `rust_rdma.ko` itself.
 
-use crate::{client::Clients, cm, path::SaClient};
+use crate::{client::Clients, cm, path::SaClient, Device};
 use kernel::{
     new_mutex,
     prelude::*,
@@ -24,6 +24,9 @@ pub(crate) struct Library {
     pub(crate) ids: cm::IdTable,
     #[pin]
     pub(crate) sa: SaClient,
+    /// Every client's view of every device.
+    #[pin]
+    pub(crate) devices: Mutex<KVec<Device>>,
     /// Every [`CallbackWorker`].
     #[pin]
     workers: Mutex<KVec<Waker>>,
@@ -82,6 +85,7 @@ impl kernel::Module for Module {
                 clients <- Clients::new(reaper),
                 ids <- cm::IdTable::new(),
                 sa <- SaClient::new(),
+                devices <- new_mutex!(KVec::new()),
                 workers <- new_mutex!(KVec::new()),
             }),
             GFP_KERNEL,

@@ -124,6 +124,8 @@ impl Path {
             "RoCE has no path migration; reconnect on the alternate instead"
         } else if self.port.device() != alternate.port.device() {
             "it starts at another adapter; a QP can move only between its adapter's ports"
+        } else if !self.port.device().limits().migrates {
+            "the adapter has no automatic path migration"
         } else if self.pkey() != alternate.pkey() {
             "its P_Key differs from the primary path's"
         } else {

@@ -11,7 +11,7 @@
 use crate::{
     error::{During, Outcome},
     memory::{Buffer, Invalidation, Region},
-    scope::{Gate, Handle, Scope},
+    scope::{code_of, Gate, Handle, Scope},
     Access, AckTimeout, Cause, Error, Path, Port, ProtectionDomain, Psn, Qpn, Result, RetryCount,
 };
 use core::marker::PhantomData;
@@ -183,7 +183,8 @@ impl<H: Handler> QueuePair<H, Init> {
         Cause::limit("segments", config.segments, 1..=device.limits().segments).during(STEP)?;
         config.reads = config.reads.min(device.limits().reads);
 
-        let raw = Scope::adopt(device.scope(), RawQp::new(pd.clone())).during(STEP)?;
+        let raw = Scope::adopt_calling(device.scope(), RawQp::new(pd.clone()), code_of::<H>())
+            .during(STEP)?;
         // Outside the gate, so that a failure drops it outside too.
         let mut handler = Some(handler);
         let gate = device.enter().during(STEP)?;

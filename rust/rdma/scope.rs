@@ -51,9 +51,21 @@ pub(crate) trait Object: Send + Sync + 'static {
     }
 }
 
+/// An address in the module that compiles the library's generic code for its type `T`.
+#[inline(always)]
+pub(crate) fn code_of<T>() -> usize {
+    #[inline]
+    fn marker<T>() -> usize {
+        size_of::<T>()
+    }
+    marker::<T> as fn() -> usize as usize
+}
+
 #[pin_data]
 struct Node<T: ?Sized> {
     handles: Atomic<usize>,
+    /// An address in the module whose code the object calls, or 0.
+    code: usize,
     #[pin]
     object: T,
 }
@@ -69,6 +81,8 @@ struct Contents {
     device: Option<NonNull<sys::ib_device>>,
     /// Oldest first.
     objects: KVec<Arc<Node<dyn Object>>>,
+    /// Every `code` of an object, present or past: a release may be under way.
+    codes: KVec<usize>,
 }
 
 // SAFETY: An `ib_device` may be used from any thread.
@@ -95,6 +109,7 @@ impl Scope {
         let contents = Contents {
             device: Some(device),
             objects: KVec::new(),
+            codes: KVec::new(),
         };
         let scope = pin_init!(Self {
             contents <- new_mutex!(contents, "rdma::Scope::gate"),
@@ -120,18 +135,43 @@ impl Scope {
         this: &Arc<Self>,
         object: impl PinInit<T>,
     ) -> Outcome<Handle<T>> {
+        Self::adopt_calling(this, object, 0)
+    }
+
+    /// The same, for an object that calls into the module at `code`, from [`code_of`].
+    pub(crate) fn adopt_calling<T: Object>(
+        this: &Arc<Self>,
+        object: impl PinInit<T>,
+        code: usize,
+    ) -> Outcome<Handle<T>> {
         check_may_sleep()?;
-        let node = pin_init!(Node { handles: Atomic::new(1), object <- object });
+        let node = pin_init!(Node { handles: Atomic::new(1), code, object <- object });
         let node = Arc::pin_init(node, GFP_KERNEL)?;
         let mut contents = this.contents.lock();
         if contents.device.is_none() {
             return Err(Cause::Revoked);
+        }
+        if !contents.codes.contains(&code) {
+            contents.codes.push(code, GFP_KERNEL)?;
         }
         contents.objects.push(node.clone(), GFP_KERNEL)?;
         Ok(Handle {
             node,
             scope: this.clone(),
         })
+    }
+
+    /// Whether an object has called code for which `is_going` holds, since this was last asked.
+    pub(crate) fn take_callers(&self, is_going: impl Fn(usize) -> bool) -> bool {
+        let codes = &mut self.contents.lock().codes;
+        let before = codes.len();
+        codes.retain(|code| !is_going(*code));
+        codes.len() != before
+    }
+
+    /// Whether such an object is left.
+    pub(crate) fn has_callers(&self, is_going: impl Fn(usize) -> bool) -> bool {
+        (self.contents.lock().objects.iter()).any(|node| is_going(node.code))
     }
 
     /// Has [`Object::serve`] called soon. It works in any context.
@@ -198,11 +238,16 @@ impl Scope {
         objects.remove(index).ok()
     }
 
+    /// Has the worker do what is due, and waits for that.
+    pub(crate) fn settle(&self) {
+        self.waker.wake_and_wait();
+    }
+
     /// Drops `handle`, and waits for the teardown unless that would deadlock.
     pub(crate) fn close<T>(this: Arc<Self>, handle: T) {
         drop(handle);
         if may_wait() {
-            this.waker.wake_and_wait();
+            this.settle();
         }
     }
 }

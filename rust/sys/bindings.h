@@ -22,6 +22,7 @@ struct net *rust_rdma_dev_net_rcu(const struct net_device *netdev);
 void rust_rdma_ratelimit_init(struct ratelimit_state *state, int burst);
 size_t rust_rdma_copy_from_iter_nofault(void *to, size_t len, struct iov_iter *from);
 size_t rust_rdma_copy_to_iter_nofault(const void *from, size_t len, struct iov_iter *to);
+bool rust_rdma_within_module(unsigned long address, const struct module *module);
 unsigned int rust_rdma_task_flags(void);
 void rust_rdma_sg_set_dma(struct scatterlist *sg, dma_addr_t address, unsigned int len);
 void rust_rdma_copy_shared(u8 *to, const u8 *from, size_t len);
@@ -57,6 +58,7 @@ int rust_rdma_ib_post_send(struct ib_qp *qp, const struct ib_send_wr *wr, const 
 int rust_rdma_ib_post_recv(struct ib_qp *qp, const struct ib_recv_wr *wr, const struct ib_recv_wr **bad);
 u64 rust_rdma_ib_dma_map_single(struct ib_device *device, void *memory, size_t size,
 				enum dma_data_direction direction);
+size_t rust_rdma_ib_dma_max_mapping_size(struct ib_device *device);
 int rust_rdma_ib_dma_mapping_error(struct ib_device *device, u64 address);
 void rust_rdma_ib_dma_unmap_unsynced(struct ib_device *device, u64 address, size_t size,
 				     enum dma_data_direction direction);

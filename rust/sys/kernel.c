@@ -77,6 +77,11 @@ size_t rust_rdma_copy_to_iter_nofault(const void *from, size_t len, struct iov_i
 	return copy_to_iter(from, len, to);
 }
 
+bool rust_rdma_within_module(unsigned long address, const struct module *module)
+{
+	return within_module(address, module);
+}
+
 unsigned int rust_rdma_task_flags(void)
 {
 	return current->flags;

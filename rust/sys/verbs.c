@@ -70,6 +70,11 @@ u64 rust_rdma_ib_dma_map_single(struct ib_device *device, void *memory, size_t s
 	return ib_dma_map_single(device, memory, size, direction);
 }
 
+size_t rust_rdma_ib_dma_max_mapping_size(struct ib_device *device)
+{
+	return ib_uses_virt_dma(device) ? SIZE_MAX : dma_max_mapping_size(device->dma_device);
+}
+
 int rust_rdma_ib_dma_mapping_error(struct ib_device *device, u64 address)
 {
 	return ib_dma_mapping_error(device, address);

@@ -63,6 +63,18 @@ def test_handles_kept_past_removal_give_enodev(lab, node1):
     assert_all_dropped(node1)
 
 
+@pytest.mark.debug_too
+@pytest.mark.leaks("the borrower forgets a handle")
+@pytest.mark.parametrize("leak", ["", "qp", "listener"])
+def test_a_borrowed_device_never_calls_into_an_unloaded_module(node1, leak):
+    before = resources(node1)
+    node1.insmod("rdma_borrower", leak=leak or "nothing")
+    node1.rmmod("rdma_borrower")
+    assert node1.dmesg().count("dropped a handler") == 2
+    assert ("the lender lost its device" in node1.dmesg()) == bool(leak)
+    assert resources(node1) == before
+
+
 def test_limits_are_named(node1, each_fabric):
     node1.insmod("rdma_misuse", case="limits")
     for line in [

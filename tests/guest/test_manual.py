@@ -36,7 +36,7 @@ def test_checks_run_without_the_cm(node1, node2, fabric):
     swap(primary, secondary)
     primary.wait_for_pass()
     assert primary.stat("rx_messages") == 10
-    assert f"qpn={primary.read('qp/remote_qpn')} " in lines[1]
+    assert f"qpn={primary.read('qp/dest_qpn')} " in lines[1]
 
     node2.wait_until(lambda: secondary.read("local_info") not in ("", lines[1]), "a fresh line")
     primary.start(mode="write", size=5000)

@@ -22,7 +22,7 @@ def connect(node1, node2, **settings):
 
 def wait_until_armed(*ends):
     for end in ends:
-        end.wait_for("qp/migration", "armed")
+        end.wait_for("qp/path_mig_state", "armed")
 
 
 def wait_for_migration(ends, number, port):
@@ -79,8 +79,6 @@ def test_a_cable_that_drops_everything_migrates_too(lab, node1, node2):
     lab.cables[0].drop_packets()
     wait_for_migration(ends, 1, port=2)
     assert_unharmed(primary, secondary, qpn)
-    # The DREQ has followed to cable 2.
-    node2.wait_for_log("connection 1 .* closed after")
 
 
 def test_an_idle_channel_arms_and_keeps_its_connection(lab, node1, node2):

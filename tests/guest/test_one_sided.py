@@ -78,7 +78,7 @@ def test_a_secondary_grants_one_right_and_can_go_during_transfers(primary, node2
     secondary = Endpoint(node2)
     for mode in ("read", "write"):
         check(primary, mode, 33_000, 2)
-        assert secondary.read("qp/remote_access") == mode
+        assert secondary.read("qp/access") == mode
     primary.start(mode="read", count=0)
     primary.wait_for_traffic()
     secondary.remove()

@@ -195,8 +195,9 @@ fn proper_use(port: &Port) -> Result {
     let part = second.part(100, SIZE - 100)?;
     initiator.post(|send| send.read(buffer, part))?;
     let buffer = initiator.wait(|seen| seen.buffer.take())?;
-    let start = Iterator::chain(counting(107).take(32_667), *b"edge");
-    let expected = Iterator::chain(start, counting(107).skip(32_671));
+    let expected = counting(107)
+        .enumerate()
+        .map(|(at, byte)| *b"edge".get(at.wrapping_sub(32_667)).unwrap_or(&byte));
     let found = buffer.segments().flatten().copied();
     pr_info!(
         "read: {}\n",

@@ -2,11 +2,7 @@
 
 //! A connection, and its active opening.
 
-use super::{
-    id::{Id, Notifier},
-    link::Link,
-    Handler, ServiceId, REQ_PRIVATE_DATA,
-};
+use super::{id::Id, link::Link, Handler, ServiceId, REQ_PRIVATE_DATA};
 use crate::{
     error::{During, Outcome},
     qp::{Attributes, Init, QueuePair},
@@ -41,25 +37,10 @@ impl<H: Handler> Connection<H> {
             qp: qp.share(),
             path: path.clone(),
         };
-        // The CM copies the alternate's address without counting its GID reference, so with a GRH on
-        // either path it is not told of a migration.
-        let can_follow = path
-            .alternate()
-            .is_some_and(|alternate| !alternate.has_grh() && !path.has_grh());
         let path = path.clone();
         connection
             .id
             .attach(Arc::new(Link { qp, path }, GFP_KERNEL)?)?;
-        if can_follow {
-            connection.id.enter(|_, id| {
-                // SAFETY: The ID's owner is the link to this queue pair, whose `detach` clears this,
-                // and cannot run before we leave the gate.
-                let notifier = unsafe { Notifier::new(id) };
-                connection
-                    .qp
-                    .engine(|engine| engine.follower = Some(notifier))
-            })?;
-        }
         Ok(connection)
     }
 

@@ -263,6 +263,9 @@ impl Id {
 
 /// Tells the CM what has happened to a queue pair. It works in any context.
 ///
+/// A migration is never told: the CM would copy its alternate address, which a peer's LAP can replace,
+/// without counting the GID reference in it, and later release that twice.
+///
 /// # Invariants
 ///
 /// The ID is valid.
@@ -282,11 +285,5 @@ impl Notifier {
     pub(crate) fn established(&self) {
         // SAFETY: The ID is valid, by the type invariant. If this fails, the RTU is still awaited.
         unsafe { sys::ib_cm_notify(self.0, sys::IB_EVENT_COMM_EST) };
-    }
-
-    /// Sends later CM messages along the REQ's alternate path.
-    pub(crate) fn migrated(self) {
-        // SAFETY: The ID is valid, by the type invariant. If this fails, only a DREQ can be lost.
-        unsafe { sys::ib_cm_notify(self.0, sys::IB_EVENT_PATH_MIG) };
     }
 }

@@ -106,9 +106,7 @@ impl<H: Handler> Events for Link<H> {
     }
 
     fn detach(&self) {
-        // An error means that the engine is gone, and its notifiers with it.
-        let _ = self
-            .qp
-            .engine(|engine| (engine.early_data, engine.follower) = (None, None));
+        // An error means that the engine is gone, and its notifier with it.
+        let _ = self.qp.engine(|engine| engine.early_data = None);
     }
 }

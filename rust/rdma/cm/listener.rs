@@ -9,7 +9,7 @@ use super::{
 use crate::{
     error::{During, Outcome},
     library::check_may_sleep,
-    scope::{Handle, Object, Scope},
+    scope::{code_of, Handle, Object, Scope},
     Cause, Device,
 };
 use kernel::{
@@ -93,7 +93,7 @@ impl Listener {
         Self::listen(device, service, handler).during("listening")
     }
 
-    fn listen(device: &Device, service: ServiceId, handler: impl ListenHandler) -> Outcome<Self> {
+    fn listen<H: ListenHandler>(device: &Device, service: ServiceId, handler: H) -> Outcome<Self> {
         check_may_sleep()?;
         let handler: KBox<dyn ListenHandler> = KBox::new(handler, GFP_KERNEL)?;
         let backlog = pin_init!(Backlog {
@@ -102,7 +102,7 @@ impl Listener {
         });
         let receiver = Receiver {
             device: device.clone(),
-            backlog: Scope::adopt(device.scope(), backlog)?,
+            backlog: Scope::adopt_calling(device.scope(), backlog, code_of::<H>())?,
         };
         let id = Id::new(device)?;
         id.attach(Arc::new(receiver, GFP_KERNEL)?)?;

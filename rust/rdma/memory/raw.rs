@@ -27,12 +27,14 @@ struct Attached {
 ///
 /// Each mapping is of the block with its index. `mr` is null, or valid until the release. The release
 /// comes after that of every queue pair on which any of this is posted.
-#[pin_data]
+#[pin_data(PinnedDrop)]
 pub(crate) struct RawMemory {
     #[pin]
     attached: SpinLockBh<Attached>,
     pub(super) blocks: KVec<Block>,
     pub(super) mr: Atomic<*mut sys::ib_mr>,
+    /// The adapter may use the blocks for ever.
+    is_reachable: Atomic<bool>,
 }
 
 // SAFETY: Memory, mappings and verbs objects may be used from any thread.
@@ -61,6 +63,7 @@ impl RawMemory {
             attached <- new_spinlock_bh!(attached, "rdma::memory"),
             blocks,
             mr: Atomic::new(ptr::null_mut()),
+            is_reachable: Atomic::new(false),
         });
         let this = Scope::adopt(pd.device().scope(), this)?;
         let gate = pd.device().enter()?;
@@ -96,14 +99,31 @@ impl RawMemory {
     }
 }
 
+#[pinned_drop]
+impl PinnedDrop for RawMemory {
+    fn drop(self: Pin<&mut Self>) {
+        if self.is_reachable.load(Relaxed) {
+            core::mem::forget(core::mem::take(self.project().blocks));
+        }
+    }
+}
+
 impl Object for RawMemory {
     unsafe fn release(&self, _revoked: bool) {
         let mr = self.mr.load(Relaxed);
-        if !mr.is_null() {
-            // SAFETY: It is valid, and no queue pair has it posted. This ends all remote access.
-            unsafe { sys::ib_dereg_mr(mr) };
-        }
+        // SAFETY: It is valid, and no queue pair has it posted. This ends all remote access.
+        let is_reachable = !mr.is_null() && unsafe { sys::ib_dereg_mr(mr) } != 0;
         let mut attached = self.attached.lock();
+        if is_reachable {
+            pr_err!("the driver did not deregister a region; leaking its memory\n");
+            self.is_reachable.store(true, Relaxed);
+            core::mem::forget(core::mem::take(&mut attached.mappings));
+        } else if !mr.is_null() {
+            for mapping in &attached.mappings {
+                // SAFETY: A region's bytes are never borrowed. This keeps what peers have written.
+                unsafe { mapping.for_cpu(0, usize::MAX) };
+            }
+        }
         let parts = (core::mem::take(&mut attached.mappings), attached.pd.take());
         drop(attached);
         drop(parts);

@@ -121,11 +121,17 @@ impl Region {
         })
     }
 
-    /// Copies `bytes` to `offset`. It does not sleep.
+    /// Copies `bytes` to `offset`. It does not sleep. Where DMA is not coherent, a peer's write to
+    /// the same cache line at the same time can be lost.
     pub fn copy_from(&mut self, offset: usize, bytes: &[u8]) -> Result {
         self.each_piece(offset, bytes.len(), |mapping, at, memory, part| {
             // SAFETY: `memory` has room for `part`, and by the type invariant is never borrowed.
-            unsafe { sys::copy_shared(memory, bytes[part.clone()].as_ptr(), part.len()) };
+            unsafe {
+                // Without coherent DMA, stale neighbours in the cache would be written back too.
+                mapping.inspect(|mapping| mapping.for_cpu(at, 1));
+                mapping.inspect(|mapping| mapping.for_cpu(at + part.len() - 1, 1));
+                sys::copy_shared(memory, bytes[part.clone()].as_ptr(), part.len());
+            }
             mapping.inspect(|mapping| mapping.for_device(at, part.len()));
         })
     }

@@ -6,7 +6,7 @@ use super::{ip, route, sa, Path, PathOptions, Record, Route};
 use crate::{
     error::{During, Outcome},
     library::check_may_sleep,
-    scope::{Gate, Handle, Object, Scope},
+    scope::{code_of, Gate, Handle, Object, Scope},
     Address, Cause, Gid, GidEntry, LinkLayer, PKey, Port, Result, ServiceLevel,
 };
 use kernel::{
@@ -87,11 +87,11 @@ pub struct PathQuery {
 impl PathQuery {
     /// Starts to resolve. `notify` is called, in atomic context, whenever [`Self::poll`] has
     /// something to do. It sleeps, but does not wait for the fabric.
-    pub fn start(
+    pub fn start<F: Fn() + Send + 'static>(
         port: &Port,
         peer: Address,
         options: PathOptions,
-        notify: impl Fn() + Send + 'static,
+        notify: F,
     ) -> Result<Self> {
         check_may_sleep().during(STEP)?;
         let letters = Letters {
@@ -107,7 +107,8 @@ impl PathQuery {
             lookup: ip::Lookup::new(),
         };
         let query = Self {
-            pending: Scope::adopt(port.device().scope(), pending).during(STEP)?,
+            pending: Scope::adopt_calling(port.device().scope(), pending, code_of::<F>())
+                .during(STEP)?,
             port: port.clone(),
             peer,
             options,

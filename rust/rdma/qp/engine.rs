@@ -7,7 +7,7 @@ use super::{
     send::{Loan, SendRing},
     Handler, Notice, SendQueue,
 };
-use crate::{cm::Notifier, error::During, Error, Path, Result};
+use crate::{cm::Notifier, error::During, Access, Error, Path, Result};
 
 #[derive(Clone, Copy)]
 enum Phase {
@@ -26,8 +26,8 @@ pub(crate) struct Engine<H> {
     receive: ReceiveRing,
     /// Whom to tell of a message that overtakes the RTU.
     pub(crate) early_data: Option<Notifier>,
-    /// Whom to tell of the first migration.
-    pub(crate) follower: Option<Notifier>,
+    /// It has closed, and the adapter would still let the peer reach exposed regions.
+    pub(super) must_stop: bool,
     /// From RTR on: the path in use, with the alternate that is loaded.
     pub(super) path: Option<Path>,
 }
@@ -40,7 +40,7 @@ impl<H: Handler> Engine<H> {
             send,
             receive,
             early_data: None,
-            follower: None,
+            must_stop: false,
             path: None,
         }
     }
@@ -120,9 +120,6 @@ impl<H: Handler> Engine<H> {
         let Some(path) = self.path.as_ref().and_then(Path::alternate) else {
             return;
         };
-        if let Some(follower) = self.follower.take() {
-            follower.migrated();
-        }
         let path = self.path.insert(path);
         if let Phase::Open = self.phase {
             self.handler.migrated(&mut self.send.queue(), path);
@@ -178,6 +175,10 @@ impl<H: Handler> Engine<H> {
         if !matches!(self.phase, Phase::Closed(_)) {
             let reason = self.status().err().unwrap_or(reason);
             self.phase = Phase::Closed(reason);
+            if self.send.remote_access != Access::None {
+                self.must_stop = true;
+                self.send.pd.device().scope().request_service();
+            }
             self.handler.closed(reason);
         }
     }

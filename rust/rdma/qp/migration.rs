@@ -2,7 +2,7 @@
 
 //! Automatic path migration.
 
-use super::{raw::RawQp, Handler, Migration, QueuePair};
+use super::{raw::RawQp, Handler, Migration, QueuePair, State};
 use crate::{
     error::{During, Outcome},
     scope::Gate,
@@ -16,6 +16,8 @@ use rdma_sys as sys;
 /// They migrate when the retries run out, when a port in use goes down, or at [`Self::migrate`], and
 /// each end gets [`Handler::migrated`]. That uses the alternate up. Linux cannot send the CM's LAP
 /// message, so agree on the next one in your own messages, and [`Self::load_alternate`] on both ends.
+///
+/// The CM's own messages stay on the first path, so after a migration a DREQ may be lost.
 impl<H: Handler> QueuePair<H> {
     /// The path in use, with the alternate that is loaded, if there is one.
     pub fn path(&self) -> Result<Path> {
@@ -115,8 +117,10 @@ impl<H: Handler> RawQp<H> {
     /// As for [`Self::force_migration`].
     pub(super) unsafe fn notice_migration(&self, _gate: &Gate<'_>) -> Outcome {
         // SAFETY: By this function's requirements.
-        match unsafe { self.query_unchecked() }?.migration {
-            Migration::Migrated => self.engine(|engine| engine.migrated()),
+        let now = unsafe { self.query_unchecked() }?;
+        // "Migrated" is also the state of one that has yet to load its alternate.
+        match (now.state, now.migration) {
+            (State::ReadyToSend, Migration::Migrated) => self.engine(|engine| engine.migrated()),
             _ => Ok(()),
         }
     }

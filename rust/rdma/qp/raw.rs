@@ -357,6 +357,17 @@ fn notice_of(wc: &sys::ib_wc) -> Option<Notice> {
 
 impl<H: Handler> Object for RawQp<H> {
     fn serve(&self) {
+        if self.engine(|engine| core::mem::take(&mut engine.must_stop)) == Ok(true) {
+            let attr = sys::ib_qp_attr {
+                qp_state: sys::IB_QPS_ERR,
+                ..Default::default()
+            };
+            if let Ok(_gate) = self.scope.enter() {
+                // SAFETY: It has an engine, so has been created, and only this worker releases it.
+                // If this fails, access ends with the release.
+                let _ = unsafe { self.modify_unchecked(attr, 0) };
+            }
+        }
         if let (Some(_), Ok(gate)) = (self.port_with_alternate(), self.scope.enter()) {
             // SAFETY: It has a path, so has been created, and only this worker releases it.
             // A queue pair that cannot be queried will fail by itself.

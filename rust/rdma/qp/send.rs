@@ -305,6 +305,9 @@ impl Slot<'_> {
     /// [`super::Notice::Invalidated`].
     #[doc(alias = "IB_WR_SEND_WITH_INV")]
     pub fn post_invalidating(self, len: usize, remote: Remote) -> Result {
+        if self.ring.pd.device().limits().region_size == 0 {
+            return Err(Cause::Mismatch("the adapter cannot invalidate keys").during("sending"));
+        }
         self.stage(len, false, sys::IB_WR_SEND_WITH_INV, remote.key)
     }
 
