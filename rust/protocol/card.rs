@@ -100,7 +100,7 @@ fn unhex(text: &str) -> Option<[u8; Hello::SIZE]> {
     let mut digits = text.chars().map(|c| c.to_digit(16));
     let mut bytes = [0; Hello::SIZE];
     for byte in &mut bytes {
-        *byte = (digits.next()?? << 4 | digits.next()??) as u8;
+        *byte = ((digits.next()?? << 4) | digits.next()??) as u8;
     }
     digits.next().is_none().then_some(bytes)
 }

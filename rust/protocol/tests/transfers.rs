@@ -1,0 +1,266 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The checks `read` and `write`: two ends that share a region, and an end that faces forged frames.
+
+mod common;
+
+use common::{hello, wire::Wire, Dice, Seed};
+use tandem_protocol::{
+    check::{Side, Verdict},
+    frame::{Kind, Writer},
+    hello::{Hello, Mode},
+    link::{Link, Traffic},
+    pattern,
+    transfer::{Grant, Transfer},
+    MAX_MESSAGE,
+};
+
+const GRANT: Grant = *b"address,key,size";
+const SIDES: [Side; 2] = [Side::Primary, Side::Secondary];
+/// Only so much of each message is made and verified, which keeps large ones cheap.
+const SAMPLE: usize = 24;
+
+/// The primary and the secondary. There is no clock, so nothing is rescued by a heartbeat.
+struct Pair {
+    ends: [(Transfer, Wire); 2],
+    region: Vec<u8>,
+    /// The message that is damaged in its slot.
+    victim: Option<u64>,
+}
+
+impl Pair {
+    fn new(dice: &mut Seed, request: Hello) -> Self {
+        let hellos = [(); 2].map(|()| Hello {
+            window: [1, 2, 3, 20][dice.roll(4)],
+            ..request
+        });
+        let ends = [0, 1].map(|end| {
+            let wire = Wire::new(&hellos[end], &hellos[1 - end]);
+            (Transfer::new(SIDES[end], &request), wire)
+        });
+        Self {
+            region: vec![0; ends[1].0.region_size()],
+            ends,
+            victim: None,
+        }
+    }
+
+    /// Exposes the region, or makes or verifies one message.
+    fn work(&mut self, end: usize) -> bool {
+        let (transfer, wire) = &mut self.ends[end];
+        if end == 1 && transfer.grant().is_none() {
+            transfer.set_grant(GRANT);
+            return true;
+        }
+        let Some(message) = transfer.pending().next() else {
+            return false;
+        };
+        assert_eq!(transfer.grant(), Some(GRANT));
+        let slot = &mut self.region[transfer.offset(message)..][..transfer.size()];
+        let slot = &mut slot[..transfer.size().min(SAMPLE)];
+        if transfer.produces() {
+            pattern::fill(message, 0, slot);
+            if self.victim == Some(message) {
+                slot[3] ^= 0x10;
+            }
+        } else if let Err(corruption) = pattern::verify(message, 0, slot) {
+            transfer.fail(corruption);
+            return true;
+        }
+        transfer.finish(&mut wire.link.traffic);
+        true
+    }
+
+    fn send(&mut self, end: usize) -> bool {
+        let (transfer, wire) = &mut self.ends[end];
+        wire.send(transfer)
+    }
+
+    fn receive(&mut self, end: usize) -> bool {
+        let frame = self.ends[1 - end].1.frames.pop_front();
+        let (transfer, wire) = &mut self.ends[end];
+        let header = frame.map(|frame| wire.link.receive(&frame, transfer).unwrap());
+        header.is_some()
+    }
+
+    /// Makes one possible event happen, and says whether there was one.
+    fn step(&mut self, dice: &mut Seed) -> bool {
+        let first = dice.roll(6);
+        (first..first + 6)
+            .any(|event| [Self::work, Self::send, Self::receive][event % 3](self, event % 2))
+    }
+
+    fn run(&mut self, dice: &mut Seed) {
+        for _ in 0..100_000 {
+            if !self.step(dice) {
+                return;
+            }
+            if dice.roll(50) == 0 {
+                self.ends[dice.roll(2)].1.link.beat();
+            }
+            if dice.roll(100) == 0 {
+                self.ends[0].1.link.offer([[1; 16], [2; 16]]);
+            }
+        }
+        panic!("the ends never fall silent");
+    }
+
+    fn verdicts(&self) -> [Option<Verdict>; 2] {
+        [0, 1].map(|end| self.ends[end].0.verdict())
+    }
+
+    /// The producer's, and then the consumer's.
+    fn traffic(&self) -> [Traffic; 2] {
+        let producer = usize::from(self.ends[1].0.produces());
+        [producer, 1 - producer].map(|end| self.ends[end].1.link.traffic)
+    }
+}
+
+fn request(mode: Mode, count: u64, size: usize) -> Hello {
+    Hello {
+        count,
+        size: size as u32,
+        ..hello(mode)
+    }
+}
+
+fn any_size(dice: &mut Seed) -> usize {
+    let power = 1usize << dice.roll(21);
+    (power - 1 + dice.roll(3)).min(MAX_MESSAGE)
+}
+
+#[test]
+fn slots_are_aligned_apart_and_inside_the_region() {
+    for size in (0..=20).flat_map(|power| (1 << power) - 1..=MAX_MESSAGE.min((1 << power) + 1)) {
+        let [ours, theirs] = SIDES.map(|side| Transfer::new(side, &request(Mode::Write, 0, size)));
+        assert!((1..=MAX_MESSAGE).contains(&theirs.region_size()));
+        let slots = (MAX_MESSAGE / size.next_power_of_two()).min(64) as u64;
+        for message in (0..130).chain([u64::MAX]) {
+            let offset = ours.offset(message);
+            assert_eq!(
+                offset,
+                (message % slots) as usize * size.next_multiple_of(8)
+            );
+            assert!(offset + size <= theirs.region_size(), "size {size}");
+        }
+    }
+}
+
+#[test]
+fn transfers_pass_at_any_size_window_and_order_of_events() {
+    for seed in 0..2000 {
+        let dice = &mut Seed(seed);
+        let mode = [Mode::Read, Mode::Write][dice.roll(2)];
+        let (count, size) = (1 + dice.roll(200) as u64, any_size(dice));
+        let mut pair = Pair::new(dice, request(mode, count, size));
+        assert_eq!(pair.ends[0].0.produces(), mode == Mode::Write);
+        pair.run(dice);
+        assert_eq!(pair.verdicts(), [Some(Verdict::Pass); 2], "seed {seed}");
+        let ([made, taken], all) = (pair.traffic(), (count, count * size as u64));
+        assert_eq!((made.tx_messages, made.tx_bytes), all);
+        assert_eq!((taken.rx_messages, taken.rx_bytes), all);
+        assert_eq!((made.rx_messages, taken.tx_messages), (0, 0));
+    }
+}
+
+#[test]
+fn a_count_of_zero_never_ends() {
+    for mode in [Mode::Read, Mode::Write] {
+        let dice = &mut Seed(0);
+        let mut pair = Pair::new(dice, request(mode, 0, 64));
+        assert!((0..10_000).all(|_| pair.step(dice)));
+        assert_eq!(pair.verdicts(), [None; 2]);
+        assert!(pair.traffic()[1].rx_messages > 1000);
+    }
+}
+
+#[test]
+fn the_primary_hears_of_a_wrong_byte_at_either_end() {
+    let cases = [(Mode::Read, Side::Primary), (Mode::Write, Side::Secondary)];
+    for seed in 0..1000 {
+        let ((mode, finder), dice) = (cases[seed as usize % 2], &mut Seed(seed));
+        let (size, victim) = (any_size(dice).max(4), dice.roll(100) as u64);
+        let mut pair = Pair::new(dice, request(mode, 100, size));
+        pair.victim = Some(victim);
+        pair.run(dice);
+        let [Some(Verdict::Corrupt(side, wrong)), theirs] = pair.verdicts() else {
+            panic!("seed {seed}: {:?}", pair.verdicts());
+        };
+        assert_eq!((side, wrong.message, wrong.offset), (finder, victim, 3));
+        assert_eq!(wrong.found ^ wrong.expected, 0x10);
+        assert_ne!(theirs, Some(Verdict::Pass));
+        assert_eq!(pair.traffic()[1].rx_messages, victim);
+    }
+}
+
+#[test]
+fn a_producer_waits_for_the_grant_then_stops_at_the_last_slot_and_counts_one_stall() {
+    let mut pair = Pair::new(&mut Seed(0), request(Mode::Write, 0, MAX_MESSAGE / 4));
+    assert!(!pair.work(0) && !pair.send(0));
+    assert!(pair.work(1) && pair.send(1) && pair.receive(0));
+    while pair.work(0) || pair.send(0) {}
+    let [made, _] = pair.traffic();
+    assert_eq!((made.tx_messages, made.credit_stalls), (4, 1));
+}
+
+/// The kind and length of each.
+type Records = &'static [(Kind, usize)];
+/// A frame's `sequence`, `acknowledged` and records.
+type Forgery = (u64, u64, Records);
+
+/// Why a new end of a check of 100 messages refuses the last of `frames`.
+fn complaint(side: Side, mode: Mode, size: usize, frames: &[Forgery]) -> &'static str {
+    let request = request(mode, 100, size);
+    let (mut link, mut end) = (Link::new(&request, &request), Transfer::new(side, &request));
+    let mut outcome = Ok(());
+    for &(sequence, acknowledged, records) in frames {
+        outcome.unwrap();
+        let mut buffer = [0; 256];
+        let mut writer = Writer::new(&mut buffer).unwrap();
+        writer.header.sequence = sequence.into();
+        writer.header.acknowledged = acknowledged.into();
+        for &(kind, len) in records {
+            writer.record(kind, len, usize::MAX).unwrap();
+        }
+        let (_, len) = writer.finish();
+        outcome = link.receive(&buffer[..len], &mut end).map(drop);
+    }
+    outcome.unwrap_err().0
+}
+
+#[test]
+fn a_false_count_is_named() {
+    for (side, consuming, producing) in [
+        (Side::Primary, Mode::Read, Mode::Write),
+        (Side::Secondary, Mode::Write, Mode::Read),
+    ] {
+        for (size, right, wrong) in [(64, 64, 65), (MAX_MESSAGE, 1, 2), (64, 2, 1), (0, 0, !0)] {
+            let found = complaint(side, consuming, size, &[(right, 0, &[]), (wrong, 0, &[])]);
+            assert!(found.contains("sequence number"), "{found}");
+        }
+        assert!(complaint(side, producing, 64, &[(0, 1, &[])]).contains("before it was sent"));
+    }
+}
+
+#[test]
+fn a_record_out_of_place_is_named() {
+    const STRAY: &str = "does not belong";
+    const REPORT: &str = "report of corruption";
+    let cases: [(Side, Records, &str); 9] = [
+        (Side::Secondary, &[(Kind::Grant, 16)], STRAY),
+        (Side::Primary, &[(Kind::Grant, 15)], STRAY),
+        (Side::Primary, &[(Kind::Grant, 17)], STRAY),
+        (Side::Primary, &[(Kind::Grant, 16); 2], STRAY),
+        (Side::Primary, &[(Kind::Data, 8)], STRAY),
+        (Side::Secondary, &[(Kind::End, 0)], STRAY),
+        (Side::Secondary, &[(Kind::Alternate, 32)], STRAY),
+        (Side::Secondary, &[(Kind::Corrupt, 14)], REPORT),
+        (Side::Primary, &[(Kind::Corrupt, 13)], REPORT),
+    ];
+    for (side, records, expected) in cases {
+        for mode in [Mode::Read, Mode::Write] {
+            let found = complaint(side, mode, 64, &[(0, 0, records)]);
+            assert!(found.contains(expected), "{records:?}: {found}");
+        }
+    }
+}
