@@ -185,6 +185,7 @@ impl Link {
         let mut frame = Writer::new(&mut buffer[..size])?;
         if self.spends_credit(payload.demand()) {
             self.credits -= 1;
+            self.heartbeat_due = false;
             match &self.offer_due {
                 None => payload.fill(&mut frame, &mut self.traffic),
                 Some(alternate) => {
@@ -195,8 +196,9 @@ impl Link {
             }
         } else {
             frame.header.flags = FREE.into();
+            // This frame serves as a heartbeat, but cannot carry an offer.
+            self.heartbeat_due = self.offer_due.is_some();
         }
-        self.heartbeat_due = false;
         frame.header.credits = core::mem::take(&mut self.owed).into();
         payload.acknowledge(&mut frame.header);
         Some(frame.finish())
