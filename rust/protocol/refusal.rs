@@ -37,6 +37,8 @@ impl Reason {
     pub const InUse: Self = Self(10);
     /// The channel that the primary wants to resume no longer exists.
     pub const Restarted: Self = Self(11);
+    /// The secondary's adapter has no fast registration.
+    pub const NoRegions: Self = Self(12);
 
     /// Whether the same request may succeed later with nobody changing a setting.
     pub fn is_temporary(self) -> bool {
@@ -131,6 +133,7 @@ impl fmt::Display for Refusal {
                 "the channel is in use by another primary; write 0 to the secondary's run to release it"
             }
             Reason::Restarted => "the secondary restarted or was reset, so the channel cannot resume",
+            Reason::NoRegions => "the secondary's adapter has no fast registration, which read and write need",
             Reason(other) => return write!(f, "reason {other} of protocol version {version}"),
         })
     }

@@ -5,12 +5,13 @@
 //! C header: [`include/rdma/ib_sa.h`](srctree/include/rdma/ib_sa.h)
 
 use crate::{
-    error::Outcome,
+    error::{During, Outcome},
     gid::{self, GidRef},
+    library::check_may_sleep,
     scope::Gate,
     Address, Cause, Gid, GidEntry, Lid, LinkLayer, Mtu, PKey, Port, Result, ServiceLevel,
 };
-use kernel::error::code::EINVAL;
+use kernel::{alloc::flags::GFP_KERNEL, error::code::EINVAL, sync::Arc};
 use rdma_sys as sys;
 
 mod ip;
@@ -38,11 +39,14 @@ pub struct PathOptions {
 /// always starts at a local address. Fabrics change: resolve afresh for each attempt to connect.
 #[doc(alias = "sa_path_rec")]
 #[derive(Clone)]
-pub struct Path {
+pub struct Path(Arc<Ends>);
+
+/// On the heap, since paths are passed around by value and kernel stacks are small.
+struct Ends {
     port: Port,
     source: GidEntry,
     record: Record,
-    alternate: Option<(Port, GidEntry, Record)>,
+    alternate: Option<Path>,
 }
 
 /// The fields of a `sa_path_rec` that matter to a queue pair.
@@ -108,7 +112,7 @@ impl Path {
         if port.link_layer() == LinkLayer::RoceV2 {
             record.hop_limit = record.hop_limit.max(1);
         }
-        Ok(Self {
+        Self::new(Ends {
             port: port.clone(),
             source,
             record,
@@ -116,82 +120,89 @@ impl Path {
         })
     }
 
+    fn new(ends: Ends) -> Outcome<Self> {
+        check_may_sleep()?;
+        Ok(Self(Arc::new(ends, GFP_KERNEL)?))
+    }
+
+    fn with(&self, mtu: Mtu, alternate: Option<Path>) -> Outcome<Self> {
+        Self::new(Ends {
+            port: self.0.port.clone(),
+            source: self.0.source,
+            record: Record {
+                mtu,
+                ..self.0.record
+            },
+            alternate,
+        })
+    }
+
     /// This path, with `alternate` to migrate to. Both must be InfiniBand paths from one adapter, in
-    /// one partition. The result has the smaller MTU.
+    /// one partition. The result has the smaller MTU. It sleeps.
     pub fn with_alternate(&self, alternate: &Path) -> Result<Self> {
-        let on_infiniband = |path: &Path| path.port.link_layer() == LinkLayer::InfiniBand;
+        const STEP: &str = "adding an alternate path";
+        let on_infiniband = |path: &Path| path.0.port.link_layer() == LinkLayer::InfiniBand;
         let complaint = if !on_infiniband(self) || !on_infiniband(alternate) {
             "RoCE has no path migration; reconnect on the alternate instead"
-        } else if self.port.device() != alternate.port.device() {
+        } else if self.0.port.device() != alternate.0.port.device() {
             "it starts at another adapter; a QP can move only between its adapter's ports"
-        } else if !self.port.device().limits().migrates {
+        } else if !self.0.port.device().limits().migrates {
             "the adapter has no automatic path migration"
         } else if self.pkey() != alternate.pkey() {
             "its P_Key differs from the primary path's"
         } else {
             let mtu = self.mtu().min(alternate.mtu());
-            let record = Record {
-                mtu,
-                ..alternate.record
-            };
-            return Ok(Self {
-                record: Record { mtu, ..self.record },
-                alternate: Some((alternate.port.clone(), alternate.source, record)),
-                ..self.clone()
-            });
+            let both = alternate
+                .with(mtu, None)
+                .and_then(|it| self.with(mtu, Some(it)));
+            return both.during(STEP);
         };
-        Err(Cause::Mismatch(complaint).during("adding an alternate path"))
+        Err(Cause::Mismatch(complaint).during(STEP))
     }
 
     /// The path to migrate to.
     pub fn alternate(&self) -> Option<Self> {
-        let (port, source, record) = self.alternate.clone()?;
-        Some(Self {
-            port,
-            source,
-            record,
-            alternate: None,
-        })
+        self.0.alternate.clone()
     }
 
     /// Our end.
     pub fn port(&self) -> &Port {
-        &self.port
+        &self.0.port
     }
 
     /// Our address.
     pub fn source(&self) -> GidEntry {
-        self.source
+        self.0.source
     }
 
     /// The peer's GID.
     pub fn dgid(&self) -> Gid {
-        self.record.dgid
+        self.0.record.dgid
     }
 
     /// Our LID, on InfiniBand.
     pub fn slid(&self) -> Option<Lid> {
-        Lid::new(self.record.slid)
+        Lid::new(self.0.record.slid)
     }
 
     /// The peer's LID, on InfiniBand.
     pub fn dlid(&self) -> Option<Lid> {
-        Lid::new(self.record.dlid)
+        Lid::new(self.0.record.dlid)
     }
 
     /// The partition.
     pub fn pkey(&self) -> PKey {
-        self.record.pkey
+        self.0.record.pkey
     }
 
     /// The largest payload of a packet.
     pub fn mtu(&self) -> Mtu {
-        self.record.mtu
+        self.0.record.mtu
     }
 
     /// Whether packets carry a global route header. Both ends must agree.
     pub fn has_grh(&self) -> bool {
-        self.record.hop_limit != 0
+        self.0.record.hop_limit != 0
     }
 
     /// Whether `address` names the peer's port.
@@ -199,7 +210,7 @@ impl Path {
         match address {
             Address::Lid(lid) => self.dlid() == Some(lid),
             Address::Guid(guid) => {
-                self.port.link_layer() == LinkLayer::InfiniBand && self.dgid().guid() == guid
+                self.0.port.link_layer() == LinkLayer::InfiniBand && self.dgid().guid() == guid
             }
             Address::Gid(gid) => self.dgid() == gid,
         }
@@ -207,15 +218,16 @@ impl Path {
 
     /// Our GID's table entry, if the port still has it.
     pub(crate) fn source_ref<'a>(&self, gate: &'a Gate<'_>) -> Outcome<GidRef<'a>> {
-        let unchanged =
-            |entry: GidEntry| (entry.gid, entry.ifindex) == (self.source.gid, self.source.ifindex);
-        GidRef::get(gate, self.port.number(), self.source.index.into())
-            .filter(|gid| gid.entry(&self.port).is_some_and(unchanged))
-            .ok_or(Cause::StalePath(self.source.gid))
+        let unchanged = |entry: GidEntry| {
+            (entry.gid, entry.ifindex) == (self.0.source.gid, self.0.source.ifindex)
+        };
+        GidRef::get(gate, self.0.port.number(), self.0.source.index.into())
+            .filter(|gid| gid.entry(&self.0.port).is_some_and(unchanged))
+            .ok_or(Cause::StalePath(self.0.source.gid))
     }
 
     pub(crate) fn to_raw(&self) -> sys::sa_path_rec {
-        let record = &self.record;
+        let record = &self.0.record;
         let mut raw = sys::sa_path_rec {
             sgid: gid::to_raw(record.sgid),
             dgid: gid::to_raw(record.dgid),
@@ -230,7 +242,7 @@ impl Path {
             packet_life_time: record.packet_life_time,
             ..Default::default()
         };
-        match self.port.link_layer() {
+        match self.0.port.link_layer() {
             LinkLayer::InfiniBand => {
                 raw.rec_type = sys::SA_PATH_REC_TYPE_IB;
                 // SAFETY: The union is zeroed, which is valid for every member.
@@ -253,7 +265,7 @@ impl Path {
         let mut attr = sys::rdma_ah_attr::default();
         // SAFETY: The gate keeps the device, and the port and `source` are that device's.
         let status = unsafe {
-            let (port, mut record) = (self.port.number(), self.to_raw());
+            let (port, mut record) = (self.0.port.number(), self.to_raw());
             sys::ib_init_ah_attr_from_path(
                 gate.device(),
                 port,
@@ -263,7 +275,7 @@ impl Path {
             )
         };
         kernel::error::to_result(status).map_err(|errno| match errno {
-            EINVAL => Cause::StalePath(self.source.gid),
+            EINVAL => Cause::StalePath(self.0.source.gid),
             errno => errno.into(),
         })?;
         if !attr.grh.sgid_attr.is_null() {
@@ -320,7 +332,7 @@ pub(crate) fn route(port: &Port, gids: &[GidEntry], peer: Address) -> Option<Rou
 }
 
 display!(for Path, |path, f| {
-    let record = &path.record;
+    let record = &path.0.record;
     write!(f, "{} -> {}", record.sgid, record.dgid)?;
     if let (Some(slid), Some(dlid)) = (path.slid(), path.dlid()) {
         write!(f, ", LID {slid} -> {dlid}")?;

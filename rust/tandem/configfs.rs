@@ -142,7 +142,7 @@ impl AttributeOperations<1000> for Item {
                     "enable=1 needs a role: primary, secondary or loopback",
                 ));
             }
-            state.endpoint = Some(Endpoint::new(name, settings)?);
+            state.endpoint = Some(Endpoint::new(name, &settings)?);
         }
         Ok(())
     }

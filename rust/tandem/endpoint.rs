@@ -133,7 +133,7 @@ pub(crate) struct Endpoint {
 
 impl Endpoint {
     /// It does not wait for the fabric, but `state` is true when it returns.
-    pub(crate) fn new(name: &CStr, settings: Settings) -> Result<Self> {
+    pub(crate) fn new(name: &CStr, settings: &Settings) -> Result<Self> {
         let mut secondary = None;
         if settings.role == Some(Role::Loopback) {
             let twin = match name.to_bytes() {
@@ -141,7 +141,7 @@ impl Endpoint {
                 _ => CString::try_from_fmt(fmt!("{}-secondary", name))?,
             };
             secondary = Some(KBox::new(
-                Self::single(&twin, settings.with_role(Role::Secondary))?,
+                Self::single(&twin, &settings.with_role(Role::Secondary))?,
                 GFP_KERNEL,
             )?);
         }
@@ -150,7 +150,7 @@ impl Endpoint {
         Ok(endpoint)
     }
 
-    fn single(name: &CStr, settings: Settings) -> Result<Self> {
+    fn single(name: &CStr, settings: &Settings) -> Result<Self> {
         let services = SERVICES.get().ok_or(ENODEV)?;
         let mut worker = new_worker!("tandem::endpoint")?;
         let hub = (settings.mode == Mode::Channel)

@@ -3,7 +3,7 @@
 //! Failures as `error_code` and `last_error` show them.
 
 use core::fmt::Display;
-use kernel::error::code::ENOMEM;
+use kernel::{alloc::flags::GFP_KERNEL, error::code::ENOMEM, sync::Arc};
 use rdma::{Cause, CompletionStatus, RejectReason, Text};
 
 /// The stable words of `error_code`.
@@ -62,7 +62,7 @@ impl Code {
     pub(crate) fn because(self, text: impl Display) -> Fault {
         Fault {
             code: self,
-            text: Text::new(text),
+            text: Line::new(&text),
         }
     }
 }
@@ -91,10 +91,38 @@ impl From<Cause> for Code {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// A fault's text. It is on the heap, since every `Result` on the stack would otherwise have room for it.
+#[derive(Clone)]
+pub(crate) struct Line(Option<Arc<Text<320>>>);
+
+impl Line {
+    #[inline(never)]
+    fn new(text: &dyn Display) -> Self {
+        Self(Arc::new(Text::new(text), GFP_KERNEL).ok())
+    }
+
+    pub(crate) fn as_str(&self) -> &str {
+        self.0.as_ref().map_or("no memory to say more", |text| text)
+    }
+}
+
+impl Display for Line {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+impl PartialEq for Line {
+    fn eq(&self, other: &Self) -> bool {
+        self.as_str() == other.as_str()
+    }
+}
+
+/// Making one sleeps.
+#[derive(Clone, PartialEq)]
 pub(crate) struct Fault {
     pub(crate) code: Code,
-    pub(crate) text: Text<320>,
+    pub(crate) text: Line,
 }
 
 impl Fault {

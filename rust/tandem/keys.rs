@@ -24,7 +24,7 @@ macro_rules! with_keys {
             15 retry_count "6" "Resends after a timeout, 0 to 7 (default 6)";
             16 rnr_retry "7" "Resends to a full receiver, 0 to 7; 7 is for ever (default 7)";
             17 alt_peer "" "Primary only: the secondary's address on the alternate path (default: none)";
-            18 alt_device "" "The port of the alternate path, named like device (default: the other one that reaches alt_peer)";
+            18 alt_device "" "The port of the alternate path, named like device (default: the other one that reaches alt_peer); on a secondary, a further port to listen on";
             19 connect "cm" "cm, or manual: swap local_info and remote_info in sysfs (default cm)";
         }
     };

@@ -6,8 +6,6 @@
 //! can use an endpoint's [`Channel`].
 
 #![forbid(unsafe_code)]
-// A `Fault` carries its line of text, and never travels on the data path.
-#![allow(clippy::large_enum_variant, clippy::result_large_err)]
 
 use kernel::prelude::*;
 
@@ -59,7 +57,7 @@ impl kernel::InPlaceModule for Tandem {
             let settings = settings::Settings::from_parameters()?;
             let services = endpoint::Registration::new(module)?;
             let endpoint = match settings {
-                Some(settings) => Some(endpoint::Endpoint::new(c"tandem0", settings)?),
+                Some(settings) => Some(endpoint::Endpoint::new(c"tandem0", &settings)?),
                 None => {
                     pr_info!("no role given, so no endpoint; load with role= or use configfs\n");
                     None

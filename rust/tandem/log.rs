@@ -45,7 +45,7 @@ impl Log {
                 &*self.name,
                 prefix,
                 fault.code.word(),
-                fault.text
+                fault.text.as_str()
             );
         }
     }

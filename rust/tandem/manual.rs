@@ -156,7 +156,11 @@ pub(crate) fn take_remote_info(shared: &Shared, line: &[u8]) -> Result {
         complain(&"no QP awaits a line; see state, or start afresh with run");
         return Err(EBUSY);
     };
-    let (settings, port, ours) = (status.settings, exchange.port.clone(), exchange.ours);
+    let (settings, port, ours) = (
+        status.settings.clone(),
+        exchange.port.clone(),
+        exchange.ours,
+    );
     drop(status);
 
     let theirs = line.parse().map_err(|flaw| Code::Rejected.because(flaw));

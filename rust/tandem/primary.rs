@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The state machine of an endpoint that connects.
+//!
+//! Steps with large locals are `#[inline(never)]`, so that they share the stack in turn.
 
 use crate::{
     alternate,
@@ -95,7 +97,7 @@ impl Job for Primary {
     fn run(&mut self) -> Option<Delta> {
         let orders = core::mem::take(&mut self.shared.status.lock().orders);
         if orders.start {
-            self.settings = self.shared.status.lock().settings;
+            self.settings = self.shared.status.lock().settings.clone();
             self.effort = Effort::new();
             self.step = again_now();
             self.route = Route::Main;
@@ -123,7 +125,7 @@ fn again_now() -> Step {
 
 impl Primary {
     pub(crate) fn new(shared: Arc<Shared>, watch: Watch) -> Self {
-        let settings = shared.status.lock().settings;
+        let settings = shared.status.lock().settings.clone();
         Self {
             shared,
             watch,
@@ -193,13 +195,14 @@ impl Primary {
     fn proceed<T>(&self, chosen: Result<T, Fault>) -> Result<T, Fault> {
         // The fault first: whoever sees the state can then read why.
         let chosen = chosen.inspect_err(|fault| {
-            self.shared.set_fault(*fault);
+            self.shared.set_fault(fault.clone());
             self.shared.set_state(State::Waiting);
         })?;
         self.shared.set_state(State::Connecting);
         Ok(chosen)
     }
 
+    #[inline(never)]
     fn offer(&mut self) -> Result<Step, Fault> {
         self.shared.status.lock().exchange = None;
         let (ports, purpose) = (
@@ -223,7 +226,9 @@ impl Primary {
             Ok((fabric::choose(ports, peer, self.effort.failures)?, peer))
         };
         choose(self.route).or_else(|fault| {
-            let other = settings.other(self.route).ok_or(fault)?;
+            let Some(other) = settings.other(self.route) else {
+                return Err(fault);
+            };
             let chosen =
                 choose(other)
                     .map_err(|theirs| if other == Route::Main { theirs } else { fault })?;
@@ -236,6 +241,7 @@ impl Primary {
         self.route = self.settings.other(self.route).unwrap_or(self.route);
     }
 
+    #[inline(never)]
     fn resolve(&mut self) -> Result<Step, Fault> {
         self.effort.steps_taken = 0;
         let chosen = self.choose();
@@ -364,8 +370,8 @@ impl Primary {
         match (ending, &self.shared.hub) {
             (_, None) if was_established => self.finish(Err(fault)),
             (_, Some(_)) if was_established => {
+                self.turn_from(fault.code);
                 self.shared.count_fault(fault);
-                self.turn_from(fault);
                 self.shared.set_state(State::Connecting);
                 self.effort = Effort::new();
                 Step::Pause(Time::now(), self.effort.next_pause())
@@ -410,19 +416,16 @@ impl Primary {
         Ok(())
     }
 
-    /// Gives the other route the next turn, unless `fault` shows that this one reaches the peer.
-    fn turn_from(&mut self, fault: Fault) {
+    /// Gives the other route the next turn, unless `code` shows that this one reaches the peer.
+    fn turn_from(&mut self, code: Code) {
         use Code::{Disconnected, NoListener, Rejected, StaleConnection};
-        if !matches!(
-            fault.code,
-            Disconnected | NoListener | Rejected | StaleConnection
-        ) {
+        if !matches!(code, Disconnected | NoListener | Rejected | StaleConnection) {
             self.switch_route();
         }
     }
 
     fn retry(&mut self, fault: Fault) -> Step {
-        self.turn_from(fault);
+        self.turn_from(fault.code);
         self.shared.set_fault(fault);
         Step::Pause(Time::now(), self.effort.next_pause())
     }
@@ -436,8 +439,9 @@ impl Primary {
         }
     }
 
+    #[inline(never)]
     fn give_up(&mut self, step: Step) -> Step {
-        let known = self.shared.status.lock().fault;
+        let known = self.shared.status.lock().fault.clone();
         let fault = known.unwrap_or_else(|| match &step {
             Step::Resolve(_, port, peer) => {
                 Code::NoPath.because(format_args!("{port}: nobody answers at {peer}"))
@@ -456,6 +460,7 @@ impl Primary {
     }
 
     /// 0 was written to `run`.
+    #[inline(never)]
     fn stop(&mut self) -> Step {
         // The check may just have ended by itself.
         let step = match core::mem::replace(&mut self.step, Step::Idle) {
@@ -478,7 +483,7 @@ impl Primary {
             }
             _ if was_connected && self.settings.count == 0 => self.finish(Ok(())),
             _ => {
-                let obstacle = self.shared.status.lock().fault;
+                let obstacle = self.shared.status.lock().fault.clone();
                 let stopped = Code::Stopped.because("stopped before the check was over");
                 self.finish(Err(
                     obstacle.map_or(stopped, |fault| fault.at("stopped without a connection"))
@@ -487,10 +492,11 @@ impl Primary {
         }
     }
 
+    #[inline(never)]
     fn finish(&mut self, result: Result<(), Fault>) -> Step {
         let shared = &self.shared;
         let mut status = shared.status.lock();
-        (status.fault, status.exchange) = (result.err(), None);
+        (status.fault, status.exchange) = (result.clone().err(), None);
         if let Err(fault) = &result {
             status.count(Counter::Errors);
             shared.log.fault("fail: ", fault);

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The state machine of an endpoint that listens.
+//!
+//! Steps with large locals are `#[inline(never)]`, so that they share the stack in turn.
 
 use crate::{
     alternate,
@@ -107,7 +109,7 @@ impl Job for Secondary {
     fn run(&mut self) -> Option<Delta> {
         let mut status = self.shared.status.lock();
         let orders = core::mem::take(&mut status.orders);
-        self.settings = status.settings;
+        self.settings = status.settings.clone();
         drop(status);
 
         if self.watch.has_news()
@@ -151,7 +153,7 @@ impl Job for Secondary {
 
 impl Secondary {
     pub(crate) fn new(shared: Arc<Shared>, watch: Watch, connections: Directory) -> Result<Self> {
-        let settings = shared.status.lock().settings;
+        let settings = shared.status.lock().settings.clone();
         Ok(Self {
             shared,
             watch,
@@ -167,6 +169,7 @@ impl Secondary {
         })
     }
 
+    #[inline(never)]
     fn survey(&mut self) {
         let outcome = match self.settings.is_manual {
             true => self.make_offer().map_err(|fault| (fault, State::Waiting)),
@@ -212,6 +215,7 @@ impl Secondary {
     }
 
     /// Connects the offer once it is answered, and makes the next once that primary has sent.
+    #[inline(never)]
     fn tend_offer(&mut self, start_afresh: bool) {
         if start_afresh {
             self.offer = None;
@@ -269,6 +273,7 @@ impl Secondary {
         Ok(())
     }
 
+    #[inline(never)]
     fn answer(&mut self, request: Request) {
         let from = request.path().dgid();
         let (refusal, fault) = match self.admit(&request) {
@@ -296,6 +301,10 @@ impl Secondary {
             return Err(Reason::WrongPort.into());
         }
         let hello = Hello::decode(request.private_data())?;
+        let has_regions = path.port().device().limits().region_size != 0;
+        if matches!(hello.mode, Mode::Read | Mode::Write) && !has_regions {
+            return Err(Reason::NoRegions.into());
+        }
         if hello.mode != Mode::Channel {
             if self
                 .guests
@@ -322,6 +331,7 @@ impl Secondary {
         Ok((hello, Purpose::Channel(attachment)))
     }
 
+    #[inline(never)]
     fn accept(&mut self, request: Request, hello: Hello, purpose: Purpose) -> Result<(), Fault> {
         self.accepted += 1;
         let (number, shared, path) = (self.accepted, &*self.shared, request.path());
@@ -372,6 +382,7 @@ impl Secondary {
     }
 
     /// Looks after one connection. If that is over, it gives the fault that ended it, if any.
+    #[inline(never)]
     fn attend(&mut self, index: usize) -> Option<Option<Fault>> {
         let (guest, shared) = (&mut self.guests[index], &self.shared);
         loop {
@@ -430,6 +441,12 @@ impl Secondary {
                 _ if guest.failed.is_some() => return Some(None),
                 // Without the CM, a primary cannot say that it is leaving.
                 _ if guest.peer.is_manual() && guest.peer.verdict() == Some(Verdict::Pass) => {
+                    return Some(None)
+                }
+                // After a migration, its DREQ can be lost.
+                News::Lost(_) | News::Ended(Ending::Closed(_))
+                    if guest.peer.verdict() == Some(Verdict::Pass) =>
+                {
                     return Some(None)
                 }
                 News::Ended(ending) => {

@@ -4,7 +4,7 @@
 
 use crate::fabric::Selector;
 use core::{fmt, ops::RangeInclusive};
-use kernel::{prelude::*, time::Delta};
+use kernel::{prelude::*, sync::Arc, time::Delta};
 use rdma::{AckTimeout, Address, PathOptions, RetryCount, ServiceLevel, Text};
 use tandem_protocol::{
     hello::{Mode, MIN_TIMEOUT_MS},
@@ -55,11 +55,11 @@ pub(crate) enum Route {
     Alternate,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) struct Settings {
     pub(crate) role: Option<Role>,
     pub(crate) peer: Option<Address>,
-    allow: [Option<Address>; MAX_ALLOWED],
+    allow: Option<Arc<KVec<Address>>>,
     pub(crate) device: Option<Selector>,
     pub(crate) alt_peer: Option<Address>,
     pub(crate) alt_device: Option<Selector>,
@@ -120,21 +120,27 @@ fn connect_word(is_manual: bool) -> &'static str {
     }
 }
 
-fn address_list(text: &str) -> Result<[Option<Address>; MAX_ALLOWED], Expected> {
-    let mut list = [None; MAX_ALLOWED];
-    let mut slots = list.iter_mut();
-    for entry in text
+fn address_list(text: &str) -> Result<Arc<KVec<Address>>, Expected> {
+    let entries = text
         .split([',', ' ', '\n'])
-        .filter(|entry| !entry.trim().is_empty())
-    {
-        let too_many = || Text::new(format_args!("expected at most {MAX_ALLOWED} addresses"));
-        let complain = |error| Text::new(format_args!("{}: {error}", Shown(entry.as_bytes())));
-        *slots.next().ok_or_else(too_many)? = Some(entry.parse().map_err(complain)?);
+        .filter(|entry| !entry.trim().is_empty());
+    match entries.clone().count() {
+        // A list of only commas must not turn into "everybody".
+        0 => return Err(Text::new("expected a comma list of addresses")),
+        1..=MAX_ALLOWED => {}
+        _ => {
+            return Err(Text::new(format_args!(
+                "expected at most {MAX_ALLOWED} addresses"
+            )))
+        }
     }
-    // A list of only commas must not turn into "everybody".
-    list[0]
-        .map(|_| list)
-        .ok_or(Text::new("expected a comma list of addresses"))
+    let (mut list, no_memory) = (KVec::new(), |_| Text::new("out of memory"));
+    for entry in entries {
+        let complain = |error| Text::new(format_args!("{}: {error}", Shown(entry.as_bytes())));
+        list.push(entry.parse().map_err(complain)?, GFP_KERNEL)
+            .map_err(no_memory)?;
+    }
+    Arc::new(list, GFP_KERNEL).map_err(no_memory)
 }
 
 /// A user's value, made safe for the log.
@@ -171,7 +177,7 @@ impl Settings {
         if let Some(why) = settings.conflict() {
             return Err(refuse(endpoint, why));
         }
-        match (settings.role, settings.peer, settings.allow[0]) {
+        match (settings.role, settings.peer, settings.allowed().first()) {
             (Some(Role::Primary), None, _) if !settings.is_manual => Err(refuse(
                 endpoint,
                 "role=primary needs peer=: the secondary's LID, GID, port GUID or IP address",
@@ -183,7 +189,7 @@ impl Settings {
                     Bare(peer)
                 ),
             )),
-            (Some(Role::Primary), _, Some(first)) => Err(refuse(
+            (Some(Role::Primary), _, Some(&first)) => Err(refuse(
                 endpoint,
                 format_args!(
                     "allow={}: only for role=secondary; a primary names its peer with peer=",
@@ -221,7 +227,7 @@ impl Settings {
         Self {
             role: None,
             peer: None,
-            allow: [None; MAX_ALLOWED],
+            allow: None,
             device: None,
             alt_peer: None,
             alt_device: None,
@@ -256,7 +262,7 @@ impl Settings {
             _ if text.is_empty() => {}
             "role" => self.role = Some(one_of(text, Role::ALL, Role::name)?),
             "peer" => self.peer = Some(text.parse().map_err(Text::new)?),
-            "allow" => self.allow = address_list(text)?,
+            "allow" => self.allow = Some(address_list(text)?),
             "device" => self.device = Some(text.parse().map_err(Text::new)?),
             "alt_peer" => self.alt_peer = Some(text.parse().map_err(Text::new)?),
             "alt_device" => self.alt_device = Some(text.parse().map_err(Text::new)?),
@@ -292,10 +298,10 @@ impl Settings {
         Ok(())
     }
 
-    pub(crate) fn with_role(self, role: Role) -> Self {
+    pub(crate) fn with_role(&self, role: Role) -> Self {
         Self {
             role: Some(role),
-            ..self
+            ..self.clone()
         }
     }
 
@@ -317,13 +323,12 @@ impl Settings {
         self.device.is_none() || selectors.any(|selector| selector.matches(port))
     }
 
+    fn allowed(&self) -> &[Address] {
+        self.allow.as_ref().map_or(&[], |list| list)
+    }
+
     pub(crate) fn allows(&self, path: &rdma::Path) -> bool {
-        self.allow[0].is_none()
-            || self
-                .allow
-                .iter()
-                .flatten()
-                .any(|&address| path.ends_at(address))
+        self.allow.is_none() || self.allowed().iter().any(|&address| path.ends_at(address))
     }
 
     pub(crate) fn connect_timeout(&self) -> Option<Delta> {
@@ -353,7 +358,7 @@ impl fmt::Display for Settings {
         }
         write!(f, "role={}", self.role.map_or("", Role::name))?;
         optional(f, "peer", self.peer.map(Bare))?;
-        for (index, address) in self.allow.iter().flatten().enumerate() {
+        for (index, address) in self.allowed().iter().enumerate() {
             write!(
                 f,
                 "{}{}",

@@ -195,15 +195,16 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
+    #[inline(never)]
     pub(crate) fn new(
         name: Name,
         text: CString,
-        settings: Settings,
+        settings: &Settings,
         waker: Waker,
         hub: Option<Arc<Hub>>,
     ) -> Result<Arc<Self>> {
         let status = Status {
-            settings,
+            settings: settings.clone(),
             state: State::Closed,
             outcome: Outcome::None,
             fault: None,
@@ -229,7 +230,7 @@ impl Shared {
 
     /// Shows a fault that may persist, and logs it unless it is the one already shown.
     pub(crate) fn set_fault(&self, fault: Fault) {
-        if self.status.lock().fault.replace(fault) != Some(fault) {
+        if self.status.lock().fault.replace(fault.clone()).as_ref() != Some(&fault) {
             self.log.fault("", &fault);
         }
     }
@@ -238,8 +239,8 @@ impl Shared {
     pub(crate) fn count_fault(&self, fault: Fault) {
         let mut status = self.status.lock();
         status.count(Counter::Errors);
-        status.fault = Some(fault);
         self.log.fault("", &fault);
+        status.fault = Some(fault);
     }
 
     /// A connection is established: its counters now add to the endpoint's.

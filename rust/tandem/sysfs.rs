@@ -210,7 +210,12 @@ impl Files for EndpointFiles {
                     .as_ref()
                     .map_or("none", |fault| fault.code.word()),
             ),
-            "last_error" => out.write_str(status.fault.as_ref().map_or("", |fault| &fault.text)),
+            "last_error" => out.write_str(
+                status
+                    .fault
+                    .as_ref()
+                    .map_or("", |fault| fault.text.as_str()),
+            ),
             "local_info" => status
                 .exchange
                 .as_ref()
@@ -234,7 +239,7 @@ impl Files for EndpointFiles {
             _ => {}
         }
         let (name, mut status) = (&*self.0.log.name, self.0.status.lock());
-        let mut settings = status.settings;
+        let mut settings = status.settings.clone();
         settings.set(name, file, value)?;
         if (settings.mode == Mode::Channel) != self.0.hub.is_some() {
             let mode = settings.mode.name();

@@ -18,7 +18,7 @@ pub fn write(send: &mut SendQueue<'_>, buffer: Buffer, to: Remote) -> Result {
 pub fn aim(mut buffer: Buffer, pd: &ProtectionDomain) -> Result<Buffer> {
     #[cfg(mistake = "change_a_local_address")]
     buffer.entries.iter_mut().for_each(|sge| sge.addr = 0x1000);
-    //~^ change_a_local_address E0616 field `entries` of struct `rdma::memory::Buffer` is private
+    //~^ change_a_local_address E0616 field `entries` of struct `Buffer` is private
     #[cfg(mistake = "take_the_key_to_all_memory")]
     let _key = pd.local_key();
     //~^ take_the_key_to_all_memory E0624 method `local_key` is private
@@ -30,9 +30,11 @@ pub fn name(send: &mut SendQueue<'_>, region: &mut Region) -> Result<Remote> {
     #[cfg(mistake = "make_up_a_remote_key")]
     let remote = Remote {
         key: 0x1234,
-        //~^ make_up_a_remote_key E0451 are private
+        //~^ make_up_a_remote_key E0451 private
         address: 0x1000,
+        //~^ make_up_a_remote_key E0451 private
         len: 64,
+        //~^ make_up_a_remote_key E0451 private
     };
     #[cfg(not(mistake = "make_up_a_remote_key"))]
     let remote = send.expose(region, Access::Read)?;

@@ -60,7 +60,7 @@ impl Handler for Reader {
         self.first = message.first().copied();
         #[cfg(mistake = "keep_a_receive_buffer")]
         let _ = core::mem::replace(&mut self.message, message);
-        //~^ keep_a_receive_buffer error lifetime may not live long enough
+        //~^ keep_a_receive_buffer E0521 borrowed data escapes
     }
 
     /// Once it is back, a buffer can be touched, and then posted again or freed.

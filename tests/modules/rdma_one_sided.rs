@@ -198,11 +198,9 @@ fn proper_use(port: &Port) -> Result {
     let expected = counting(107)
         .enumerate()
         .map(|(at, byte)| *b"edge".get(at.wrapping_sub(32_667)).unwrap_or(&byte));
-    let found = buffer.segments().flatten().copied();
-    pr_info!(
-        "read: {}\n",
-        found.zip(expected).take(SIZE - 100).all(|(a, b)| a == b)
-    );
+    let mut expected = expected.take(SIZE - 100);
+    let same = |bytes: &[u8]| bytes.iter().zip(&mut expected).all(|(a, b)| *a == b);
+    pr_info!("read: {}\n", buffer.segments().all(same));
     Ok(())
 }
 

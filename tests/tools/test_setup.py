@@ -22,7 +22,12 @@ def start(tmp_path):
     def start(body="", key="1"):
         environment = os.environ | {"BODY": body, "KEY": key}
         return subprocess.Popen(
-            ["bash", "-c", STAGE], cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True, process_group=0
+            ["env", "--default-signal=INT", "bash", "-c", STAGE],
+            cwd=tmp_path,
+            env=environment,
+            stderr=subprocess.PIPE,
+            text=True,
+            process_group=0,
         )
 
     return start

@@ -73,9 +73,11 @@ impl Request {
             let index = unsafe { (*request.ppath_sgid_attr).index };
             gids.retain(|entry| entry.index == index);
         }
-        let path =
-            Record::from_raw(record).and_then(|record| Path::bind(&port, &gids, record).ok());
-        let mut path = path.ok_or_else(|| refuse(RejectReason::INVALID_GID, &[]))?;
+        let mut path = match Record::from_raw(record).map(|it| Path::bind(&port, &gids, it)) {
+            Some(Ok(path)) => path,
+            Some(Err(Cause::Errno(errno))) => return Err(errno),
+            _ => return Err(refuse(RejectReason::INVALID_GID, &[])),
+        };
         // SAFETY: It is null, or valid for the callback.
         let alternate = unsafe { request.alternate_path.as_ref() };
         if let Some(record) = alternate.filter(|_| port.link_layer() == LinkLayer::InfiniBand) {

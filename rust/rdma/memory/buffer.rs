@@ -18,7 +18,7 @@ use rdma_sys as sys;
 ///
 /// # Invariants
 ///
-/// Only this value reaches the blocks, and the adapter only from [`Self::lend`] to [`Self::reclaim`].
+/// Only this value reaches the blocks, and the adapter only from `lend` to `reclaim`.
 /// `entries` has one entry for each block, with its DMA address and the key of its PD.
 #[doc(alias = "ib_sge")]
 pub struct Buffer {

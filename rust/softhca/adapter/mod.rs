@@ -125,6 +125,7 @@ pub(crate) struct Adapter {
 }
 
 impl Adapter {
+    #[inline(never)]
     pub(crate) fn new(node: Node, ports: usize, bus: Bus) -> Result<Self> {
         Ok(Self {
             shared: Resources {

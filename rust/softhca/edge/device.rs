@@ -100,6 +100,7 @@ pub(crate) struct Device {
 }
 
 impl Device {
+    #[inline(never)]
     pub(crate) fn new(cabling: &Cabling, limits: Limits, dma: Dma) -> Result<Self> {
         let guid = cabling.node_guid;
         let description = core::array::from_fn(|index| *DESCRIPTION.get(index).unwrap_or(&0));

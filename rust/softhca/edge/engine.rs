@@ -41,6 +41,7 @@ pub(super) struct Hca {
 }
 
 impl Hca {
+    #[inline(never)]
     pub(super) fn new(adapter: Adapter, limits: Limits, waker: Waker) -> Result<Arc<Self>> {
         let hca = pin_init!(Self {
             adapter <- new_spinlock_irq!(adapter),
