@@ -46,7 +46,7 @@ codes! {
     #[doc(alias = "ib_wc_status")]
     CompletionStatus {
         LOC_LEN_ERR = 1, "the peer sent a message larger than our receive buffers";
-        LOC_QP_OP_ERR = 2, "the adapter found a work request inconsistent with its QP";
+        LOC_QP_OP_ERR = 2, "the adapter found a work request inconsistent with its QP; on Soft-RoCE, a message was too large";
         LOC_EEC_OP_ERR = 3, "an end-to-end context failed, which an RC QP should never see";
         LOC_PROT_ERR = 4, "a local buffer is outside its key's memory region or protection domain";
         WR_FLUSH_ERR = 5, "the QP was already in the error state; an earlier failure is the cause";

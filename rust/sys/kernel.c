@@ -33,7 +33,9 @@ bool rust_rdma_handler_is_running(void)
 
 void rust_rdma_handler_set_running(bool running)
 {
-	this_cpu_write(handler_task, running ? current : NULL);
+	struct task_struct *task = running ? current : NULL;
+
+	this_cpu_write(handler_task, task);
 }
 
 /* struct net_device is opaque to Rust. Returns the index; a concurrent rename can tear the name. */

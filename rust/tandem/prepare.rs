@@ -25,8 +25,8 @@ use tandem_protocol::{
 
 /// The largest allocation that the kernel does not give up on easily.
 const FRAME_SIZE: usize = 32 << 10;
-/// With the spare receives and the sends, a connection's frames take 1.5 MiB.
-const WINDOW: usize = 20;
+/// With the spare receives and the sends, a connection's frames take 1.4 MiB.
+const WINDOW: usize = 18;
 const READS: u8 = 16;
 
 /// A queue pair that is ready for the handshake.

@@ -443,12 +443,6 @@ impl Secondary {
                 _ if guest.peer.is_manual() && guest.peer.verdict() == Some(Verdict::Pass) => {
                     return Some(None)
                 }
-                // After a migration, its DREQ can be lost.
-                News::Lost(_) | News::Ended(Ending::Closed(_))
-                    if guest.peer.verdict() == Some(Verdict::Pass) =>
-                {
-                    return Some(None)
-                }
                 News::Ended(ending) => {
                     return Some(match (guest.peer.verdict(), ending) {
                         (Some(verdict @ Verdict::Corrupt(..)), _) => {
@@ -470,7 +464,9 @@ impl Secondary {
             return;
         };
         let view = guest.peer.view.clone();
-        match fault {
+        // After a migration, the DREQ that follows a check can be lost.
+        let has_passed = guest.peer.verdict() == Some(Verdict::Pass);
+        match fault.filter(|fault| !(has_passed && fault.code == Code::PeerTimeout)) {
             Some(fault) => self.shared.count_fault(fault.at(&guest)),
             None => {
                 let messages = view.meter.read().get(Counter::RxMessages);

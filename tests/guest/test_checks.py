@@ -261,7 +261,7 @@ def test_the_times_add_up(lab):
     assert stats["credit_stalls"] == stats["errors"] == stats["reconnects"] == 0
     assert primary.stats() == stats
 
-    # A message of 33 frames outruns the window of 20.
+    # A message of 33 frames outruns the window of 18.
     primary.check(mode="stream", count=1, size="1M")
     assert primary.stat("credit_stalls") > 0
     assert primary.stat("rtt_max_ns") == 0

@@ -62,7 +62,7 @@ def test_what_only_configfs_can_get_wrong_is_named(node1):
         assert complaint(node1, since).startswith(line)
     assert (node1.read(f"{endpoint.config}/enable"), endpoint.read("state")) == ("0", "listening")
 
-    for name, shown in (("a b", "a b"), ("x" * 33, "x" * 33), ("two\nlines", r"two\nlines")):
+    for name, shown in (("a b", "a b"), ("x" * 33, "x" * 33), ("two\nlines", r"two\x0alines")):
         since = node1.mark()
         assert "Invalid argument" in node1.run(["mkdir", f"{CONFIGFS}/{name}"], check=False).output
         assert f"{shown}: a name is 1 to 32 letters" in node1.dmesg(since)

@@ -30,7 +30,7 @@ def with_length(bytes_, length):
 BAD_IN_A_CHECK = [
     (ping(0), {"length": 0}, "shorter than its header"),
     (ping(0)[:23], {}, "shorter than its header"),
-    (ping(0), {"length": 32769}, "LOC_LEN_ERR"),
+    (ping(0), {"length": 32769, "code": "transport"}, "a message was too large"),
     (with_length(ping(0), 0xFFFFFFFF), {}, "longer than its frame"),
     (first(kind=99), {}, "of an unknown kind"),
     (first(flags=0x8000), {}, "unknown flags"),
@@ -81,7 +81,7 @@ def assert_ended(secondary, node1, *frames, code, reason, **script):
 
 def test_bad_frames_in_a_check(node1, secondary):
     for bad, options, reason in some(BAD_IN_A_CHECK, node1):
-        assert_ended(secondary, node1, bad, hello=hello(), code="protocol", reason=reason, **options)
+        assert_ended(secondary, node1, bad, hello=hello(), reason=reason, **{"code": "protocol"} | options)
 
 
 def test_bad_frames_and_incarnations_on_a_channel(node1, node2, secondary):

@@ -142,8 +142,8 @@ def test_restarting_the_manager_does_not_disturb_a_check(lab, node1, node2, seco
 @pytest.mark.debug_too
 @pytest.mark.parametrize(
     ("counter", "calls"),
-    # A connection starts by posting 22 receives.
-    [("fail_verb", range(1, 50)), ("fail_post", [1, *range(22, 50)])],
+    # A connection starts by posting 20 receives.
+    [("fail_verb", range(1, 50)), ("fail_post", [1, *range(20, 50)])],
     ids=["verbs", "posts"],
 )
 @pytest.mark.parametrize("victim", [1, 2], ids=["primary", "secondary"])

@@ -103,6 +103,8 @@ def test_a_path_that_has_lost_its_gid_is_named(lab, node1):
     node1.wait_until(lambda: not any("c000:0201" in node1.read(f"{gids}/{n}") for n in range(8)), "the GID to go")
     node1.rmmod("rdma_misuse")
     assert "kept QP: EADDRNOTAVAIL: sending the REQ: the port no longer has GID 192.0.2.1" in node1.dmesg()
+    # A DREQ without a route has cost Soft-RoCE its QP1.
+    lab.fabric.remove_device(node1)
 
 
 def start_echo(lab):

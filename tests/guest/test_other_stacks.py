@@ -32,11 +32,15 @@ def test_rping_passes_as_our_server(node1, node2, network):
 
 @pytest.mark.debug_too
 def test_the_c_module_connects_to_the_library(node1, node2):
-    node2.insmod("rdma_echo")
-    node1.insmod("verbs_peer", role="client", local="192.0.2.1", peer="192.0.2.2", service=7, mode="ping", count=20)
+    messages, grant = [message(number) for number in range(3)], (8).to_bytes(4, "little")
+    play(node2, grant, *messages, eager=1)
+    node1.insmod(
+        "verbs_peer", role="client", local="192.0.2.1", peer="192.0.2.2", service=7470, mode="ping", size=SIZE, count=3
+    )
+    assert heard(node2, "frame", 3) == messages
     assert int(node1.read("/sys/module/verbs_peer/parameters/elapsed_ns")) > 0
     node1.rmmod("verbs_peer")
-    node2.wait_for_log("client gone: DREQ from the peer")
+    node2.wait_for_log("closed: DREQ from the peer")
 
 
 @pytest.mark.debug_too

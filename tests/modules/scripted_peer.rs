@@ -28,7 +28,8 @@ rdma::text_params! {
     hello = "", "The private data of the REQ or REP, in hexadecimal";
     refusal = "", "Send a REJ with this instead of a REP";
     frames = "", "Comma list of frames: one answers each that arrives, and a client starts with one";
-    length = "", "Send every frame with this length, whatever it holds";
+    eager = "", "1 makes a server start with a frame too";
+length = "", "Send every frame with this length, whatever it holds";
     attempts = "", "Connect this often while loading, and drop each connection once it has an answer";
 }
 
@@ -123,7 +124,7 @@ impl Server {
         if !reason.is_empty() {
             return Ok(request.reject(&reason)?);
         }
-        let qp = Script::queue_pair(request.path().port(), false)?;
+        let qp = Script::queue_pair(request.path().port(), eager.parse::<u8>()? == Some(1))?;
         self.0 = Some(request.accept(qp, &from_hex(hello.value()?.to_str()?)?)?);
         Ok(())
     }

@@ -8,7 +8,7 @@ use super::dma::{raw_device, Bus};
 use super::engine::{Engine, Hca};
 use super::objects::{set_own, Object};
 use super::{queries, requests, verbs};
-use crate::adapter::{limits::Limits, management::Node, Adapter};
+use crate::adapter::{limits::Limits, management::Node};
 use crate::settings::{Cabling, Dma};
 use core::ptr::{self, NonNull};
 use kernel::{error::to_result, faux, prelude::*, str::CString, sync::Arc, ModuleMetadata};
@@ -111,10 +111,13 @@ impl Device {
             // SAFETY: `parent` is new.
             Dma::Strict => (unsafe { Bus::strict(&parent) }?, raw_device(&parent)),
         };
-        let adapter = Adapter::new(Node { guid, description }, cabling.ports.len(), bus)?;
-        let (ports, port_count) = (adapter.shared.ports.ids(), adapter.shared.ports.count());
         let mut worker = new_worker!("softhca")?;
-        let hca = Hca::new(adapter, limits, worker.waker())?;
+        let node = Node { guid, description };
+        let hca = Hca::new(node, cabling.ports.len(), bus, limits, worker.waker())?;
+        let (ports, port_count) = {
+            let ports = &hca.lock().shared.ports;
+            (ports.ids(), ports.count())
+        };
         worker.start(Engine::new(hca.clone(), &cabling.ports)?)?;
 
         // SAFETY: The size is at least that of an `ib_device`, and `init_net` lasts for ever.

@@ -7,8 +7,9 @@
 
 use super::cable::{crc32, Netdev};
 use super::consumer::{self, DeviceHandle};
+use super::dma::Bus;
 use crate::adapter::limits::{Limits, MAX_PORTS};
-use crate::adapter::{port::PortId, Adapter, Delivery, Nanos};
+use crate::adapter::{management::Node, port::PortId, Adapter, Delivery, Nanos};
 use kernel::{
     new_mutex, new_spinlock_irq,
     prelude::*,
@@ -42,7 +43,14 @@ pub(super) struct Hca {
 
 impl Hca {
     #[inline(never)]
-    pub(super) fn new(adapter: Adapter, limits: Limits, waker: Waker) -> Result<Arc<Self>> {
+    pub(super) fn new(
+        node: Node,
+        ports: usize,
+        bus: Bus,
+        limits: Limits,
+        waker: Waker,
+    ) -> Result<Arc<Self>> {
+        let adapter = Adapter::new(node, ports, bus)?;
         let hca = pin_init!(Self {
             adapter <- new_spinlock_irq!(adapter),
             reporting <- new_mutex!(None),
