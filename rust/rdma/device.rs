@@ -15,14 +15,13 @@ use kernel::{
     prelude::*,
     sync::{
         atomic::{Acquire, Atomic, Release},
-        Arc, Mutex,
+        new_spinlock_irq, Arc, Mutex, SpinLockIrq,
     },
     time::Delta,
     types::Opaque,
 };
 use rdma_support::{
-    lock::SpinLockBh,
-    new_spinlock_bh, new_worker,
+    new_worker,
     worker::{Job, Waker},
 };
 use rdma_sys as sys;
@@ -67,8 +66,9 @@ impl Limits {
 #[pin_data]
 struct Shared {
     scope: Arc<Scope>,
+    /// `printk` formats with interrupts off.
     #[pin]
-    name: SpinLockBh<Text<64>>,
+    name: SpinLockIrq<Text<64>>,
     guid: Guid,
     limits: Limits,
     ports: KVec<(u32, LinkLayer)>,
@@ -248,7 +248,7 @@ impl Attachment {
         let (scope, name) = unsafe { (Scope::new(raw, waker)?, name_of(device)) };
         let shared = pin_init!(Shared {
             scope,
-            name <- new_spinlock_bh!(name),
+            name <- new_spinlock_irq!(name),
             guid: Guid(u64::from_be(guid)),
             limits: Limits::from_raw(attrs),
             ports,

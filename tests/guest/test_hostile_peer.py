@@ -93,11 +93,17 @@ def test_bad_frames_and_incarnations_on_a_channel(node1, node2, secondary):
     assert "temporarily unavailable" in reading.output and "0+0 records in" in reading.output
 
 
-@pytest.mark.stock_only
-def test_a_request_that_is_never_followed_up(lab, node1, node2, secondary):
+@pytest.fixture
+def no_rtu(lab, node2):
+    """It must outlast the good connection: a change of qdisc drops packets, which Soft-RoCE takes as fatal."""
     with losing(lab, node2, "RTU"):
-        # Its CM answers each repeated REP, but nothing arrives.
-        assert_ended(secondary, node1, hello=hello(), code="no_answer", reason="connection 2 from 192.0.2.1")
+        yield
+
+
+@pytest.mark.stock_only
+def test_a_request_that_is_never_followed_up(no_rtu, node1, secondary):
+    # Its CM answers each repeated REP, but nothing arrives.
+    assert_ended(secondary, node1, hello=hello(), code="no_answer", reason="connection 2 from 192.0.2.1")
 
 
 def test_a_primary_is_as_wary(node1, node2):

@@ -5,6 +5,7 @@ import re
 
 import pytest
 from endpoint import Endpoint
+from situations import INFINIBAND, ROCE
 
 
 def load(node1, node2, **settings):
@@ -26,8 +27,7 @@ def requests_sent(node):
     return node.run("cat /sys/class/infiniband/*/ports/1/cm_tx_msgs/req").output
 
 
-@pytest.mark.debug_too
-@pytest.mark.parametrize("fabric", ["roce", "ib"])
+@pytest.mark.parametrize("fabric", [ROCE, INFINIBAND])
 def test_checks_run_without_the_cm(node1, node2, fabric):
     before = requests_sent(node1)
     primary, secondary = load(node1, node2, count=10)

@@ -116,9 +116,9 @@ def test_the_sample_survives_a_pulled_cable(lab, node1, node2):
     assert "lost or repeated" not in node1.dmesg()
 
 
-@pytest.mark.debug_too
 @pytest.mark.lab(fabric="roce", cables=2)
-def test_on_roce_a_channel_reconnects_on_the_alternate(lab, node1, node2):
+@pytest.mark.parametrize("lines", [1000, pytest.param(100_000, marks=[pytest.mark.soak, pytest.mark.debug_too])])
+def test_on_roce_a_channel_reconnects_on_the_alternate(lab, node1, node2, lines):
     secondary = Endpoint.load(node2, role="secondary", mode="channel", device="rxe0", alt_device="eth1")
     primary = Endpoint.load(
         node1, role="primary", mode="channel", peer="192.0.2.2", alt_peer="198.51.100.2", ack_timeout=16
@@ -126,8 +126,8 @@ def test_on_roce_a_channel_reconnects_on_the_alternate(lab, node1, node2):
     node1.wait_for_log("RoCE has no automatic path migration")
     reader = node2.start("cat /dev/tandem/tandem0")
     lab.cables[0].pull()
-    node1.run("seq 1000 >/dev/tandem/tandem0")
-    assert reader.wait().output.split() == [str(number) for number in range(1, 1001)]
+    node1.run(f"seq {lines} >/dev/tandem/tandem0")
+    assert reader.wait().output.split() == [str(number) for number in range(1, lines + 1)]
     for end in (primary, secondary):
         end.wait_for("stats/reconnects", "1")
         assert (end.read("path/device"), end.stat("migrations")) == ("rxe1", 0)

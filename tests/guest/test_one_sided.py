@@ -5,6 +5,7 @@ import re
 
 import pytest
 from endpoint import Endpoint
+from situations import INFINIBAND, ROCE, load_primary, on_all_fabrics_and_kernels
 
 TRESPASSES = [
     "one byte beyond",
@@ -29,8 +30,7 @@ REFUSALS = {
 }
 
 
-@pytest.mark.debug_too
-@pytest.mark.parametrize("fabric", ["roce", "ib", pytest.param("ib-small", marks=pytest.mark.stock_only)])
+@on_all_fabrics_and_kernels
 def test_the_library_allows_what_was_exposed_and_nothing_else(lab, node1, fabric):
     node1.insmod("rdma_one_sided")
     node1.run("rdma link delete rxe0" if fabric == "roce" else "rmmod ib_softhca")
@@ -58,7 +58,7 @@ def check(primary, mode, size, count, depth=64):
 @pytest.fixture
 def primary(lab, node1, node2):
     Endpoint.load(node2, role="secondary")
-    primary = Endpoint.load(node1, role="primary", peer=lab.fabric.address(node2), mode="write", count=1)
+    primary = load_primary(lab, mode="write", count=1)
     primary.wait_for_pass()
     return primary
 
@@ -72,8 +72,7 @@ def test_every_size_is_verified(each_fabric, primary, node2):
     assert Endpoint(node2).stat("errors") == 0
 
 
-@pytest.mark.debug_too
-@pytest.mark.parametrize("fabric", ["roce", "ib"])
+@pytest.mark.parametrize("fabric", [ROCE, INFINIBAND])
 def test_a_secondary_grants_one_right_and_can_go_during_transfers(primary, node2):
     secondary = Endpoint(node2)
     for mode in ("read", "write"):
@@ -83,3 +82,13 @@ def test_a_secondary_grants_one_right_and_can_go_during_transfers(primary, node2
     primary.wait_for_traffic()
     secondary.remove()
     primary.wait_for_failure("disconnected")
+
+
+def test_empty_reads_can_be_sent_again(node1, node2):
+    node2.run("tc qdisc add dev eth0 root netem loss 10%")
+    Endpoint.load(node2, role="secondary", ack_timeout=14, retry_count=7)
+    settings = {"mode": "read", "size": 0, "count": 100, "ack_timeout": 14, "retry_count": 7}
+    Endpoint.load(node1, role="primary", peer="192.0.2.2", **settings).wait_for_pass()
+    assert int(node2.read("/sys/class/infiniband/rxe0/ports/1/hw_counters/duplicate_request")) > 0
+    node2.rmmod("ib_tandem")
+    node2.run("tc qdisc delete dev eth0 root")

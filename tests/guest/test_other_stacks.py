@@ -47,7 +47,7 @@ def test_the_c_module_connects_to_the_library(node1, node2):
 def test_the_library_connects_to_the_c_module(node1, node2):
     node2.insmod("verbs_peer", role="server", local="192.0.2.2", service=7470, mode="ping", size=SIZE, count=3)
     messages = [message(number) for number in range(3)]
-    play(node1, *messages, peer="192.0.2.2")
+    play(node1, *messages, peer="192.0.2.2", eager=0)
     # The first is its grant of credit.
     assert heard(node1, "frame", 4)[1:] == messages
     assert node2.read("/sys/module/verbs_peer/parameters/served") == "3"

@@ -28,7 +28,7 @@ rdma::text_params! {
     hello = "", "The private data of the REQ or REP, in hexadecimal";
     refusal = "", "Send a REJ with this instead of a REP";
     frames = "", "Comma list of frames: one answers each that arrives, and a client starts with one";
-    eager = "", "1 makes a server start with a frame too";
+    eager = "", "Whether to start with a frame: by default 1 for a client and 0 for a server";
 length = "", "Send every frame with this length, whatever it holds";
     attempts = "", "Connect this often while loading, and drop each connection once it has an answer";
 }
@@ -64,7 +64,7 @@ struct Script {
 }
 
 impl Script {
-    fn queue_pair(port: &Port, speaks_first: bool) -> Result<QueuePair<Self, Init>> {
+    fn queue_pair(port: &Port, is_client: bool) -> Result<QueuePair<Self, Init>> {
         let (mut unsent, forced) = (KVec::new(), length.parse()?);
         for frame in frames.value()?.to_str()?.rsplit_terminator(',') {
             let mut bytes = from_hex(frame)?;
@@ -74,7 +74,7 @@ impl Script {
         let config = qp::Config::new(8, 8, forced.unwrap_or(0).max(BUFFER_SIZE));
         let pd = ProtectionDomain::new(port.device())?;
         let script = Self {
-            speaks_first,
+            speaks_first: eager.parse()?.map_or(is_client, |flag: u8| flag != 0),
             unsent,
         };
         Ok(QueuePair::new(&pd, port, config, script)?)
@@ -124,7 +124,7 @@ impl Server {
         if !reason.is_empty() {
             return Ok(request.reject(&reason)?);
         }
-        let qp = Script::queue_pair(request.path().port(), eager.parse::<u8>()? == Some(1))?;
+        let qp = Script::queue_pair(request.path().port(), false)?;
         self.0 = Some(request.accept(qp, &from_hex(hello.value()?.to_str()?)?)?);
         Ok(())
     }

@@ -75,7 +75,8 @@ impl SendQueue<'_> {
         let rdma = sys::ib_rdma_wr {
             wr,
             remote_addr: remote.address,
-            rkey: remote.key,
+            // An empty transfer needs no key, and with one Soft-RoCE ignores a repeated READ.
+            rkey: if count == 0 { 0 } else { remote.key },
         };
         // SAFETY: There is room. The list describes the buffer, which is of this PD and is the loan.
         unsafe { self.0.stage(Request::transfer(rdma), Loan::Buffer(buffer)) };
