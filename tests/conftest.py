@@ -9,6 +9,7 @@ from tandem_lab.config import KERNELS, Config
 def pytest_addoption(parser):
     parser.addoption("--kernel", choices=KERNELS, default="stock", help="the guests' kernel")
     parser.addoption("--soak", action="store_true", help="run the tests marked `soak`, and no others")
+    parser.addoption("--fabric", choices=["roce", "ib", "none"], help="run only the tests in those labs, or in none")
     parser.addoption("--scan-each", action="store_true", help="scan for leaks after every test, not once a lab")
 
 

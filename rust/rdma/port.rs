@@ -143,8 +143,8 @@ impl Port {
             },
             lid: lid(attr.lid),
             sm_lid: lid(attr.sm_lid),
-            // SAFETY: The gate keeps the device, and the port is one of its own.
             needs_grh: !on_infiniband
+                // SAFETY: The gate keeps the device, and the port is one of its own.
                 || unsafe { sys::rdma_is_grh_required(gate.device(), self.number) },
             // A netdev too small for any MTU cannot carry traffic.
             mtu: Mtu::from_code(attr.active_mtu).ok_or(Cause::LinkDown)?,

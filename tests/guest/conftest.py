@@ -32,7 +32,14 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("fabric", FABRICS)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        lab = lab_config(item)
+        return config.getoption("fabric") in (None, lab.fabric.removesuffix("-small") if lab else "none")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
     def order(item):
         config = lab_config(item)
         # Those that reset a guest go first, when there are no leaks of earlier tests to lose.

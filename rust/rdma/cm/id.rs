@@ -261,7 +261,8 @@ impl Id {
     }
 }
 
-/// Tells the CM what has happened to a queue pair. It works in any context.
+/// Tells the CM what has happened to a queue pair. Not from a softirq: `ib_cm` takes a lock that
+/// leaves interrupts on under the one that this takes.
 ///
 /// A migration is never told: the CM would copy its alternate address, which a peer's LAP can replace,
 /// without counting the GID reference in it, and later release that twice.
@@ -274,7 +275,8 @@ pub(crate) struct Notifier(*mut sys::ib_cm_id);
 impl Notifier {
     /// # Safety
     ///
-    /// The result is dropped by the time that the ID's owner returns from [`Events::detach`].
+    /// The result is dropped by the time that the ID's owner returns from [`Events::detach`], which is
+    /// called on the scope's worker.
     pub(super) unsafe fn new(id: IdRef<'_>) -> Self {
         // INVARIANT: The ID is destroyed only after that call.
         Self(id.0)
@@ -282,7 +284,7 @@ impl Notifier {
 
     /// Data has arrived, which proves that the peer got our REP even if its RTU is lost. It leads to
     /// [`Message::Established`], unless the RTU has.
-    pub(crate) fn established(&self) {
+    pub(crate) fn established(self) {
         // SAFETY: The ID is valid, by the type invariant. If this fails, the RTU is still awaited.
         unsafe { sys::ib_cm_notify(self.0, sys::IB_EVENT_COMM_EST) };
     }

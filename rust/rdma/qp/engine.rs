@@ -81,11 +81,21 @@ impl<H: Handler> Engine<H> {
     #[inline]
     pub(super) fn received(&mut self, len: usize, notice: Option<Notice>) {
         self.receive.complete(len, notice);
-        match (self.phase, &self.early_data) {
-            (Phase::Open | Phase::Draining(_), _) => self.deliver(),
-            (Phase::Holding, Some(early_data)) => early_data.established(),
-            _ => {}
+        match self.phase {
+            Phase::Open | Phase::Draining(_) => self.deliver(),
+            Phase::Holding => self.request_service(),
+            Phase::Closed(_) => {}
         }
+    }
+
+    #[cold]
+    fn request_service(&self) {
+        self.send.pd.device().scope().request_service();
+    }
+
+    /// Whom to tell, once a message has overtaken the RTU.
+    pub(super) fn take_notifier(&mut self) -> Option<Notifier> {
+        self.early_data.take_if(|_| self.receive.has_message())
     }
 
     #[inline]
@@ -177,7 +187,7 @@ impl<H: Handler> Engine<H> {
             self.phase = Phase::Closed(reason);
             if self.send.remote_access != Access::None {
                 self.must_stop = true;
-                self.send.pd.device().scope().request_service();
+                self.request_service();
             }
             self.handler.closed(reason);
         }

@@ -357,6 +357,9 @@ fn notice_of(wc: &sys::ib_wc) -> Option<Notice> {
 
 impl<H: Handler> Object for RawQp<H> {
     fn serve(&self) {
+        if let Ok(Some(notifier)) = self.engine(Engine::take_notifier) {
+            notifier.established();
+        }
         if self.engine(|engine| core::mem::take(&mut engine.must_stop)) == Ok(true) {
             let attr = sys::ib_qp_attr {
                 qp_state: sys::IB_QPS_ERR,
