@@ -15,9 +15,11 @@ def pytest_addoption(parser):
 
 def is_wanted(item):
     marks = {mark.name for mark in item.iter_markers()}
-    if ("soak" in marks) != item.config.getoption("soak"):
+    is_stock = item.config.getoption("kernel") == "stock"
+    is_long = "soak" in marks or ("debug_soak" in marks and not is_stock)
+    if is_long != item.config.getoption("soak"):
         return False
-    if item.config.getoption("kernel") == "stock":
+    if is_stock:
         return "debug_only" not in marks
     return "stock_only" not in marks and bool(marks & {"debug_too", "debug_only"})
 

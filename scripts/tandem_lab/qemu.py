@@ -56,6 +56,9 @@ def command_line(config: Config, number: int, folder: Path) -> list[str]:
     ]
     if config.plugin:
         options += [f"-plugin {config.plugin}"]
+    # Soft-RoCE frees packets with interrupts off, at which lockdep warns if they are from a page pool.
+    # In this mode virtio-net has none.
+    nic = "romfile=" + ",mrg_rxbuf=off,host_mtu=4200" * (config.kernel == "debug")
     for cable in range(config.cables):
         # The hub lets "wire" lose packets while "nic" keeps its carrier.
         here, there = (f"{folder}/cable{cable}.{end}" for end in (number, 3 - number))
@@ -63,7 +66,7 @@ def command_line(config: Config, number: int, folder: Path) -> list[str]:
             f"-netdev dgram,id=wire{cable},local.type=unix,local.path={here},remote.type=unix,remote.path={there}",
             f"-netdev hubport,id=outer{cable},hubid={cable},netdev=wire{cable}",
             f"-netdev hubport,id=inner{cable},hubid={cable}",
-            f"-device virtio-net-pci,id=nic{cable},netdev=inner{cable},mac=52:54:00:00:0{cable}:0{number},romfile=",
+            f"-device virtio-net-pci,id=nic{cable},netdev=inner{cable},mac=52:54:00:00:0{cable}:0{number},{nic}",
         ]
     return ["qemu-system-x86_64", *" ".join(options).split(), "-append", kernel_arguments(config, number, folder)]
 

@@ -19,6 +19,7 @@ def wait_for_entries(node, *lines):
 
 @both_fabrics
 @pytest.mark.debug_too
+@pytest.mark.debug_soak
 def test_the_sample_replicates_through_outages_and_restarts(lab, node1, node2):
     primary, secondary = connect(lab)
     node1.insmod("tandem_kv", role="primary")
@@ -96,6 +97,7 @@ def test_a_module_meets_each_error_and_shares_the_channel_with_files(lab, node1)
 
 
 @pytest.mark.debug_too
+@pytest.mark.debug_soak
 def test_shutdown_wakes_a_module_that_waits_for_its_peer(node1):
     Endpoint.load(node1, role="secondary", mode="channel")
     node1.insmod("tandem_kv", role="primary")

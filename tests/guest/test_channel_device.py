@@ -41,6 +41,7 @@ def loop(lab, node1):
 
 
 @pytest.mark.debug_too
+@pytest.mark.debug_soak
 def test_messages_keep_their_boundaries(loop):
     writer, reader = loop.open()
     writer.write(b"a", b"second", b"0123456789")
@@ -143,6 +144,7 @@ def test_poll_follows_data_and_room(loop):
 
 
 @pytest.mark.debug_too
+@pytest.mark.debug_soak
 def test_a_slow_reader_blocks_write_fsync_and_close_and_signals_end_each(loop):
     (writer, count), user = loop.fill(100_000), loop.user
     calls = [f"libc('write', {writer}, untouched(MIB), MIB)", f"libc('fsync', {writer})"]

@@ -153,6 +153,7 @@ def test_a_primary_gives_up_after_connect_timeout_ms_and_run_starts_it_again(lab
 
 @pytest.mark.resets
 @pytest.mark.debug_too
+@pytest.mark.debug_soak
 def test_a_rebooted_primary_meets_its_stale_connection_and_then_connects(lab, node1, node2):
     # A new device numbers its QPs as one does after a boot.
     node1.run(["rdma", "link", "delete", "rxe0"] if lab.config.fabric == "roce" else ["rmmod", "ib_softhca"])

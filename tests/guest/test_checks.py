@@ -205,6 +205,7 @@ def test_the_source_address_is_chosen_afresh(lab, node1):
 
 
 @pytest.mark.debug_too
+@pytest.mark.debug_soak
 def test_run_starts_and_stops_checks(lab, node1):
     primary, secondary = pair(lab, count=0)
     primary.wait_for_traffic()

@@ -93,6 +93,7 @@ def test_an_endpoint_is_enabled_changed_and_removed(lab, node1, node2):
 
 
 @pytest.mark.debug_too
+@pytest.mark.debug_soak
 def test_removal_works_while_its_files_are_held(node1):
     endpoint, user = Endpoint.create(node1, "held", role="secondary", mode="channel"), User(node1)
     paths = [f"{endpoint.config}/enable", f"{endpoint.folder}/state"]

@@ -114,6 +114,7 @@ def test_allocations_fail_while_connecting_and_accepting(node1, allocator, strid
 @pytest.mark.debug_too
 @pytest.mark.lab(fabric="ib", cables=2)
 @pytest.mark.parametrize("role", ["primary", "secondary"])
+@pytest.mark.debug_soak
 def test_verbs_fail_while_connecting_and_accepting(lab, node1, node2, role):
     secondary, primary = load_secondary(lab), load_primary(lab, mode="write", count=1)
     primary.wait_for_pass()

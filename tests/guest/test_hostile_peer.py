@@ -84,6 +84,7 @@ def test_bad_frames_in_a_check(node1, secondary):
         assert_ended(secondary, node1, bad, hello=hello(), reason=reason, **{"code": "protocol"} | options)
 
 
+@pytest.mark.debug_soak
 def test_bad_frames_and_incarnations_on_a_channel(node1, node2, secondary):
     for bad, reason in some(BAD_ON_A_CHANNEL, node1):
         assert_ended(secondary, node1, bad, hello=hello(mode=CHANNEL), code="protocol", reason=reason)
@@ -106,6 +107,7 @@ def test_a_request_that_is_never_followed_up(no_rtu, node1, secondary):
     assert_ended(secondary, node1, hello=hello(), code="no_answer", reason="connection 2 from 192.0.2.1")
 
 
+@pytest.mark.debug_soak
 def test_a_primary_is_as_wary(node1, node2):
     primary = None
     for bad, reason in [(echo(1), "acknowledged before it was sent"), (echo(0)[:30], "longer than its frame")]:

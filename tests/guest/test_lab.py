@@ -17,6 +17,7 @@ def reaches(node, address, wait=20):
 
 @pytest.mark.debug_too
 @pytest.mark.parametrize("address", ["192.0.2.2", "2001:db8::2"])
+@pytest.mark.debug_soak
 def test_rping_crosses_the_fabric(node1, node2, address):
     server = node2.start(["rping", "-s", "-a", address, "-C3"])
     node2.wait_until(lambda: "LISTEN" in node2.run(["rdma", "resource", "show", "cm_id"]).output, "rping to listen")

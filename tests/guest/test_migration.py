@@ -107,6 +107,7 @@ def test_a_path_that_is_down_at_the_start_becomes_the_alternate(lab, node1, node
 
 
 @pytest.mark.debug_too
+@pytest.mark.debug_soak
 def test_the_sample_survives_a_pulled_cable(lab, node1, node2):
     node2.insmod("rdma_echo")
     node1.insmod("rdma_apm", peer="0x2", alt_peer="0xc")

@@ -19,6 +19,7 @@ def test_rping_passes_as_our_client(node1, node2, network):
 
 
 @pytest.mark.parametrize("network", NETWORKS)
+@pytest.mark.debug_soak
 def test_rping_passes_as_our_server(node1, node2, network):
     server = node2.start(f"exec rping -s -V -v -a {network}2")
     node2.wait_until(lambda: "LISTEN" in node2.run("rdma resource show cm_id").output, "rping to listen")
@@ -44,6 +45,7 @@ def test_the_c_module_connects_to_the_library(node1, node2):
 
 
 @pytest.mark.debug_too
+@pytest.mark.debug_soak
 def test_the_library_connects_to_the_c_module(node1, node2):
     node2.insmod("verbs_peer", role="server", local="192.0.2.2", service=7470, mode="ping", size=SIZE, count=3)
     messages = [message(number) for number in range(3)]

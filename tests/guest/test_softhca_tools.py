@@ -80,6 +80,7 @@ def test_disabling_a_port_takes_the_other_end_out_of_service(lab, node1, node2):
 
 
 @pytest.mark.debug_too
+@pytest.mark.debug_soak
 def test_two_adapters_on_a_veth_pair_that_is_then_deleted(node1):
     node1.rmmod("ib_softhca")
     node1.run("ip link add left up type veth peer name right && ip link set right up")

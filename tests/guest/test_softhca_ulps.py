@@ -108,6 +108,7 @@ def test_nvme_survives_packet_loss(lab, node1, brisk_retransmission, nvme, perce
 
 @pytest.mark.debug_too
 @pytest.mark.parametrize("unloaded", [0, pytest.param(1, marks=pytest.mark.soak)], ids=["host", "target"])
+@pytest.mark.debug_soak
 def test_unloading_the_adapter_under_traffic(lab, node1, nvme, unloaded):
     node = lab.nodes[unloaded]
     node1.start(f"while dd if={DISK} of={DISK} bs=64k iflag=direct oflag=direct; do :; done")

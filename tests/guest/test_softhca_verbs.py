@@ -31,6 +31,7 @@ def test_every_scenario_that_suits_the_normal_limits_passes(node1):
     assert failing(node1, SCENARIOS) == ["small_limits"]
 
 
+@pytest.mark.debug_soak
 def test_every_scenario_that_suits_the_small_limits_passes(node1):
     node1.rmmod("ib_softhca")
     node1.insmod("ib_softhca", netdevs="eth0,eth1", limits="small")
@@ -49,6 +50,7 @@ OPENING = ["alloc_pd", "get_dma_mr", "create_cq", "create_qp", "alloc_mr"]
         ("fail_post", ["post_send", "post_send", "post_recv", "post_recv", "post_send"]),
     ],
 )
+@pytest.mark.debug_soak
 def test_the_nth_call_fails(node1, parameter, calls):
     node1.insmod("softhca_probe")
     for nth in range(1, len(calls) + 1):

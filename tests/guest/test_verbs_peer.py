@@ -15,6 +15,7 @@ SERVED = "/sys/module/verbs_peer/parameters/served"
         ("stream", 5001, 300, "2001:db8::"),
     ],
 )
+@pytest.mark.debug_soak
 def test_a_client_and_a_server(node1, node2, mode, size, count, network):
     work = {"mode": mode, "size": size, "count": count}
     node2.insmod("verbs_peer", role="server", local=f"{network}2", **work)

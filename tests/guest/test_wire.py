@@ -47,6 +47,7 @@ def test_a_primary_sends_the_documented_bytes(node1, node2):
 
 
 @pytest.mark.debug_too
+@pytest.mark.debug_soak
 def test_a_secondary_echoes_and_then_reports_a_wrong_byte(node1, node2):
     secondary = Endpoint.load(node2, role="secondary")
     play(node1, ping(0), ping(1), ping(2, wrong_at=19), peer="192.0.2.2", hello=hello())
@@ -90,6 +91,7 @@ def test_a_secondary_refuses_a_bad_hello_and_keeps_listening(node1, node2):
 
 
 @pytest.mark.debug_too
+@pytest.mark.debug_soak
 def test_a_primary_names_the_versions_whichever_end_refuses(node1, node2):
     play(node2, refusal=refusal(2, OTHER_VERSION, 1).hex())
     primary = load_primary(node1)

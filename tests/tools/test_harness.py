@@ -8,6 +8,7 @@ import pytest
 
 
 @pytest.mark.debug_too
+@pytest.mark.debug_soak
 def test_harm_is_noticed_and_undone(kernel, modules, tmp_path):
     results = tmp_path / "results.xml"
     command = ["pytest", "tests/guest/faulty.py", "--kernel", kernel, f"--junitxml={results}", "-p", "no:cacheprovider"]
