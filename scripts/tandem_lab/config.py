@@ -36,7 +36,7 @@ class Config:
     @property
     def timeout(self) -> float:
         """The default bound on any wait, in seconds. Only something that is stuck reaches it."""
-        return 300 if self.kernel == "debug" or self.icount else 60
+        return 300 if self.icount else 150 if self.kernel == "debug" else 60
 
     def build(self, tests: bool = False) -> None:
         """Set up the kernel and build the modules, as far as they are missing or stale."""
