@@ -81,6 +81,18 @@ struct RecordHeader {
     reserved: U16,
 }
 
+/// The header of a record that holds a whole message of `len` bytes.
+#[inline]
+pub(crate) fn data_header(len: usize) -> [u8; RECORD_HEADER] {
+    (len as u64 | (Kind::Data as u64) << 32).to_le_bytes()
+}
+
+/// The length in a record's header.
+#[inline]
+pub(crate) fn record_len(header: &[u8; RECORD_HEADER]) -> usize {
+    u64::from_le_bytes(*header) as u32 as usize
+}
+
 /// A record in a received frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Record<'a> {
@@ -195,6 +207,20 @@ impl<'a> Writer<'a> {
         let (start, body) = record.split_at_mut(RECORD_HEADER);
         start.copy_from_slice(header.as_bytes());
         body.get_mut(..len)
+    }
+
+    /// How many bytes of records still fit.
+    #[inline]
+    pub(crate) fn room(&self) -> usize {
+        self.rest.len()
+    }
+
+    /// Adds finished records, for which there is room.
+    #[inline]
+    pub(crate) fn append(&mut self, records: &[u8]) {
+        let (room, rest) = core::mem::take(&mut self.rest).split_at_mut(records.len());
+        room.copy_from_slice(records);
+        (self.rest, self.len) = (rest, self.len + records.len());
     }
 
     /// Adds a short record, which fits in any empty frame.

@@ -3,6 +3,7 @@
 
 import itertools
 import random
+import re
 
 import pytest
 from endpoint import Endpoint
@@ -22,8 +23,13 @@ class Allocator:
         node.insmod("ib_tandem")
         code = [line.split() for line in node.read("/proc/modules").splitlines() if line.split()[0] in OUR_MODULES]
         node.rmmod("ib_tandem")
+        # When this fails, the kernel's Rust `Subsystem` unregisters what it never registered, and oopses.
+        symbols = (node.config.kernel_dir / "build/System.map").read_text()
+        spared = re.search(r"(\w+) T configfs_register_subsystem\n(\w+)", symbols)
         self._set(
             {
+                "reject-start": int(spared[1], 16),
+                "reject-end": int(spared[2], 16),
                 "require-start": min(int(fields[5], 16) for fields in code),
                 "require-end": max(int(fields[5], 16) + int(fields[1]) for fields in code),
                 "ignore-gfp-wait": "N",

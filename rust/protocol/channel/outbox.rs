@@ -4,7 +4,7 @@
 
 use super::ring::{footprint, Ring, PREFIX};
 use crate::{
-    frame::{Header, Kind, Writer},
+    frame::{padded, record_len, Header, Kind, Writer},
     link::Traffic,
     require, Violation,
 };
@@ -76,7 +76,7 @@ impl<B: DerefMut<Target = [u8]>> Outbox<B> {
 
     /// Where to put up to `len` bytes of the next message, from `offset` on. There must be room for
     /// the message. Nothing is sent before [`Self::commit`], so it can be abandoned.
-    #[inline]
+    #[inline(always)]
     pub fn draft(&mut self, offset: usize, len: usize) -> &mut [u8] {
         self.ring
             .piece_mut(self.newest.position + PREFIX + offset as u64, len)
@@ -85,6 +85,10 @@ impl<B: DerefMut<Target = [u8]>> Outbox<B> {
     /// Accepts the drafted message of `len` bytes. With 0, it adds an end mark after a message.
     #[inline]
     pub fn commit(&mut self, len: usize) {
+        if len != padded(len) {
+            // The padding would otherwise repeat bytes of an earlier message.
+            self.draft(len, padded(len) - len).fill(0);
+        }
         self.ring.set_len_at(self.newest.position, len);
         self.newest.step_over(len);
     }
@@ -197,10 +201,41 @@ impl<B: DerefMut<Target = [u8]>> Outbox<B> {
         Ok(())
     }
 
+    /// Copies as many whole messages as fit in one piece. They must never have been sent.
+    #[inline]
+    fn fill_with_run(&mut self, frame: &mut Writer<'_>, traffic: &mut Traffic) {
+        let end = self.limit.min(self.newest.position);
+        let allowed = end.saturating_sub(self.cursor.position) as usize;
+        let run = self
+            .ring
+            .piece(self.cursor.position, allowed.min(frame.room()));
+        let (mut rest, mut messages, mut bytes) = (run, 0, 0);
+        while let Some((prefix, body)) = rest.split_first_chunk() {
+            let len = record_len(prefix);
+            let Some(next) = body.get(padded(len)..).filter(|_| len != 0) else {
+                break;
+            };
+            (rest, messages, bytes) = (next, messages + 1, bytes + len as u64);
+        }
+        let run = &run[..run.len() - rest.len()];
+        frame.append(run);
+        self.cursor.position += run.len() as u64;
+        self.cursor.sequence += messages;
+        self.sent = self.cursor.sequence;
+        traffic.tx_messages += messages;
+        traffic.tx_bytes += bytes;
+    }
+
     #[inline]
     pub(super) fn fill(&mut self, frame: &mut Writer<'_>, traffic: &mut Traffic) {
         frame.header.sequence = self.cursor.sequence.into();
         while self.has_unsent() {
+            if self.cursor_sent == 0 && self.cursor.sequence == self.sent {
+                self.fill_with_run(frame, traffic);
+                if !self.has_unsent() {
+                    break;
+                }
+            }
             let len = self.ring.len_at(self.cursor.position);
             let position = self.cursor.position + PREFIX + self.cursor_sent as u64;
             let kind = if len == 0 { Kind::End } else { Kind::Data };

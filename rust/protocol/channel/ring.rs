@@ -2,10 +2,11 @@
 
 //! A window onto a stream of messages.
 
-use crate::frame::padded;
+use crate::frame::{data_header, padded, record_len};
 use core::ops::DerefMut;
 
-/// The bytes of stream before each message. They hold its length, which is 0 for an end mark.
+/// The bytes of stream before each message. They hold its length, which is 0 for an end mark, as the
+/// header of a data record does. So whole messages lie in the ring as they do in a frame.
 pub(super) const PREFIX: u64 = 8;
 
 /// The bytes of stream that a message of `len` takes.
@@ -100,13 +101,13 @@ impl<B: DerefMut<Target = [u8]>> Ring<B> {
     #[inline]
     pub(super) fn len_at(&self, position: u64) -> usize {
         let prefix = self.tail(position).first_chunk();
-        prefix.map_or(0, |prefix| u64::from_ne_bytes(*prefix) as usize)
+        prefix.map_or(0, record_len)
     }
 
     #[inline]
     pub(super) fn set_len_at(&mut self, position: u64, len: usize) {
         if let Some(prefix) = self.tail_mut(position).first_chunk_mut() {
-            *prefix = (len as u64).to_ne_bytes();
+            *prefix = data_header(len);
         }
     }
 }
