@@ -210,10 +210,13 @@ fn connect(port: &Port, server: Address) -> rdma::Result<Option<Connection<Pinge
     Connection::connect(qp, &path, ServiceId::from_port(PORT), &header.encode(&[])?).map(Some)
 }
 
+/// A listener or a connection.
+type Kept = KBox<dyn Send>;
+
 struct Devices {
     server: Option<Address>,
     /// Listeners or connections. Those of a removed device stay here, but no longer work.
-    kept: Pin<KBox<Mutex<KVec<KBox<dyn Send>>>>>,
+    kept: Pin<KBox<Mutex<KVec<Kept>>>>,
 }
 
 impl Devices {

@@ -2,6 +2,9 @@
 
 //! An endpoint's settings, and the one parser for parameters, configfs and sysfs.
 
+// A complaint must not need memory.
+#![allow(clippy::result_large_err)]
+
 use crate::fabric::Selector;
 use core::{fmt, ops::RangeInclusive};
 use kernel::{prelude::*, sync::Arc, time::Delta};

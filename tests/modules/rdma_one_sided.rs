@@ -191,7 +191,7 @@ fn proper_use(port: &Port) -> Result {
     );
     region.copy_from(32_767, b"edge")?;
     let second = target.expose(&initiator, &mut region, Access::Read)?;
-    pr_info!("fresh key: {}\n", (second != first));
+    pr_info!("fresh key: {}\n", second.ne(&first));
     let part = second.part(100, SIZE - 100)?;
     initiator.post(|send| send.read(buffer, part))?;
     let buffer = initiator.wait(|seen| seen.buffer.take())?;
