@@ -144,18 +144,31 @@ class Bench:
             return Run(result["ns"], profile)
 
     def busy(self, connections: int, messages: int) -> Load:
-        """One secondary, and that many primaries which all send 64 B pings."""
-        names = [f"primary{number}" for number in range(connections)]
-        with self._loaded("ib_tandem", role="secondary"):
-            folders = [f"{CONFIGFS}/{name}" for name in names]
+        """That many primaries, which all send 64 B pings.
+
+        Each 16 have a secondary. On one CPU that is so busy, a single one would accept too slowly for the CM.
+        """
+        secondaries = {
+            f"secondary{number}": {"role": "secondary", "service": number + 1} for number in range(0, connections, 16)
+        }
+        primaries = {
+            f"primary{number}": {"role": "primary", "peer": self._address, "service": number // 16 * 16 + 1, "count": 1}
+            for number in range(connections)
+        }
+        with self._loaded("ib_tandem"):
+            folders = [f"{CONFIGFS}/{name}" for name in secondaries | primaries]
             self.node.run(["mkdir", *folders])
-            for name in names:
-                for key, value in {"role": "primary", "peer": self._address, "count": 1, "enable": 1}.items():
+            for name, settings in (secondaries | primaries).items():
+                for key, value in (settings | {"enable": 1}).items():
                     self.node.write(f"{CONFIGFS}/{name}/{key}", value)
-                self.node.poll(f"{ENDPOINTS}/{name}/result", "running")
-                self.node.write(f"{ENDPOINTS}/{name}/count", 0)
-            self.node.wait_until(lambda: not self.node.listdir(f"{ENDPOINTS}/tandem0/connections"), "no connection")
-            result, profile = self._drive(64, "watch", "tandem0", messages, *names)
+                if name in primaries:
+                    self.node.poll(f"{ENDPOINTS}/{name}/result", "running")
+                    self.node.write(f"{ENDPOINTS}/{name}/count", 0)
+            self.node.wait_until(
+                lambda: not any(self.node.listdir(f"{ENDPOINTS}/{name}/connections") for name in secondaries),
+                "no connection",
+            )
+            result, profile = self._drive(64, "watch", "secondary*", messages, *primaries)
             self.node.run(["rmdir", *folders])
         cost = Cost(result["ns"] / result["messages"], profile.beyond(Profile(), result["messages"]))
         return Load(cost, result["early_kib"] / connections, result["late_kib"] / connections)

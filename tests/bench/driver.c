@@ -7,7 +7,7 @@
  *	load MODULE PARAMETERS
  *	check ENDPOINT
  *	channel|rds ping|stream SIZE COUNT ONE_END OTHER_END
- *	watch SECONDARY MESSAGES PRIMARY...
+ *	watch SECONDARIES MESSAGES PRIMARY...
  */
 
 #define _GNU_SOURCE
@@ -144,12 +144,36 @@ static long free_kib(void)
 	return sum * (getpagesize() / 1024);
 }
 
-/* Sleeps until a counter reaches `goal`, looking a few times only. */
-static uint64_t wait_for_count(int counter, uint64_t goal)
+static uint64_t sum_of(const int *counters)
+{
+	uint64_t sum = 0;
+
+	while (*counters)
+		sum += strtoull(text_of(*counters++), NULL, 10);
+	return sum;
+}
+
+/* The messages that each endpoint whose name matches has received. The list ends with 0. */
+static int *open_counters(const char *secondaries)
+{
+	char pattern[256];
+	glob_t found = {};
+	int *counters;
+
+	snprintf(pattern, sizeof(pattern), "/sys/class/tandem/%s/stats/rx_messages", secondaries);
+	glob(pattern, 0, NULL, &found);
+	counters = calloc(found.gl_pathc + 1, sizeof(int));
+	for (size_t i = 0; i < found.gl_pathc; i++)
+		counters[i] = must(open(found.gl_pathv[i], O_RDONLY), found.gl_pathv[i]);
+	return counters;
+}
+
+/* Sleeps until the counters add up to `goal`, looking a few times only. */
+static uint64_t wait_for_count(const int *counters, uint64_t goal)
 {
 	uint64_t count;
 
-	while ((count = strtoull(text_of(counter), NULL, 10)) < goal)
+	while ((count = sum_of(counters)) < goal)
 		usleep(1000 + 20 * (goal - count));
 	return count;
 }
@@ -173,7 +197,7 @@ static int connections_of(const char *secondary)
  */
 static void watch(const char *secondary, uint64_t messages, char **primaries, int count)
 {
-	int counter = open_attribute(secondary, "stats/rx_messages", O_RDONLY);
+	int *counter = open_counters(secondary);
 	long idle = free_kib(), early;
 	uint64_t first, last;
 
