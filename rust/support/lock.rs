@@ -17,6 +17,16 @@ macro_rules! new_spinlock_bh {
     };
 }
 
+/// Creates an initialiser of a lock or condition variable in generic code. The kernel's macros would
+/// give each module that uses that code its own copy of the name, at which lockdep warns.
+#[macro_export]
+macro_rules! new_shared {
+    ($type:ident($($inner:expr)?), $name:literal) => {{
+        static NAME: &::kernel::str::CStr = ::kernel::c_str!($name);
+        $type::new($($inner,)? NAME, ::kernel::static_lock_class!())
+    }};
+}
+
 /// A spin lock that keeps softirqs off while it is held. Not for hard interrupt context.
 pub type SpinLockBh<T> = Lock<T, BottomHalfBackend>;
 

@@ -31,5 +31,5 @@ def first_warning(log: str) -> str | None:
 
 def name_errors(line: str) -> str:
     """Without CONFIG_SYMBOLIC_ERRNAME, as in the debug kernel, Rust prints ENOENT as Error(2)."""
-    names = errno.errorcode | {errno.EDEADLK: "EDEADLK", errno.EOPNOTSUPP: "EOPNOTSUPP"}
+    names = {**errno.errorcode, errno.EDEADLK: "EDEADLK", errno.EOPNOTSUPP: "EOPNOTSUPP"}
     return re.sub(r"\bError\((\d+)\)", lambda match: names.get(int(match[1]), match[0]), line)

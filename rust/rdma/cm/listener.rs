@@ -14,10 +14,10 @@ use crate::{
 };
 use kernel::{
     error::to_result,
-    new_mutex,
     prelude::*,
     sync::{Arc, Mutex},
 };
+use rdma_support::new_shared;
 use rdma_sys as sys;
 
 /// REQs beyond this many undelivered ones are ignored; their senders try again.
@@ -97,8 +97,8 @@ impl Listener {
         check_may_sleep()?;
         let handler: KBox<dyn ListenHandler> = KBox::new(handler, GFP_KERNEL)?;
         let backlog = pin_init!(Backlog {
-            requests <- new_mutex!(KVec::new()),
-            handler <- new_mutex!(Some(handler)),
+            requests <- new_shared!(Mutex(KVec::new()), "rdma::Listener::requests"),
+            handler <- new_shared!(Mutex(Some(handler)), "rdma::Listener::handler"),
         });
         let receiver = Receiver {
             device: device.clone(),

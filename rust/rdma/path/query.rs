@@ -10,11 +10,10 @@ use crate::{
     Address, Cause, Gid, GidEntry, LinkLayer, PKey, Port, Result, ServiceLevel,
 };
 use kernel::{
-    new_condvar,
     prelude::*,
     sync::{Arc, CondVar},
 };
-use rdma_support::{lock::SpinLockBh, new_spinlock_bh};
+use rdma_support::{lock::SpinLockBh, new_shared};
 use rdma_sys as sys;
 
 const STEP: &str = "resolving the path";
@@ -99,8 +98,8 @@ impl PathQuery {
             notify: Some(KBox::new(notify, GFP_KERNEL).during(STEP)?),
         };
         let mailbox = pin_init!(Mailbox {
-            letters <- new_spinlock_bh!(letters),
-            delivered <- new_condvar!(),
+            letters <- new_shared!(SpinLockBh(letters), "rdma::PathQuery"),
+            delivered <- new_shared!(CondVar(), "rdma::PathQuery::delivered"),
         });
         let pending = Pending {
             mailbox: Arc::pin_init(mailbox, GFP_KERNEL).during(STEP)?,

@@ -15,7 +15,6 @@ use crate::{
 use core::ptr;
 use kernel::{
     error::{from_err_ptr, to_result},
-    new_condvar,
     prelude::*,
     sync::{
         atomic::{Atomic, Relaxed},
@@ -24,7 +23,7 @@ use kernel::{
     time::msecs_to_jiffies,
     types::Opaque,
 };
-use rdma_support::{lock::SpinLockBh, new_spinlock_bh};
+use rdma_support::{lock::SpinLockBh, new_shared};
 use rdma_sys as sys;
 
 /// Sends up to this size are copied into the work request, which saves the adapter a DMA read.
@@ -89,8 +88,8 @@ impl<H: Handler> RawQp<H> {
         };
         // INVARIANT: Null, and no engine.
         pin_init!(Self {
-            contents <- new_spinlock_bh!(contents, "rdma::QueuePair"),
-            settled <- new_condvar!(),
+            contents <- new_shared!(SpinLockBh(contents), "rdma::QueuePair"),
+            settled <- new_shared!(CondVar(), "rdma::QueuePair::settled"),
             qp: Atomic::new(ptr::null_mut()),
             cq: Atomic::new(ptr::null_mut()),
             fatal_event: Atomic::new(NO_EVENT),
