@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0
 """Reading a kernel's log."""
 
-import errno
 import re
 
 # How the kernel's checkers open a report. A driver's pr_warn() or pr_err() is not one.
@@ -27,9 +26,3 @@ def first_warning(log: str) -> str | None:
     """The first report of a checker, with the lines that follow it."""
     match = WARNING.search(log)
     return "\n".join(log[match.start() :].splitlines()[:150]) if match else None
-
-
-def name_errors(line: str) -> str:
-    """Without CONFIG_SYMBOLIC_ERRNAME, as in the debug kernel, Rust prints ENOENT as Error(2)."""
-    names = {**errno.errorcode, errno.EDEADLK: "EDEADLK", errno.EOPNOTSUPP: "EOPNOTSUPP"}
-    return re.sub(r"\bError\((\d+)\)", lambda match: names.get(int(match[1]), match[0]), line)

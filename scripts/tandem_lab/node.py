@@ -16,7 +16,7 @@ from .channel import Channel
 from .config import Config
 from .errors import NodeDown, Timeout
 from .job import Job
-from .kernel_log import first_warning, format_record, name_errors
+from .kernel_log import first_warning, format_record
 from .qemu import Qemu
 from .waiting import wait_until
 
@@ -195,7 +195,7 @@ class Node:
         with self._log_lock:
             if not self.frozen:
                 with contextlib.suppress(NodeDown):
-                    self._log += (name_errors(format_record(record)) for record in self._call("log"))
+                    self._log += map(format_record, self._call("log"))
             return len(self._log)
 
     def dmesg(self, since: int | None = None) -> str:
