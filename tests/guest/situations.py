@@ -44,6 +44,18 @@ def within(node, seconds):
     assert node.config.kernel == "debug" or time.monotonic() - start < seconds
 
 
+@contextlib.contextmanager
+def netem(settings, *nodes):
+    """Delay, lose or repeat what these nodes send."""
+    try:
+        for node in nodes:
+            node.run(f"tc qdisc add dev eth0 root netem {settings}")
+        yield
+    finally:
+        for node in nodes:
+            node.run("tc qdisc delete dev eth0 root", check=False)
+
+
 CM_ATTRIBUTES = {"REP": 0x13, "RTU": 0x14}
 
 

@@ -7,6 +7,7 @@ import time
 import pytest
 from channel import MIB, Traffic, both_fabrics, connect, counts, device, open_both, towards, users
 from endpoint import Endpoint
+from situations import netem
 
 pytestmark = both_fabrics
 
@@ -74,15 +75,10 @@ def test_forced_disconnects_lose_repeat_and_reorder_nothing(lab, disconnects):
 @counts("messages", 48, 3000)
 def test_loss_reordering_and_duplication_change_nothing(lab, messages):
     ends = connect(lab, ack_timeout=12, peer_timeout_ms=5000)
-    try:
-        for node in lab.nodes:
-            node.run("tc qdisc add dev eth0 root netem delay 1ms loss 5% reorder 5% duplicate 5%")
+    with netem("delay 1ms loss 5% reorder 5% duplicate 5%", *lab.nodes):
         assert Traffic(*ends, count=messages).finish(timeout=60 + messages) == [messages, messages]
         for node in lab.nodes:
             assert "(dropped 0," not in node.run("tc -s qdisc show dev eth0").output
-    finally:
-        for node in lab.nodes:
-            node.run("tc qdisc del dev eth0 root", check=False)
     assert_never_reset(*ends)
 
 

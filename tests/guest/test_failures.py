@@ -170,21 +170,11 @@ def test_rmmod_without_a_connection(lab, node1, node2):
 
 
 @contextlib.contextmanager
-def silenced(node):
-    node.run("tc qdisc add dev eth0 root netem loss 100%")
-    try:
-        yield
-    finally:
-        node.run("tc qdisc delete dev eth0 root")
-
-
-@contextlib.contextmanager
 def half_open(lab, primary, secondary):
     """The REQ of a new check has arrived, but no REP does."""
     primary.wait_for_pass()
     since = secondary.node.mark()
-    # On InfiniBand the path query needs that node too. The debug kernel has no packet filters.
-    with silenced(secondary.node) if lab.config.fabric == "roce" else losing(lab, primary.node, "REP"):
+    with losing(lab, primary.node, "REP"):
         primary.start()
         secondary.node.wait_for_log("REP sent", since)
         assert primary.read("state") == "connecting"

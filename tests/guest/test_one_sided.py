@@ -5,7 +5,7 @@ import re
 
 import pytest
 from endpoint import Endpoint
-from situations import INFINIBAND, ROCE, load_primary, on_all_fabrics_and_kernels
+from situations import INFINIBAND, ROCE, load_primary, netem, on_all_fabrics_and_kernels
 
 TRESPASSES = [
     "one byte beyond",
@@ -85,10 +85,9 @@ def test_a_secondary_grants_one_right_and_can_go_during_transfers(primary, node2
 
 
 def test_empty_reads_can_be_sent_again(node1, node2):
-    node2.run("tc qdisc add dev eth0 root netem loss 10%")
-    Endpoint.load(node2, role="secondary", ack_timeout=14, retry_count=7)
-    settings = {"mode": "read", "size": 0, "count": 100, "ack_timeout": 14, "retry_count": 7}
-    Endpoint.load(node1, role="primary", peer="192.0.2.2", **settings).wait_for_pass()
-    assert int(node2.read("/sys/class/infiniband/rxe0/ports/1/hw_counters/duplicate_request")) > 0
-    node2.rmmod("ib_tandem")
-    node2.run("tc qdisc delete dev eth0 root")
+    retries = {"ack_timeout": 14, "retry_count": 7}
+    with netem("loss 10%", node2):
+        Endpoint.load(node2, role="secondary", **retries)
+        Endpoint.load(node1, role="primary", peer="192.0.2.2", mode="read", size=0, count=100, **retries).wait_for_pass()
+        assert int(node2.read("/sys/class/infiniband/rxe0/ports/1/hw_counters/duplicate_request")) > 0
+        node2.rmmod("ib_tandem")

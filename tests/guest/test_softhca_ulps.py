@@ -4,6 +4,7 @@
 import re
 
 import pytest
+from situations import netem
 
 from tandem_lab.waiting import in_parallel
 
@@ -96,14 +97,10 @@ def brisk_retransmission(lab, node2):
 
 @pytest.mark.parametrize(("percent", "mebibytes"), [(1, 32), pytest.param(5, 16, marks=pytest.mark.soak)])
 def test_nvme_survives_packet_loss(lab, node1, brisk_retransmission, nvme, percent, mebibytes):
-    for node in lab.nodes:
-        node.run(f"tc qdisc add dev eth0 root netem loss {percent}%")
-    try:
+    with netem(f"loss {percent}%", *lab.nodes):
         write_and_read_back(node1, mebibytes, timeout=600)
-    finally:
-        statistics = [node.run("tc -s qdisc show dev eth0; tc qdisc del dev eth0 root").output for node in lab.nodes]
-    for text in statistics:
-        assert int(re.search(r"dropped (\d+)", text)[1]) > 40
+        for node in lab.nodes:
+            assert int(re.search(r"dropped (\d+)", node.run("tc -s qdisc show dev eth0").output)[1]) > 40
 
 
 @pytest.mark.debug_too
