@@ -40,7 +40,6 @@ pub trait ClientHandler: Send + Sync + 'static {
 #[doc(alias = "ib_client")]
 pub struct Client {
     abandoned: Arc<Atomic<bool>>,
-    reaper: Waker,
 }
 
 /// `ib_core` does not tell a callback which client it is for. So each client gets callbacks that are
@@ -98,10 +97,7 @@ impl Client {
         // An earlier client of this type may have been dropped and not yet reaped.
         clients.reaper.wake_and_wait();
         clients.insert(registration.clone()).during(STEP)?;
-        let client = Self {
-            abandoned,
-            reaper: clients.reaper.clone(),
-        };
+        let client = Self { abandoned };
         // SAFETY: The `ib_client` is pinned, and the list keeps it until it has been unregistered.
         to_result(unsafe { sys::ib_register_client(registration.raw.get()) }).during(STEP)?;
         registration.registered.store(true, Release);
@@ -111,10 +107,9 @@ impl Client {
     /// Unregisters, and waits until every callback has returned and every object is destroyed.
     #[doc(alias = "ib_unregister_client")]
     pub fn close(self) {
-        let reaper = self.reaper.clone();
         drop(self);
         if may_wait() {
-            reaper.wake_and_wait();
+            library().clients.reaper.wake_and_wait();
         }
     }
 }
@@ -122,7 +117,7 @@ impl Client {
 impl Drop for Client {
     fn drop(&mut self) {
         self.abandoned.store(true, Release);
-        self.reaper.wake();
+        library().clients.reaper.wake();
     }
 }
 
