@@ -3,10 +3,12 @@
 
 import re
 
-# How the kernel's checkers open a report. A driver's pr_warn() or pr_err() is not one.
+# How the kernel's checkers open a report. A driver's pr_warn() or pr_err() is not one, and nor is the trace
+# that announces a failed allocation.
 WARNING = re.compile(
     r"""^\[[ \d.]+\]\ +(
-        WARNING: | BUG[: ] | kernel\ BUG | Oops | Kernel\ panic | Call\ Trace: | UBSAN: | ODEBUG:
+        WARNING: | BUG[: ] | kernel\ BUG | Oops | Kernel\ panic | UBSAN: | ODEBUG:
+        | Call\ Trace:(?!(?:.*\n){1,6}.*\ warn_alloc\+)
         | -+\[\ cut\ here | INFO:\ (task|trying) | rcu:\ INFO: | watchdog:\ BUG | unregister_netdevice:\ waiting
         | rust_kernel:\ panicked | kmemleak:\ (Cannot|Kernel\ memory\ leak\ detector\ disabled)
     )""",

@@ -149,11 +149,6 @@ class Node:
         content: bytes = self._call("poll", str(path), old.encode(), timeout=timeout)
         return content.decode().removesuffix("\n")
 
-    def write_and_poll(self, trigger: str | Path, value: object, path: str | Path, old: str) -> str:
-        """`write`, then `poll`, with no exchange with the host between them to disturb a measurement."""
-        content: bytes = self._call("write_and_poll", str(trigger), str(value).encode(), str(path), old.encode())
-        return content.decode().removesuffix("\n")
-
     def wait_for_log(self, pattern: str, since: int | None = None, timeout: float | None = None) -> re.Match[str]:
         return self.wait_until(
             lambda: re.search(pattern, self.dmesg(since), re.MULTILINE), f"{pattern!r} in dmesg", timeout

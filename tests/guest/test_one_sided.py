@@ -88,6 +88,8 @@ def test_empty_reads_can_be_sent_again(node1, node2):
     retries = {"ack_timeout": 14, "retry_count": 7}
     with netem("loss 10%", node2):
         Endpoint.load(node2, role="secondary", **retries)
-        Endpoint.load(node1, role="primary", peer="192.0.2.2", mode="read", size=0, count=100, **retries).wait_for_pass()
+        Endpoint.load(
+            node1, role="primary", peer="192.0.2.2", mode="read", size=0, count=100, **retries
+        ).wait_for_pass()
         assert int(node2.read("/sys/class/infiniband/rxe0/ports/1/hw_counters/duplicate_request")) > 0
         node2.rmmod("ib_tandem")

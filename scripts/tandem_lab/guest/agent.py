@@ -123,10 +123,6 @@ class Agent:
                 file.seek(0)
             return content
 
-    def write_and_poll(self, trigger: str, data: bytes, path: str, old: bytes) -> bytes:
-        self.write(trigger, data)
-        return self.poll(path, old)
-
     def log(self) -> list[bytes]:
         """The kernel's records since the last call."""
         records = []
