@@ -106,6 +106,8 @@ pub struct Check {
     size: usize,
     sent: Place,
     received: Place,
+    /// Messages below this number may be sent now.
+    send_limit: u64,
     verdict: Option<Verdict>,
     /// The secondary has yet to tell the primary its verdict.
     verdict_due: bool,
@@ -114,13 +116,19 @@ pub struct Check {
 impl Check {
     /// The check that the primary's hello asks for.
     pub fn new(side: Side, request: &Hello) -> Self {
+        let echoes = request.mode == Mode::Ping;
+        let count = match request.count {
+            0 => u64::MAX,
+            count => count,
+        };
         Self {
             side,
-            echoes: request.mode == Mode::Ping,
-            count: if request.count == 0 {
-                u64::MAX
-            } else {
-                request.count
+            echoes,
+            count,
+            send_limit: match (side, echoes) {
+                (Side::Secondary, _) => 0,
+                (Side::Primary, true) => 1,
+                (Side::Primary, false) => count,
             },
             size: request.size as usize,
             sent: Place::default(),
@@ -136,17 +144,6 @@ impl Check {
         self.verdict
     }
 
-    /// Messages below this number may be sent now.
-    #[inline]
-    fn send_limit(&self) -> u64 {
-        match (self.side, self.echoes, self.verdict) {
-            (_, _, Some(Verdict::Corrupt(..))) | (Side::Secondary, false, _) => 0,
-            (Side::Secondary, true, _) => self.received.message,
-            (Side::Primary, true, _) => self.count.min(self.received.message + 1),
-            (Side::Primary, false, _) => self.count,
-        }
-    }
-
     /// Messages below this number may arrive now.
     #[inline]
     fn receive_limit(&self) -> u64 {
@@ -157,7 +154,7 @@ impl Check {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_data(&mut self, record: Record<'_>, traffic: &mut Traffic) -> Result<(), Violation> {
         let Place { message, offset } = self.received;
         require(
@@ -174,6 +171,7 @@ impl Check {
         } else if self.received.advance(record.bytes.len(), self.size) {
             traffic.rx_messages += 1;
             traffic.rx_bytes += self.size as u64;
+            self.send_limit += u64::from(self.echoes && self.send_limit < self.count);
         }
         Ok(())
     }
@@ -181,20 +179,23 @@ impl Check {
     fn conclude(&mut self, verdict: Verdict) {
         self.verdict = Some(verdict);
         self.verdict_due = self.side == Side::Secondary;
+        if verdict != Verdict::Pass {
+            self.send_limit = 0;
+        }
     }
 }
 
 impl Payload for Check {
     #[inline(always)]
     fn demand(&self) -> Demand {
-        if self.verdict_due || self.sent.message < self.send_limit() {
+        if self.verdict_due || self.sent.message < self.send_limit {
             Demand::Ready
         } else {
             Demand::Idle
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn fill(&mut self, frame: &mut Writer<'_>, traffic: &mut Traffic) {
         frame.header.sequence = self.sent.message.into();
         // A pass is told by the acknowledgement in the header.
@@ -203,7 +204,7 @@ impl Payload for Check {
         {
             Report::write(frame, wrong);
         }
-        let (limit, first) = (self.send_limit(), self.sent.message);
+        let (limit, first) = (self.send_limit, self.sent.message);
         while self.sent.message < limit {
             let Place { message, offset } = self.sent;
             let Some(bytes) = frame.record(Kind::Data, self.size - offset, usize::MAX) else {
@@ -221,7 +222,7 @@ impl Payload for Check {
         header.acknowledged = self.received.message.into();
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(
         &mut self,
         header: &Header,

@@ -127,7 +127,7 @@ impl<'a> Records<'a> {
     }
 
     /// The next record, if there is one.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self) -> Result<Option<Record<'a>>, Violation> {
         const CUT_OFF: Violation = Violation("a record is longer than its frame");
         if self.is_empty() {

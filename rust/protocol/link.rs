@@ -128,7 +128,7 @@ impl Link {
     }
 
     /// Takes in a frame. Its receive must be reposted before the next frame is sent.
-    #[inline]
+    #[inline(always)]
     pub fn receive(
         &mut self,
         frame: &[u8],
@@ -175,7 +175,7 @@ impl Link {
 
     /// Builds the frame that is due in `buffer`, of at least [`frame::MIN_FRAME`] bytes. It gives the
     /// frame's header and length, and the frame must then be sent.
-    #[inline]
+    #[inline(always)]
     pub fn write(
         &mut self,
         buffer: &mut [u8],

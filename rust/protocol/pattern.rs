@@ -71,7 +71,7 @@ impl core::fmt::Display for Corruption {
 }
 
 /// Compares the part of `message` that starts at `offset`, a multiple of 8.
-#[inline]
+#[inline(always)]
 pub fn verify(message: u64, offset: usize, bytes: &[u8]) -> Result<(), Corruption> {
     let (mut word, mut rest) = (word_at(message, offset), bytes);
     while let Some((block, after)) = rest.split_first_chunk::<BLOCK>() {

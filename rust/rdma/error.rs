@@ -94,6 +94,7 @@ impl Cause {
     }
 
     /// Checks that `asked` of `what` lies in `range`.
+    #[inline(always)]
     pub(crate) fn limit(
         what: &'static str,
         asked: usize,

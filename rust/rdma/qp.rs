@@ -88,6 +88,18 @@ pub enum Notice {
     },
 }
 
+/// Where a queue pair's completions are collected. The [`Handler`] must not sleep in either.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Polling {
+    /// Straight after the interrupt, for the shortest round trip.
+    #[doc(alias = "IB_POLL_SOFTIRQ")]
+    SoftIrq,
+    /// In a worker thread, which wakes later and takes more at a time. That can suit a stream.
+    #[doc(alias = "IB_POLL_WORKQUEUE")]
+    Workqueue,
+}
+
 /// The sizes, rights and patience of a queue pair.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -112,6 +124,8 @@ pub struct Config {
     pub reads: u8,
     /// The most segments of a [`Buffer`] that is posted on it. Default: 1.
     pub segments: usize,
+    /// Default: [`Polling::SoftIrq`].
+    pub polling: Polling,
 }
 
 impl Config {
@@ -127,6 +141,7 @@ impl Config {
             remote_access: Access::None,
             reads: 4,
             segments: 1,
+            polling: Polling::SoftIrq,
         }
     }
 

@@ -46,7 +46,7 @@ impl Stopwatch {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn lap(&mut self) {
         let now = Time::now();
         self.latency

@@ -160,14 +160,18 @@ impl Latency {
         Ok(Arc::new(latency, GFP_KERNEL)?)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn record(&self, ns: u64) {
         let shift = (u64::BITS - ns.leading_zeros()).saturating_sub(FINE_BITS + 1);
         let index = ((shift as usize) << FINE_BITS) + (ns >> shift) as usize;
         let bucket = &self.buckets[index.min(BUCKETS - 1)];
         bucket.store(bucket.load(Relaxed) + 1, Relaxed);
-        self.min.store(self.min.load(Relaxed).min(ns), Relaxed);
-        self.max.store(self.max.load(Relaxed).max(ns), Relaxed);
+        if ns < self.min.load(Relaxed) {
+            self.min.store(ns, Relaxed);
+        }
+        if ns > self.max.load(Relaxed) {
+            self.max.store(ns, Relaxed);
+        }
     }
 
     /// In ns. The 0th and the 100th are exact; without a round trip, all are 0.

@@ -17,7 +17,7 @@ CONFIGFS = "/sys/kernel/config/tandem"
 ENDPOINTS = "/sys/class/tandem"
 SECOND_ADDRESS = "192.0.2.101"
 """RDS needs one for each end."""
-POLLING_CONTEXTS = ("softirq", "workqueue", "unbound")
+POLLING_CONTEXTS = {"C": ("softirq", "workqueue", "unbound"), "library": ("softirq", "workqueue")}
 
 
 @dataclass(frozen=True)
@@ -90,21 +90,28 @@ class Bench:
         yield
         self.node.rmmod(module)
 
-    def _load_and_run(self, module: str, work: Work, more: str = "") -> Profile:
-        parameters = f"local={self._address} mode={work.mode} size={work.size} count={work.count} {more}"
+    def _load_and_run(self, module: str, work: Work, poll: str) -> Profile:
+        parameters = f"local={self._address} mode={work.mode} size={work.size} count={work.count} poll={poll}"
         return self._drive(work.size, "load", self.node.config.modules / f"{module}.ko", parameters)[1]
+
+    def use_up_low_numbers(self) -> None:
+        """Soft-RoCE finds its first 64 QPs and regions faster, which would favour the peer that runs first."""
+        with self._loaded("ib_tandem", role="loopback", count=1):
+            for _ in range(32):
+                self.node.poll(f"{ENDPOINTS}/tandem0/result", "running")
+                self.node.write(f"{ENDPOINTS}/tandem0/run", 1)
 
     # The peers.
 
     def c_module(self, work: Work, poll: str = "softirq") -> Run:
-        profile = self._load_and_run("verbs_peer", work, f"poll={poll}")
+        profile = self._load_and_run("verbs_peer", work, poll)
         elapsed = int(self.node.read("/sys/module/verbs_peer/parameters/elapsed_ns"))
         self.node.rmmod("verbs_peer")
         return Run(elapsed, profile)
 
-    def library(self, work: Work) -> Run:
+    def library(self, work: Work, poll: str = "softirq") -> Run:
         since = self.node.mark()
-        profile = self._load_and_run("library_peer", work)
+        profile = self._load_and_run("library_peer", work, poll)
         elapsed = int(self.node.wait_for_log(r"library_peer: elapsed_ns=(\d+)", since)[1])
         self.node.rmmod("library_peer")
         return Run(elapsed, profile)

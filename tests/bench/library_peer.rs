@@ -39,6 +39,7 @@ rdma::text_params! {
     mode = "ping", "ping (the default), stream or write";
     count = "1000", "Messages, from 1 (default 1000)";
     size = "64", "Bytes a message, up to 1048576 (default 64)";
+    poll = "softirq", "Where completions are handled: softirq (the default) or workqueue";
 }
 
 const SERVICE: ServiceId = ServiceId::from_port(7473);
@@ -55,6 +56,7 @@ struct Workload {
     writes: bool,
     messages: u32,
     len: usize,
+    polling: qp::Polling,
 }
 
 impl Workload {
@@ -64,6 +66,7 @@ impl Workload {
         handler: impl FnOnce(&ProtectionDomain) -> Result<H>,
     ) -> Result<QueuePair<H, qp::Init>> {
         let mut config = qp::Config::new(SENDS, RECEIVES as usize, self.len.max(GRANT));
+        config.polling = self.polling;
         if self.writes {
             (config.message_size, config.remote_access) = (Remote::SIZE, Access::Write);
         }
@@ -72,12 +75,13 @@ impl Workload {
     }
 
     /// Whether there was room.
-    #[inline]
+    #[inline(always)]
     fn send(&self, send: &mut SendQueue<'_>, number: u32) -> bool {
-        send.reserve().is_some_and(|mut slot| {
-            pattern::fill(number.into(), 0, &mut slot[..self.len]);
-            slot.post(self.len).is_ok()
-        })
+        let Some(mut slot) = send.reserve() else {
+            return false;
+        };
+        pattern::fill(number.into(), 0, &mut slot[..self.len]);
+        slot.post(self.len).is_ok()
     }
 
     #[inline]
@@ -280,6 +284,11 @@ impl kernel::Module for LibraryPeer {
             writes,
             messages: parse::<core::num::NonZeroU32>(&count)?.get(),
             len: parse(&size)?,
+            polling: match poll.value()?.to_str()? {
+                "softirq" => qp::Polling::SoftIrq,
+                "workqueue" => qp::Polling::Workqueue,
+                _ => return Err(EINVAL),
+            },
         };
         let address = parse(&local)?;
         let found = Arc::pin_init(new_mutex!(None), GFP_KERNEL)?;

@@ -21,7 +21,7 @@ from tandem_lab.errors import exit_status
 
 KIB = 1024
 RUNS = 3
-PEERS: dict[str, Callable[[Bench, Work], Run]] = {
+PEERS: dict[str, Callable[..., Run]] = {
     "C": Bench.c_module,
     "library": Bench.library,
     "check": Bench.check,
@@ -80,19 +80,19 @@ class Report:
         (self._folder / f"{re.sub(r'\W+', '-', name)}.txt").write_text(profile.text())
 
     def _cost(self, peer: str, work: Work) -> tuple[str, Cost]:
-        """With the peer's label. The C module gets the polling context that is best for this work."""
+        """With the peer's label. One that has a choice gets the polling context that is best for this work."""
         if (peer, work) not in self._costs:
             label, run = peer, partial(PEERS[peer], self._bench)
-            if peer == "C":
+            if peer in POLLING_CONTEXTS:
                 trial = replace(work, count=max(work.count // 4, 1))
-                best = min(POLLING_CONTEXTS, key=lambda poll: self._bench.c_module(trial, poll).elapsed)
-                label, run = f"C, {best}", partial(self._bench.c_module, poll=best)
+                best = min(POLLING_CONTEXTS[peer], key=lambda poll: run(trial, poll).elapsed)
+                label, run = f"{peer}, {best}", partial(run, poll=best)
             self._costs[peer, work] = label, self._bench.cost(run, work, self._runs)
         return self._costs[peer, work]
 
     def compare(self, rows: list[Row]) -> None:
         print(
-            f"\n{'':<28}{'instructions':>12}{'requests':>10}{'doorbells':>10}{'completions':>12}{'copies':>7}", end=""
+            f"\n{'':<34}{'instructions':>12}{'requests':>10}{'doorbells':>10}{'completions':>12}{'copies':>7}", end=""
         )
         print(f"{'ratio':>7}{'target':>7}")
         for row in rows:
@@ -103,7 +103,7 @@ class Report:
                 copies = max(0, cost.profile.copied) / row.work.size / (2 if row.work.mode == "ping" else 1)
                 entry[side] = {"name": label, "instructions": cost.instructions, **events, "copies": copies}
                 self._keep_profile(f"{peer} {row.title}", cost.profile)
-                line = f"{row.title if side == 'peer' else '':<15}{label:<13}{cost.instructions:>12,.0f}"
+                line = f"{row.title if side == 'peer' else '':<15}{label:<19}{cost.instructions:>12,.0f}"
                 line += "{work_requests:>10.3f}{doorbells:>10.3f}{completions:>12.3f}".format_map(events)
                 print(f"{line}{copies:>7.1f}", end="\n" if side == "peer" else "")
             entry["ratio"] = entry["ours"]["instructions"] / entry["peer"]["instructions"]
@@ -162,6 +162,7 @@ def main() -> None:
     Config().build(tests=True)
     folder = CHECKOUT / "build/bench"
     with Bench.boot(folder) as bench:
+        bench.use_up_low_numbers()
         report = Report(bench, folder)
         print(f"Both ends together, for one message or round trip, on Linux {report.results['kernel']}")
         if rows:

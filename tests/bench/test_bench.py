@@ -20,12 +20,15 @@ def test_every_part_of_the_benchmark_runs(modules):
         report.plot(sizes=(64,), most=20)
         report.save()
         echo = bench.cost(bench.library, Work("ping", 64, 200))
+        queued = bench.library(Work("ping", 64, 20), "workqueue")
         rds = bench.rds(Work("ping", 64, 100))
 
     # The plugin and the guest's clock count independently.
     assert sum(rds.profile.instructions.values()) == pytest.approx(rds.elapsed, rel=0.02)
     expected = {"work_requests": 2, "doorbells": 2, "completions": 2 + 2 / 32}
     assert echo.profile.events() == pytest.approx(expected, abs=0.05)
+    assert queued.profile.calls["ib_core", "ib_cq_poll_work"] >= 20
+    assert echo.profile.calls["ib_core", "ib_cq_poll_work"] < 0.1
 
     results = json.loads((folder / "results.json").read_text())
     # RDS copies from the sender and to the receiver.

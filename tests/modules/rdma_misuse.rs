@@ -111,7 +111,10 @@ struct Acceptor(Shared, #[expect(dead_code)] Witness);
 
 impl ListenHandler for Acceptor {
     fn request(&mut self, request: Request) {
-        let qp = queue_pair(request.path().port(), CONFIG, "passive handler");
+        // So every case also tears down the other kind of poller.
+        let mut config = CONFIG;
+        config.polling = qp::Polling::Workqueue;
+        let qp = queue_pair(request.path().port(), config, "passive handler");
         let mut things = self.0.lock();
         things.accepted = qp.and_then(|qp| request.accept(qp, &[])).ok();
         if let Some(listener) = things.listener.take() {

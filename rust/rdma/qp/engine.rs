@@ -78,7 +78,7 @@ impl<H: Handler> Engine<H> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn received(&mut self, len: usize, notice: Option<Notice>) {
         self.receive.complete(len, notice);
         match self.phase {
@@ -148,7 +148,7 @@ impl<H: Handler> Engine<H> {
         self.status().map(|()| result)
     }
 
-    #[inline]
+    #[inline(always)]
     fn deliver(&mut self) {
         while let Some((notice, message)) = self.receive.next_message() {
             if let Some(notice) = notice {
@@ -163,7 +163,7 @@ impl<H: Handler> Engine<H> {
     }
 
     /// Receives go first: the sends may give the peer credit for them.
-    #[inline]
+    #[inline(always)]
     fn post(&mut self) {
         let posted = self.post_receives();
         if let Err(error) = posted.and_then(|()| self.send.flush().during("posting sends")) {

@@ -4,6 +4,7 @@
 
 use super::{
     engine::Engine, receive::ReceiveRing, send::SendRing, Attributes, Config, Handler, Notice,
+    Polling,
 };
 use crate::{
     error::{During, Outcome},
@@ -120,9 +121,12 @@ impl<H: Handler> RawQp<H> {
 
         // A failure flushes every request of both queues, signalled or not.
         let entries = c_int::try_from(config.sends + receives).unwrap_or(c_int::MAX);
+        let polling = match config.polling {
+            Polling::SoftIrq => sys::IB_POLL_SOFTIRQ,
+            Polling::Workqueue => sys::IB_POLL_WORKQUEUE,
+        };
         // SAFETY: The gate keeps the device. `context` is pinned, and its release frees the queue.
-        let cq =
-            unsafe { sys::ib_alloc_cq_any(gate.device(), context, entries, sys::IB_POLL_SOFTIRQ) };
+        let cq = unsafe { sys::ib_alloc_cq_any(gate.device(), context, entries, polling) };
         let cq = from_err_ptr(cq).during("allocating the CQ")?;
         this.cq.store(cq, Relaxed);
 
@@ -301,11 +305,15 @@ impl<H: Handler> RawQp<H> {
         // Without an engine, the release is under way and nobody is listening.
         let _ = this.engine(|engine| match wc.status {
             sys::IB_WC_SUCCESS if SEND => engine.sent(),
-            sys::IB_WC_SUCCESS => match notice_of(wc) {
-                // Its length is that of the write, and the receive buffer is untouched.
-                notice @ Some(Notice::Written { .. }) => engine.received(0, notice),
-                notice => engine.received(wc.byte_len as usize, notice),
-            },
+            sys::IB_WC_SUCCESS => {
+                let notice = notice_of(wc);
+                let len = match notice {
+                    // Its length is that of the write, and the receive buffer is untouched.
+                    Some(Notice::Written { .. }) => 0,
+                    _ => wc.byte_len as usize,
+                };
+                engine.received(len, notice)
+            }
             status => {
                 let cause = match (status, this.fatal_event.load(Relaxed)) {
                     (sys::IB_WC_WR_FLUSH_ERR, event) if event != NO_EVENT => {

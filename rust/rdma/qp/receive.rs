@@ -8,7 +8,7 @@ use core::ptr;
 use kernel::{error::to_result, prelude::*};
 use rdma_sys::{self as sys, dma_data_direction as Direction};
 
-const LARGEST_BATCH: usize = 8;
+const LARGEST_BATCH: usize = 32;
 
 struct Slot {
     buffer: DmaBuffer,
@@ -125,7 +125,7 @@ impl ReceiveRing {
 
     /// Posts the spent slots as one chain, once there are enough. After a failure the ring is not to
     /// be used again.
-    #[inline]
+    #[inline(always)]
     pub(super) fn refill(&mut self) -> Outcome {
         if self.spent < self.batch {
             return Ok(());

@@ -203,11 +203,16 @@ impl SendRing {
     }
 
     /// Posts the staged entries as one chain. After a failure, nothing more is to be staged.
-    #[inline]
+    #[inline(always)]
     pub(super) fn flush(&mut self) -> Outcome {
         if self.staged == 0 {
             return Ok(());
         }
+        self.post_staged()
+    }
+
+    #[inline]
+    fn post_staged(&mut self) -> Outcome {
         let (entries, mut chain) = (self.entries.as_mut_ptr(), ptr::null_mut());
         let staged = self.posted..self.posted + core::mem::take(&mut self.staged);
         for offset in staged.clone().rev() {
