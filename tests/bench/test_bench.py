@@ -11,6 +11,7 @@ from run import ROWS, Report
 from tandem_lab.config import CHECKOUT
 
 
+@pytest.mark.soak
 def test_every_part_of_the_benchmark_runs(modules):
     folder = CHECKOUT / "build/bench-test"
     with Bench.boot(folder) as bench:

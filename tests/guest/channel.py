@@ -25,7 +25,7 @@ MIXED_SIZES = (1, 8, 9, 64, 1000, 4096, 7, 32_736, 32_737, 100, 70_001, 13)
 """Around the protocol's edges: a word, a frame, and a piece of a copy."""
 
 both_fabrics = pytest.mark.parametrize(
-    "fabric", ["roce", pytest.param("ib", marks=[pytest.mark.debug_soak, pytest.mark.lab(cables=2)])]
+    "fabric", ["roce", pytest.param("ib", marks=[pytest.mark.soak, pytest.mark.lab(cables=2)])]
 )
 """In the labs that other tests use too."""
 

@@ -29,7 +29,9 @@ def lab_config(item):
 
 def pytest_generate_tests(metafunc):
     if "each_fabric" in metafunc.fixturenames:
-        metafunc.parametrize("fabric", FABRICS)
+        # The small limits are the harder test of the same adapter.
+        fabrics = [pytest.param(name, marks=[pytest.mark.soak] * (name == "ib")) for name in FABRICS]
+        metafunc.parametrize("fabric", fabrics)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -81,7 +83,7 @@ def fabric():
 
 @pytest.fixture
 def each_fabric(lab):
-    """Asking for this runs the test once on every fabric: roce, ib and ib-small. It is `lab.fabric`."""
+    """Asking for this runs the test once on every fabric: roce, ib-small and, under `soak`, ib. It is `lab.fabric`."""
     return lab.fabric
 
 

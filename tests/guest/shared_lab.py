@@ -9,7 +9,7 @@ from tandem_lab import CommandFailed, Config, Lab, LabError, Node, leaks
 from tandem_lab.waiting import in_parallel
 
 CONFIGFS = "/sys/kernel/config/tandem"
-NETWORK = r"""printf '%s\n' address route 'neighbour show nud permanent' 'netns list' | ip -batch -"""
+NETWORK_QUERIES = "address\nroute\nneighbour show nud permanent\nnetns list\n"
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,8 @@ class SharedLab:
             return [str(error)]
 
     def _configuration(self, node: Node) -> str:
-        lines = node.run(NETWORK).output.splitlines()
+        node.write("/run/queries", NETWORK_QUERIES)
+        lines = node.run(["ip", "-batch", "/run/queries"]).output.splitlines()
         return "\n".join(sorted(lines) + node.listdir("/sys/class/infiniband"))
 
     def _unload(self, node: Node, keep: list[str]) -> None:

@@ -9,8 +9,6 @@ from channel import MIB, Traffic, both_fabrics, connect, counts, device, open_bo
 from endpoint import Endpoint
 from situations import netem
 
-pytestmark = both_fabrics
-
 
 def touchy(lab):
     """Settings that notice a dead link soon. On a busy host they only add reconnects."""
@@ -34,6 +32,7 @@ def assert_never_reset(*ends):
 
 
 @counts("pulls", 2, 20)
+@pytest.mark.parametrize("fabric", ["roce", pytest.param("ib", marks=pytest.mark.lab(cables=2))])
 def test_cat_copies_files_both_ways_while_the_cable_is_pulled(lab, pulls):
     primary, secondary = ends = connect(lab, peer_timeout_ms=2000)
     readers = [end.node.start(f"cat {device(end)} | cksum") for end in ends]
@@ -59,6 +58,7 @@ def test_cat_copies_files_both_ways_while_the_cable_is_pulled(lab, pulls):
 
 @pytest.mark.debug_too
 @counts("disconnects", 2, 100)
+@both_fabrics
 def test_forced_disconnects_lose_repeat_and_reorder_nothing(lab, disconnects):
     primary, secondary = connect(lab, **touchy(lab))
     traffic = Traffic(primary, secondary)
@@ -73,6 +73,7 @@ def test_forced_disconnects_lose_repeat_and_reorder_nothing(lab, disconnects):
 
 
 @counts("messages", 48, 3000)
+@both_fabrics
 def test_loss_reordering_and_duplication_change_nothing(lab, messages):
     ends = connect(lab, ack_timeout=12, peer_timeout_ms=5000)
     with netem("delay 1ms loss 5% reorder 5% duplicate 5%", *lab.nodes):
@@ -83,6 +84,8 @@ def test_loss_reordering_and_duplication_change_nothing(lab, messages):
 
 
 @pytest.mark.debug_too
+@both_fabrics
+@pytest.mark.debug_soak
 def test_the_channel_resumes_when_either_device_comes_back(lab):
     primary, secondary = ends = connect(lab)
     traffic = Traffic(*ends)
@@ -103,8 +106,11 @@ def test_the_channel_resumes_when_either_device_comes_back(lab):
     assert_never_reset(*ends)
 
 
-@pytest.mark.parametrize("depth", [1, 2, pytest.param(64, marks=pytest.mark.debug_too)])
+@pytest.mark.parametrize(
+    "depth", [1, pytest.param(2, marks=pytest.mark.soak), pytest.param(64, marks=pytest.mark.debug_too)]
+)
 @pytest.mark.debug_soak
+@both_fabrics
 def test_both_ends_stream_past_one_slow_reader(lab, depth):
     # With rnr_retry=0, a single send that found no receive would end the connection.
     primary, secondary = ends = connect(lab, depth=depth, rnr_retry=0)
@@ -122,6 +128,7 @@ def test_both_ends_stream_past_one_slow_reader(lab, depth):
     assert secondary.stat("rx_bytes") == sum(sizes) * count // len(sizes)
 
 
+@both_fabrics
 def test_a_reader_that_stands_still_causes_no_timeout(lab, node1, node2):
     primary, secondary = connect(lab, peer_timeout_ms=2000, rnr_retry=0)
     sender, receiver = users(lab)
@@ -135,6 +142,7 @@ def test_a_reader_that_stands_still_causes_no_timeout(lab, node1, node2):
     assert primary.stat("errors") == secondary.stat("errors") == 0
 
 
+@both_fabrics
 def test_heartbeats_find_a_silent_peer_and_writes_are_kept_meanwhile(lab, node1, node2):
     # With ack_timeout=0 the adapter never gives up, so only the missing heartbeats can tell.
     primary, secondary = connect(lab, ack_timeout=0, **touchy(lab))
@@ -152,6 +160,7 @@ def test_heartbeats_find_a_silent_peer_and_writes_are_kept_meanwhile(lab, node1,
     assert reading.result() == b"kept"
 
 
+@both_fabrics
 def test_another_primary_is_refused_also_during_an_outage(lab, node2):
     primary, secondary = connect(lab, **touchy(lab))
     traffic = Traffic(primary, secondary)

@@ -61,6 +61,7 @@ def test_the_sample_refuses_bad_input(node1):
 
 
 @pytest.mark.debug_too
+@pytest.mark.debug_soak
 def test_a_module_meets_each_error_and_shares_the_channel_with_files(lab, node1):
     node1.insmod("tandem_kv", role="secondary", endpoint="kv")
     node1.wait_for_log("tandem_kv: .*ENOENT")

@@ -216,6 +216,7 @@ def test_a_writer_killed_in_the_middle_of_a_message_leaves_no_part_of_it(loop, n
 
 
 @pytest.mark.debug_too
+@pytest.mark.debug_soak
 def test_a_writer_killed_while_it_waits_for_room_leaves_no_part_of_its_message(loop, node1):
     (writer, count), victim = loop.fill(100_000), User(node1)
     victim.start(f"os.write({victim.open(loop.near)}, bytes(MIB))").blocked()

@@ -45,6 +45,7 @@ def reload(lab, end, role):
 
 @pytest.mark.debug_too
 @pytest.mark.parametrize("role", ["primary", "secondary"])
+@pytest.mark.debug_soak
 def test_a_reloaded_peer_resets_the_channel(lab, role):
     ends = connect(lab)
     goes, stays = ends if role == "primary" else reversed(ends)

@@ -77,6 +77,7 @@ def test_many_more_sizes(lab, each_fabric):
 
 @pytest.mark.debug_only
 @pytest.mark.parametrize("fabric", [ROCE, INFINIBAND])
+@pytest.mark.debug_soak
 def test_a_few_sizes(lab):
     run_sizes(*pair(lab), [0, 9, FRAME_PAYLOAD + 1])
 

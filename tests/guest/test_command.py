@@ -41,7 +41,7 @@ def loaded(node1):
     node1.insmod("ib_tandem")
 
 
-@pytest.mark.parametrize("fabric", ["roce", "ib"])
+@pytest.mark.parametrize("fabric", ["roce", pytest.param("ib", marks=pytest.mark.soak)])
 def test_listen_check_dump_and_diff(lab, node1, node2, loaded):
     node2.insmod("ib_tandem")
     assert "listen-99 listens" in tandem(node2, f"listen --service 99 --set peer_timeout_ms={PATIENT_MS}")
@@ -64,6 +64,7 @@ def test_listen_check_dump_and_diff(lab, node1, node2, loaded):
     assert [connection["b"] for connection in diff(ours, theirs)["connections"]] == ["listen-99"]
 
 
+@pytest.mark.soak
 def test_a_check_by_name_on_a_terminal(lab, node1, node2, loaded):
     Endpoint.load(node2, role="secondary")
     on_terminal = "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))"
@@ -94,6 +95,7 @@ def test_what_cannot_run_names_the_cause_and_leaves_nothing(lab, node1, loaded):
     assert node1.listdir(CONFIGFS) == []
 
 
+@pytest.mark.soak
 def test_a_check_ends_when_its_peer_freezes_or_it_is_told_to(node1, node2, loaded):
     secondary = Endpoint.load(node2, role="secondary")
 
@@ -118,6 +120,7 @@ def test_a_check_ends_when_its_peer_freezes_or_it_is_told_to(node1, node2, loade
     assert json.loads(abandoned.output)["failure"]["error_code"] == "peer_timeout"
 
 
+@pytest.mark.soak
 def test_status_and_dumps_of_live_connections(lab, node1, node2):
     secondary = Endpoint.load(node2, role="secondary", mode="channel")
     Endpoint.load(node1, role="primary", peer="192.0.2.2", mode="channel").wait_for_state("connected")
@@ -139,6 +142,7 @@ def test_status_and_dumps_of_live_connections(lab, node1, node2):
     assert (shown["role"], shown["stats"]["rx_messages"], list(shown["connections"])) == ("secondary", 3, [number])
 
 
+@pytest.mark.soak
 def test_a_listener_is_kept_as_it_is_until_it_is_stopped(node1, loaded):
     Endpoint.create(node1, "listen-7470", role="secondary", allow="192.0.2.2")
     tandem(node1, "listen --allow 192.0.2.2")
@@ -149,6 +153,7 @@ def test_a_listener_is_kept_as_it_is_until_it_is_stopped(node1, loaded):
 
 
 @pytest.mark.lab(fabric="ib")
+@pytest.mark.soak
 def test_the_doctor_asks_the_subnet_manager(lab, node1, node2, loaded):
     findings = json.loads(tandem(node1, "doctor --json"))["findings"]
     assert [(each["subject"], each["level"]) for each in findings] == [

@@ -123,7 +123,8 @@ def test_a_channel_and_its_connection_take_at_most_4_mib(lab, node1, node2):
     assert all(3 < size <= 4 for size in each)
 
 
-@pytest.mark.parametrize("fabric", ["roce", pytest.param("ib", marks=[pytest.mark.lab(cables=2), pytest.mark.soak])])
+@pytest.mark.parametrize("fabric", ["roce", pytest.param("ib", marks=pytest.mark.lab(cables=2))])
+@pytest.mark.soak
 def test_a_secondary_holds_256_connections_and_refuses_the_next(lab, node1, node2):
     secondary = Endpoint.load(node2, role="secondary")
     node1.insmod("ib_tandem")

@@ -130,7 +130,7 @@ def test_a_peer_without_a_device_gives_no_answer(lab, node1, node2):
     assert "no answer from the peer" in load_primary(lab, connect_timeout_ms=1000).wait_for_failure("no_answer")
 
 
-@pytest.mark.parametrize("fabric", [ROCE, "ib"])
+@pytest.mark.parametrize("fabric", [ROCE, pytest.param("ib", marks=pytest.mark.soak)])
 @pytest.mark.parametrize("victim", ["secondary", "primary"])
 def test_a_frozen_peer_is_lost_in_time(lab, node1, node2, kernel, victim):
     seconds = 2 if kernel == "stock" else 8
@@ -181,7 +181,7 @@ def half_open(lab, primary, secondary):
         yield
 
 
-@pytest.mark.parametrize("fabric", [ROCE, "ib", "ib-small"])
+@on_all_fabrics_and_kernels
 def test_rmmod_during_the_handshake(lab, node1, node2):
     secondary = Endpoint.load(node2, role="secondary")
     with half_open(lab, load_primary(lab), secondary):

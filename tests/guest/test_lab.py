@@ -98,6 +98,7 @@ def test_a_cable_can_be_pulled_or_go_silent(lab, node1):
 
 
 @pytest.mark.resets
+@pytest.mark.soak
 def test_a_reset_guest_comes_back_empty(lab, node1, node2):
     node2.write("/tmp/memory", "")
     node2.freeze()

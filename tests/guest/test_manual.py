@@ -63,7 +63,7 @@ def test_a_secondary_stays_silent_until_the_primary_has_its_line(node1, node2):
     assert secondary.read("remote_info") == ""
 
 
-@pytest.mark.parametrize("fabric", ["roce", "ib"])
+@pytest.mark.parametrize("fabric", ["roce", pytest.param("ib", marks=pytest.mark.soak)])
 def test_a_bad_line_is_refused_with_its_field(node1, node2, fabric):
     primary, secondary = load(node1, node2, count=10)
     line = primary.read("local_info")

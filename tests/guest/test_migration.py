@@ -72,6 +72,7 @@ def test_a_check_moves_to_and_fro_ten_times_under_default_opensm(lab, node1, nod
 
 
 @pytest.mark.debug_too
+@pytest.mark.debug_soak
 def test_a_cable_that_drops_everything_migrates_too(lab, node1, node2):
     ends = primary, secondary = connect(node1, node2, mode="read")
     qpn = primary.read("qp/qpn")

@@ -73,6 +73,7 @@ def test_every_size_is_verified(each_fabric, primary, node2):
 
 
 @pytest.mark.parametrize("fabric", [ROCE, INFINIBAND])
+@pytest.mark.debug_soak
 def test_a_secondary_grants_one_right_and_can_go_during_transfers(primary, node2):
     secondary = Endpoint(node2)
     for mode in ("read", "write"):

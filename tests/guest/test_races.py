@@ -84,6 +84,7 @@ LONGEST_PAUSES = {
 @pytest.mark.debug_too
 @both_fabrics
 @counts("seconds", 12, 900)
+@pytest.mark.debug_soak
 def test_loads_changes_reads_kills_flaps_and_removals_race(lab, seconds):
     actors = [(node, action) for node in lab.nodes for action in LONGEST_PAUSES]
     actors.remove((lab.nodes[1], Mischief.flap))

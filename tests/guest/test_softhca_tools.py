@@ -81,6 +81,7 @@ def test_disabling_a_port_takes_the_other_end_out_of_service(lab, node1, node2):
 
 @pytest.mark.debug_too
 @pytest.mark.debug_soak
+@pytest.mark.soak
 def test_two_adapters_on_a_veth_pair_that_is_then_deleted(node1):
     node1.rmmod("ib_softhca")
     node1.run("ip link add left up type veth peer name right && ip link set right up")
@@ -97,5 +98,6 @@ def test_two_adapters_on_a_veth_pair_that_is_then_deleted(node1):
 
 
 @pytest.mark.lab(nodes=1, cables=1)
+@pytest.mark.soak
 def test_a_lone_node_has_a_second_adapter_for_a_neighbour(node1):
     assert [node1.read(f"/sys/class/infiniband/softhca{number}/ports/1/lid") for number in (0, 1)] == ["0x1", "0x2"]

@@ -80,6 +80,7 @@ def write_and_read_back(node, mebibytes, timeout=None):
     assert "error recovery" not in node.dmesg()
 
 
+@pytest.mark.soak
 def test_nvme_writes_and_reads_back_32_mib(node1, nvme):
     write_and_read_back(node1, 32)
 

@@ -47,6 +47,7 @@ def run_every_mode(node):
 
 
 @pytest.mark.debug_too
+@pytest.mark.debug_soak
 def test_every_mode_passes_and_unmaps_all_it_mapped(node1):
     # Each port's QP0 and QP1 have 512 receives posted.
     assert bounce_slots(node1) >= 4000
