@@ -133,7 +133,14 @@ macro_rules! display {
 
 display!(Lid, |lid, f| write!(f, "{:#x}", lid.0));
 display!(Guid, |guid, f| write!(f, "{:#018x}", guid.0));
-display!(Gid, |gid, f| write!(f, "{}", gid.ip()));
+display!(Gid, |gid, f| {
+    // Eight groups of two digits would be read back as a GUID.
+    let groups = Ipv6Addr::from(gid.0).segments();
+    if groups.iter().all(|group| (0x10..=0xff).contains(group)) {
+        f.write_str("00")?;
+    }
+    write!(f, "{}", gid.ip())
+});
 display!(PKey, |pkey, f| write!(f, "{:#06x}", pkey.0));
 display!(ParseError, |error, f| f.write_str(error.text()));
 display!(Address, |address, f| match address {

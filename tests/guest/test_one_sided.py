@@ -63,7 +63,11 @@ def primary(lab, node1, node2):
     return primary
 
 
-def test_every_size_is_verified(each_fabric, primary, node2):
+def test_every_size_is_verified(lab, each_fabric, node2):
+    Endpoint.load(node2, role="secondary")
+    # On a busy host Soft-RoCE loses part of a long READ, and the default here would wait 8 s each time.
+    primary = load_primary(lab, mode="write", count=1, ack_timeout=18, retry_count=7)
+    primary.wait_for_pass()
     work = [(0, 200), (1, 200), (4097, 70), (150_001, 5), (1 << 20, 2)]
     for mode in ("read", "write"):
         for size, count in work:

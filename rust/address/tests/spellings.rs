@@ -138,3 +138,10 @@ fn surrounding_space_never_matters() {
         assert_eq!(parse(&format!("\t{text} \r\n")), parse(&text));
     });
 }
+
+#[test]
+fn a_gid_of_two_digit_groups_is_not_printed_as_a_guid() {
+    let gid: Address = "22:22:44:44:22:44:44:010".parse().unwrap();
+    assert_eq!(gid.to_string(), "0022:22:44:44:22:44:44:10");
+    assert_eq!(gid.to_string().parse(), Ok(gid));
+}
