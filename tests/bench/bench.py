@@ -90,6 +90,14 @@ class Bench:
         yield
         self.node.rmmod(module)
 
+    @contextlib.contextmanager
+    def _cm_first(self) -> Iterator[None]:
+        """The CM has one thread. With only its share of a CPU that hundreds keep busy, handshakes time out."""
+        each = "for thread in $(pgrep '^kworker/0:'); do chrt {} $thread || true; done"
+        self.node.run(each.format("--fifo --pid 2"))
+        yield
+        self.node.run(each.format("--other --pid 0"))
+
     def _load_and_run(self, module: str, work: Work, poll: str) -> Profile:
         parameters = f"local={self._address} mode={work.mode} size={work.size} count={work.count} poll={poll}"
         return self._drive(work.size, "load", self.node.config.modules / f"{module}.ko", parameters)[1]
@@ -162,11 +170,11 @@ class Bench:
             f"primary{number}": {"role": "primary", "peer": self._address, "service": number // 16 * 16 + 1, "count": 1}
             for number in range(connections)
         }
-        with self._loaded("ib_tandem"):
+        with self._loaded("ib_tandem"), self._cm_first():
             folders = [f"{CONFIGFS}/{name}" for name in secondaries | primaries]
             self.node.run(["mkdir", *folders])
             for name, settings in (secondaries | primaries).items():
-                for key, value in (settings | {"enable": 1}).items():
+                for key, value in (settings | {"peer_timeout_ms": 600_000, "enable": 1}).items():
                     self.node.write(f"{CONFIGFS}/{name}/{key}", value)
                 if name in primaries:
                     self.node.poll(f"{ENDPOINTS}/{name}/result", "running")
