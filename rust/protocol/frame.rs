@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One SEND: a header, and then records that each carry all or part of a message.
+//! A frame: a header, and then records that each carry all or part of a message.
 
 use crate::{require, Violation};
 use zerocopy::{

@@ -18,6 +18,7 @@ pub mod link;
 pub mod number;
 pub mod pattern;
 pub mod refusal;
+pub mod seal;
 pub mod transfer;
 
 /// The largest message.

@@ -173,8 +173,8 @@ impl Link {
         self.credits != 0 && (demand == Demand::Ready || self.heartbeat_due)
     }
 
-    /// Builds the frame that is due in `buffer`, of at least [`frame::MIN_FRAME`] bytes. It gives the
-    /// frame's header and length, and the frame must then be sent.
+    /// Builds the frame that is due in `buffer`, which has room for a header and any short record. It
+    /// gives the frame's header and length, and the frame must then be sent.
     #[inline(always)]
     pub fn write(
         &mut self,

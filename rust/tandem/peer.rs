@@ -292,6 +292,9 @@ impl Ending {
             Self::Violation(violation) => {
                 Code::Protocol.because(format_args!("the peer broke the protocol: {violation}"))
             }
+            Self::Damaged => Code::Transport.because(
+                "a frame's seal is wrong: it was repeated, cut or spliced, as Soft-RoCE can do when it resends",
+            ),
             Self::Refused(refusal) => {
                 Code::Rejected.because(format_args!("the secondary refused (REJ 28): {refusal}"))
             }

@@ -22,6 +22,7 @@ use tandem_protocol::{
     hello::Hello,
     link::{Alternate, Link, Payload},
     refusal::{Reason, Refusal},
+    seal::{Seals, SEAL},
     Violation,
 };
 
@@ -60,6 +61,8 @@ pub(crate) enum Ending {
     /// The primary's check is over.
     Verdict(Verdict),
     Violation(Violation),
+    /// A frame's seal was wrong.
+    Damaged,
     /// The secondary said no.
     Refused(Refusal),
     /// The primary says no to the secondary's answer.
@@ -84,6 +87,7 @@ pub(crate) struct Report {
 /// The part of a session that is the same for every payload.
 struct Wire {
     link: Link,
+    seals: Seals,
     meter: Arc<Meter>,
     qpn: u32,
     frames_received: u64,
@@ -126,10 +130,14 @@ impl Wire {
             let Some(mut slot) = send.reserve() else {
                 break;
             };
-            let Some((header, len)) = self.link.write(&mut slot, payload) else {
+            let room = slot.len().min(self.link.frame_size()).saturating_sub(SEAL);
+            let Some((header, len)) = self.link.write(&mut slot[..room], payload) else {
                 break;
             };
             self.trace(true, &header, len);
+            let Some(len) = self.seals.close(&mut slot, len) else {
+                break;
+            };
             self.frames_sent += 1;
             // Posting fails only for a length beyond the slot, in which the frame was made.
             let _ = if signal(payload) {
@@ -184,6 +192,7 @@ impl Session {
             theirs,
             wire: Wire {
                 link,
+                seals: Seals::default(),
                 meter,
                 qpn: 0,
                 frames_received: 0,
@@ -378,12 +387,15 @@ impl qp::Handler for Session {
         self.advance(send, Occasion::Ready);
     }
 
-    fn received(&mut self, send: &mut SendQueue<'_>, frame: &[u8]) {
+    fn received(&mut self, send: &mut SendQueue<'_>, sealed: &[u8]) {
         if self.dormant {
             self.dormant = false;
             self.ready(send);
         }
-        self.advance(send, Occasion::Frame(frame));
+        match self.wire.seals.open(sealed) {
+            Some(frame) => self.advance(send, Occasion::Frame(frame)),
+            None => self.end(Ending::Damaged),
+        }
     }
 
     /// `sent` comes next, and does the rest.

@@ -21,7 +21,7 @@ from tandem_lab.waiting import in_parallel
 
 MIB = 1 << 20
 PROGRAM = Path(__file__).parent / "programs/channel_user.py"
-MIXED_SIZES = (1, 8, 9, 64, 1000, 4096, 7, 32_736, 32_737, 100, 70_001, 13)
+MIXED_SIZES = (1, 8, 9, 64, 1000, 4096, 7, 32_728, 32_729, 100, 70_001, 13)
 """Around the protocol's edges: a word, a frame, and a piece of a copy."""
 
 both_fabrics = pytest.mark.parametrize(

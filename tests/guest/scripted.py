@@ -54,11 +54,21 @@ def complaint(number, offset, side):
     return f"message {number} is wrong at offset {offset}: {found:#04x}, not {expected:#04x}, as the {side} received it"
 
 
+class Raw(bytes):
+    """`play` adds no seal to it."""
+
+
+def sealed(number, frame):
+    return frame if isinstance(frame, Raw) else Raw(frame + struct.pack("<II", number, len(frame)))
+
+
 def play(node, *frames, **parameters):
     if "scripted_peer" in node.loaded_modules():
         node.rmmod("scripted_peer")
     since = node.mark()
-    node.insmod("scripted_peer", frames=",".join(frame.hex() for frame in frames), **parameters)
+    node.insmod(
+        "scripted_peer", frames=",".join(sealed(*numbered).hex() for numbered in enumerate(frames)), **parameters
+    )
     return since
 
 
@@ -68,3 +78,11 @@ def heard(node, what, count=1, since=None):
         return len(found) >= count and [bytes.fromhex(text) for text in found[:count]]
 
     return node.wait_until(enough, f"{count} of {what}")
+
+
+def heard_frames(node, count):
+    """Without their seals, which must be right."""
+    sends = heard(node, "frame", count)
+    frames = [send[:-8] for send in sends]
+    assert sends == [sealed(*numbered) for numbered in enumerate(frames)]
+    return frames

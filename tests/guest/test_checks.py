@@ -11,7 +11,7 @@ import pytest
 from endpoint import Endpoint
 from situations import INFINIBAND, ROCE, load_primary, load_secondary, wait_until_idle
 
-FRAME_PAYLOAD = 32736
+FRAME_PAYLOAD = 32728
 MIB = 1 << 20
 # Around the record alignment, inline data, both fabrics' MTUs, one and two frames, and the limit.
 EDGES = [8, 128 - 32, 1024 - 32, 4096 - 32, FRAME_PAYLOAD, 2 * FRAME_PAYLOAD]

@@ -7,12 +7,13 @@ import struct
 import pytest
 from channel import MIB, counts, device, kernel_memory, queue_pairs
 from endpoint import Endpoint
-from scripted import CHANNEL, CORRUPT, DATA, echo, frame, hello, message, ping, play
+from scripted import CHANNEL, CORRUPT, DATA, echo, frame, hello, message, ping, play, sealed
 from situations import losing
 
 PEER = "192.0.2.2"
 FREE, ALTERNATE = 1, 4
 END, GRANT = 2, 4
+MORE = 1
 ROOM = MIB + (128 << 10)
 """What an empty channel offers."""
 
@@ -28,7 +29,7 @@ def with_length(bytes_, length):
 
 
 BAD_IN_A_CHECK = [
-    (ping(0), {"length": 0}, "shorter than its header"),
+    (ping(0), {"length": 0, "code": "transport"}, "seal is wrong"),
     (ping(0)[:23], {}, "shorter than its header"),
     (ping(0), {"length": 32769, "code": "transport"}, "a message was too large"),
     (with_length(ping(0), 0xFFFFFFFF), {}, "longer than its frame"),
@@ -92,6 +93,15 @@ def test_bad_frames_and_incarnations_on_a_channel(node1, node2, secondary):
         assert_ended(secondary, node1, hello=hello(mode=CHANNEL, **lie), code="rejected", reason=reason)
     reading = node2.run(["dd", f"if={device(secondary)}", "iflag=nonblock"], check=False)
     assert "temporarily unavailable" in reading.output and "0+0 records in" in reading.output
+
+
+@pytest.mark.stock_only
+def test_a_piece_that_arrives_twice_ends_the_connection_and_lengthens_no_message(node1, secondary):
+    piece = first(bytes(8), limit=ROOM)
+    twice = sealed(0, piece[:29] + bytes([MORE]) + piece[30:])
+    script = {"hello": hello(mode=CHANNEL), "code": "transport", "reason": "seal is wrong"}
+    # The secondary's first frame makes the script send its second.
+    assert_ended(secondary, node1, twice, twice, **script)
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from scripted import (
     echo,
     frame,
     heard,
+    heard_frames,
     hello,
     ping,
     play,
@@ -43,7 +44,7 @@ def test_a_primary_sends_the_documented_bytes(node1, node2):
     play(node2, *map(echo, range(3)), hello=hello())
     load_primary(node1).wait_for_pass()
     assert their_hello(node2, "REQ") == tandems_hello(node1)
-    assert heard(node2, "frame", 3) == [ping(number) for number in range(3)]
+    assert heard_frames(node2, 3) == [ping(number) for number in range(3)]
 
 
 @pytest.mark.debug_too
@@ -52,7 +53,7 @@ def test_a_secondary_echoes_and_then_reports_a_wrong_byte(node1, node2):
     secondary = Endpoint.load(node2, role="secondary")
     play(node1, ping(0), ping(1), ping(2, wrong_at=19), peer="192.0.2.2", hello=hello())
     assert their_hello(node1, "REP") == tandems_hello(node2)
-    assert heard(node1, "frame", 3) == [echo(0), echo(1), frame(2, 2, report(2, 19), kind=CORRUPT)]
+    assert heard_frames(node1, 3) == [echo(0), echo(1), frame(2, 2, report(2, 19), kind=CORRUPT)]
     assert complaint(2, 19, "secondary") in secondary.wait_for_error("corrupt")
     node1.wait_for_log("closed: .*the connection was closed")
     node2.wait_until(lambda: not secondary.connections(), "the connection to go")

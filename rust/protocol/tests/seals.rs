@@ -1,0 +1,47 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Each way in which a faulty retransmission can harm a frame breaks its seal.
+
+use tandem_protocol::seal::{Seals, SEAL};
+
+const PACKET: usize = 16;
+const FRAME: usize = 4 * PACKET - SEAL;
+
+fn sent() -> [Vec<u8>; 3] {
+    let mut seals = Seals::default();
+    [1, 2, 3].map(|content| {
+        let mut buffer = vec![content; FRAME + SEAL];
+        assert_eq!(seals.close(&mut buffer, FRAME), Some(buffer.len()));
+        buffer
+    })
+}
+
+#[test]
+fn frames_in_order_come_out_as_they_went_in() {
+    let mut seals = Seals::default();
+    for (content, sealed) in (1..).zip(sent()) {
+        assert_eq!(seals.open(&sealed), Some(&[content; FRAME][..]));
+    }
+}
+
+#[test]
+fn a_harmed_frame_is_refused() {
+    let [first, second, third] = sent();
+    let harms = [
+        ("empty", Vec::new()),
+        ("repeated", first.clone()),
+        ("skipped", third),
+        ("a packet twice", [&second[..2 * PACKET], &second[PACKET..]].concat()),
+        ("another's end", [&second[..PACKET], &first[PACKET..]].concat()),
+    ];
+    for (harm, sealed) in harms {
+        let mut seals = Seals::default();
+        assert!(seals.open(&first).is_some());
+        assert_eq!(seals.open(&sealed), None, "{harm}");
+    }
+}
+
+#[test]
+fn a_seal_needs_room() {
+    assert_eq!(Seals::default().close(&mut [0; 31], 24), None);
+}
