@@ -84,7 +84,7 @@ struct RecordHeader {
 /// The header of a record that holds a whole message of `len` bytes.
 #[inline]
 pub(crate) fn data_header(len: usize) -> [u8; RECORD_HEADER] {
-    (len as u64 | (Kind::Data as u64) << 32).to_le_bytes()
+    (len as u64 | ((Kind::Data as u64) << 32)).to_le_bytes()
 }
 
 /// The length in a record's header.

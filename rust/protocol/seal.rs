@@ -10,7 +10,7 @@ pub const SEAL: usize = 8;
 
 #[inline]
 fn seal(number: u32, len: usize) -> [u8; SEAL] {
-    (u64::from(number) | (len as u64) << 32).to_le_bytes()
+    (u64::from(number) | ((len as u64) << 32)).to_le_bytes()
 }
 
 /// One end's count of one connection's frames.

@@ -31,8 +31,14 @@ fn a_harmed_frame_is_refused() {
         ("empty", Vec::new()),
         ("repeated", first.clone()),
         ("skipped", third),
-        ("a packet twice", [&second[..2 * PACKET], &second[PACKET..]].concat()),
-        ("another's end", [&second[..PACKET], &first[PACKET..]].concat()),
+        (
+            "a packet twice",
+            [&second[..2 * PACKET], &second[PACKET..]].concat(),
+        ),
+        (
+            "another's end",
+            [&second[..PACKET], &first[PACKET..]].concat(),
+        ),
     ];
     for (harm, sealed) in harms {
         let mut seals = Seals::default();
