@@ -137,6 +137,7 @@ def test_a_primary_hears_of_the_reset_although_another_has_taken_its_place(lab, 
     node1.wait_for_log("in use by another primary")
 
 
+@pytest.mark.soak
 def test_a_primary_gives_up_after_connect_timeout_ms_and_run_starts_it_again(lab, node1, node2):
     secondary = Endpoint.load(node2, role="secondary", mode="channel")
     primary = Endpoint.load(node1, **towards(lab, node2), mode="channel", connect_timeout_ms=3000)

@@ -78,6 +78,7 @@ def test_a_check_by_name_on_a_terminal(lab, node1, node2, loaded):
     assert output.endswith("pass\r\n")
 
 
+@pytest.mark.soak
 def test_each_address_of_a_host_is_tried_and_a_failure_says_what_to_do(lab, node1, node2, loaded):
     Endpoint.load(node2, role="secondary", service=1)
     hosts = "2001:db8::2 far\n192.0.2.2 far\n"

@@ -71,6 +71,7 @@ def test_dmesg_starts_at_the_mark(node1):
     assert "] after \\ é" in node1.dmesg(mark)
 
 
+@pytest.mark.soak
 def test_a_frozen_peer_loses_packets_and_holds_none_back(node1, node2):
     assert reaches(node1, "192.0.2.2")
     changes = node1.read(f"{CARRIER}_changes"), node2.read(f"{CARRIER}_changes")
@@ -83,6 +84,7 @@ def test_a_frozen_peer_loses_packets_and_holds_none_back(node1, node2):
     assert (node1.read(f"{CARRIER}_changes"), node2.read(f"{CARRIER}_changes")) == changes
 
 
+@pytest.mark.soak
 def test_a_cable_can_be_pulled_or_go_silent(lab, node1):
     (cable,) = lab.cables
     cable.drop_packets()

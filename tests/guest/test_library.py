@@ -127,6 +127,7 @@ def test_data_stands_in_for_a_lost_rtu(lab, node1, node2, each_fabric):
         assert dropped() >= 1
 
 
+@pytest.mark.soak
 def test_both_ends_give_up_when_every_rep_is_lost(lab, node1, node2):
     with losing(lab, node1, "REP"):
         start_echo(lab)

@@ -119,7 +119,8 @@ def test_the_sample_survives_a_pulled_cable(lab, node1, node2):
 
 
 @pytest.mark.lab(fabric="roce", cables=2)
-@pytest.mark.parametrize("lines", [1000, pytest.param(100_000, marks=[pytest.mark.soak, pytest.mark.debug_too])])
+@pytest.mark.parametrize("lines", [pytest.param(1000, marks=pytest.mark.debug_too), 100_000])
+@pytest.mark.soak
 def test_on_roce_a_channel_reconnects_on_the_alternate(lab, node1, node2, lines):
     secondary = Endpoint.load(node2, role="secondary", mode="channel", device="rxe0", alt_device="eth1")
     primary = Endpoint.load(
