@@ -27,7 +27,6 @@ def kernel_arguments(config: Config, number: int, folder: Path) -> str:
     words += [f"tsc_early_khz={1_000_000 if config.icount else host_tsc_khz()}"]
     if not config.icount:
         words += ["no5lvl"]  # Each level of page table is walked in software.
-        words += ["rcupdate.rcu_expedited=1"]  # Unloading waits for many grace periods.
     if config.kernel == "debug":
         # Any debug flag turns off SLUB's sheaves, whose stale pointers would hide leaks from kmemleak.
         words += [f"slub_debug=Z,{CHECKED_CACHES}", "hash_pointers=always"]

@@ -107,9 +107,9 @@ def test_the_channel_resumes_when_either_device_comes_back(lab):
 
 
 @pytest.mark.parametrize(
-    "depth", [1, pytest.param(2, marks=pytest.mark.soak), pytest.param(64, marks=pytest.mark.debug_too)]
+    "depth",
+    [1, pytest.param(2, marks=pytest.mark.soak), pytest.param(64, marks=[pytest.mark.soak, pytest.mark.debug_too])],
 )
-@pytest.mark.debug_soak
 @both_fabrics
 def test_both_ends_stream_past_one_slow_reader(lab, depth):
     # With rnr_retry=0, a single send that found no receive would end the connection.

@@ -63,9 +63,10 @@ def primary(lab, node1, node2):
     return primary
 
 
-def test_every_size_is_verified(lab, each_fabric, node2):
+@pytest.mark.parametrize("fabric", ["ib-small", *(pytest.param(it, marks=pytest.mark.soak) for it in ("roce", "ib"))])
+def test_every_size_is_verified(lab, node2):
     Endpoint.load(node2, role="secondary")
-    # On a busy host Soft-RoCE loses part of a long READ, and the default here would wait 8 s each time.
+    # On a busy host Soft-RoCE can lose part of a long READ, and the default here would wait 8 s for it.
     primary = load_primary(lab, mode="write", count=1, ack_timeout=18, retry_count=7)
     primary.wait_for_pass()
     work = [(0, 200), (1, 200), (4097, 70), (150_001, 5), (1 << 20, 2)]
