@@ -17,7 +17,7 @@ from endpoint import PATIENT_MS, Endpoint
 pytestmark = pytest.mark.soak
 
 APT = "DEBIAN_FRONTEND=noninteractive apt-get -y --no-install-recommends"
-BUILD_TOOLS = "bc bindgen bison flex kmod libdw-dev libelf-dev libssl-dev make rust-src rustc rustfmt xz-utils"
+BUILD_TOOLS = "bc bindgen bison flex kmod libssl-dev make rust-src rustc rustfmt xz-utils"
 ENTER = 'mount --rbind /dev "$0/dev"; mount --rbind /sys "$0/sys"; mount -t proc proc "$0/proc"; exec chroot "$0" "$@"'
 
 
@@ -65,7 +65,7 @@ def root(modules):
     try:
         subprocess.run(["cp", "-a", "/cache/clean/.", path], check=True, timeout=600)
         root = Root(path)
-        root.run(f"{APT} update")
+        root.run(f"{APT} update; {APT} install -t trixie-backports libdw-dev libelf-dev")
         yield root
     finally:
         subprocess.run(["rm", "-rf", "--one-file-system", path], check=True, timeout=600)
