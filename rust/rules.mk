@@ -33,6 +33,9 @@ $1-y += $2.o
 endef
 simple-module = $(eval $(simple-module-rules))
 
+# If the environment has one of these names, as DKMS's has "module", make would expand ours for each recipe.
+unexport crate library module simple-module
+
 # Generic and inline functions are compiled in the crate that calls them, so any symbol may be needed.
 quiet_cmd_exports = EXPORTS $@
       cmd_exports = { echo '$(pound)include <linux/export.h>'; $(NM) -g --defined-only $(real-prereqs) | \

@@ -111,3 +111,8 @@ def test_debians_headers_and_source_give_the_modules(checkout, modules):
     (built,) = checkout.glob("build/*/rust_rdma_support.ko")
     vermagic = subprocess.check_output(["modinfo", "-F", "vermagic", built], text=True)
     assert f"linux-headers-{vermagic.split()[0]}" == headers.name
+
+
+def test_the_environment_may_have_the_names_of_our_make_functions(modules):
+    names = [f"{name}=tandem" for name in ("crate", "library", "module", "simple-module")]
+    subprocess.run(["env", *names, "/src/scripts/build", "stock", "TANDEM_TESTS=1"], check=True, timeout=600)
