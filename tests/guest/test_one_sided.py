@@ -5,7 +5,7 @@ import re
 
 import pytest
 from endpoint import Endpoint
-from situations import INFINIBAND, ROCE, load_primary, netem, on_all_fabrics_and_kernels
+from situations import INFINIBAND, ROCE, load_primary, load_secondary, netem, on_all_fabrics_and_kernels
 
 TRESPASSES = [
     "one byte beyond",
@@ -57,7 +57,7 @@ def check(primary, mode, size, count, depth=64):
 
 @pytest.fixture
 def primary(lab, node1, node2):
-    Endpoint.load(node2, role="secondary")
+    load_secondary(lab)
     primary = load_primary(lab, mode="write", count=1)
     primary.wait_for_pass()
     return primary
@@ -65,7 +65,7 @@ def primary(lab, node1, node2):
 
 @pytest.mark.parametrize("fabric", ["ib-small", *(pytest.param(it, marks=pytest.mark.soak) for it in ("roce", "ib"))])
 def test_every_size_is_verified(lab, node2):
-    Endpoint.load(node2, role="secondary")
+    load_secondary(lab)
     # On a busy host Soft-RoCE can lose part of a long READ, and the default here would wait 8 s for it.
     primary = load_primary(lab, mode="write", count=1, ack_timeout=18, retry_count=7)
     primary.wait_for_pass()
@@ -90,12 +90,10 @@ def test_a_secondary_grants_one_right_and_can_go_during_transfers(primary, node2
     primary.wait_for_failure("disconnected")
 
 
-def test_empty_reads_can_be_sent_again(node1, node2):
+def test_empty_reads_can_be_sent_again(lab, node2):
     retries = {"ack_timeout": 14, "retry_count": 7}
     with netem("loss 10%", node2):
-        Endpoint.load(node2, role="secondary", **retries)
-        Endpoint.load(
-            node1, role="primary", peer="192.0.2.2", mode="read", size=0, count=100, **retries
-        ).wait_for_pass()
+        load_secondary(lab, **retries)
+        load_primary(lab, mode="read", size=0, count=100, **retries).wait_for_pass()
         assert int(node2.read("/sys/class/infiniband/rxe0/ports/1/hw_counters/duplicate_request")) > 0
         node2.rmmod("ib_tandem")

@@ -80,7 +80,6 @@ def test_disabling_a_port_takes_the_other_end_out_of_service(lab, node1, node2):
 
 
 @pytest.mark.debug_too
-@pytest.mark.debug_soak
 @pytest.mark.soak
 def test_two_adapters_on_a_veth_pair_that_is_then_deleted(node1):
     node1.rmmod("ib_softhca")
