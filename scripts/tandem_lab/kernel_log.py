@@ -3,17 +3,17 @@
 
 import re
 
-# How the kernel's checkers open a report. A driver's pr_warn() or pr_err() is not one, and nor is the trace
-# that announces a failed allocation.
+# How the kernel's checkers open a report. A driver's pr_warn() or pr_err() is not one.
 WARNING = re.compile(
     r"""^\[[ \d.]+\]\ +(
         WARNING: | BUG[: ] | kernel\ BUG | Oops | Kernel\ panic | UBSAN: | ODEBUG:
-        | Call\ Trace:(?!(?:.*\n){1,6}.*\ warn_alloc\+)
+        | Call\ Trace:
         | -+\[\ cut\ here | INFO:\ (task|trying) | rcu:\ INFO: | watchdog:\ BUG | unregister_netdevice:\ waiting
         | rust_kernel:\ panicked | kmemleak:\ (Cannot|Kernel\ memory\ leak\ detector\ disabled)
     )""",
     re.MULTILINE | re.VERBOSE,
 )
+FAILED_ALLOCATION = re.compile(r"Call Trace:(?=(?:.*\n){1,6}.* warn_alloc\+)")
 
 
 def format_record(record: bytes) -> str:
@@ -24,7 +24,9 @@ def format_record(record: bytes) -> str:
     return "\n".join(f"[{seconds:12.6f}] {line}" for line in message.split("\n"))
 
 
-def first_warning(log: str) -> str | None:
+def first_warning(log: str, allocations_may_fail: bool = False) -> str | None:
     """The first report of a checker, with the lines that follow it."""
+    if allocations_may_fail:
+        log = FAILED_ALLOCATION.sub("", log)
     match = WARNING.search(log)
     return "\n".join(log[match.start() :].splitlines()[:150]) if match else None

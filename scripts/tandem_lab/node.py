@@ -39,6 +39,8 @@ class Node:
         self.config, self.number, self._folder = config, number, folder
         self.boots = 0
         self.frozen = False
+        self.allocations_may_fail = False
+        """Until `clear_log`, the trace that announces a failed allocation is no warning."""
         self._log: list[str] = []
         self._log_start = 0
         self._log_lock = threading.Lock()
@@ -107,7 +109,21 @@ class Node:
 
     def _call(self, operation: str, *arguments: object, timeout: float | None = None) -> Any:
         what = " ".join([operation, *map(str, arguments[:1])])
-        return self._channel.request(operation, *arguments).result(what, timeout or self.config.timeout)
+        try:
+            return self._channel.request(operation, *arguments).result(what, timeout or self.config.timeout)
+        except Timeout:
+            if not self.frozen:
+                self._crash_if_hung()
+            raise
+
+    def _crash_if_hung(self) -> None:
+        """A guest that spins with interrupts off says nothing. An NMI makes it panic, with each CPU's stack."""
+        answer = self._channel.request("exists", "/")
+        try:
+            answer.result("a sign of life", self.config.timeout / 4)
+        except Timeout:
+            self.qemu.ask("inject-nmi")
+            answer.result("its panic at an NMI", self.config.timeout / 2)
 
     def read(self, path: str | Path) -> str:
         """A file's text, without the final newline."""
@@ -201,7 +217,13 @@ class Node:
     def clear_log(self) -> None:
         self._log_start = self.mark()
         self._earlier_warning = None
+        self.allocations_may_fail = False
 
     def warning(self) -> str | None:
         """The first kernel warning since `clear_log`. The console has it even if the guest died of it."""
-        return self._earlier_warning or first_warning(self.dmesg()) or first_warning(self.qemu.console())
+        return (
+            self._earlier_warning
+            or first_warning(self.dmesg(), self.allocations_may_fail)
+            # The console is never cleared.
+            or first_warning(self.qemu.console(), allocations_may_fail=True)
+        )

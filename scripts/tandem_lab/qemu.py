@@ -23,6 +23,7 @@ def host_tsc_khz() -> int:
 def kernel_arguments(config: Config, number: int, folder: Path) -> str:
     words = ["console=ttyS0", "loglevel=5", "log_buf_len=4M", "oops=panic", "panic=-1", "printk.devkmsg=on"]
     words += ["mitigations=off", "no_timer_check", "tsc=reliable", "cryptomgr.notests"]
+    words += ["unknown_nmi_panic", "panic_sys_info=all_bt"]  # For Node._crash_if_hung.
     # A guest on a busy host fails to calibrate its clock, and is then left with jiffies.
     words += [f"tsc_early_khz={1_000_000 if config.icount else host_tsc_khz()}"]
     if not config.icount:
@@ -56,9 +57,9 @@ def command_line(config: Config, number: int, folder: Path) -> list[str]:
     ]
     if config.plugin:
         options += [f"-plugin {config.plugin}"]
-    # Soft-RoCE frees packets with interrupts off, at which lockdep warns if they are from a page pool.
-    # In this mode virtio-net has none.
-    nic = "romfile=" + ",mrg_rxbuf=off,host_mtu=4200" * (config.kernel == "debug")
+    # Soft-RoCE can deadlock when it frees a packet from a page pool; see troubleshooting.rst.
+    # With these options virtio-net has none.
+    nic = f"romfile=,mrg_rxbuf=off,host_mtu={9000 if config.icount else 4200}"
     for cable in range(config.cables):
         # The hub lets "wire" lose packets while "nic" keeps its carrier.
         here, there = (f"{folder}/cable{cable}.{end}" for end in (number, 3 - number))
@@ -118,13 +119,17 @@ class Qemu:
                         return
             except ConnectionError:
                 pass
+            except TimeoutError:
+                self._process.kill()
+                raise NodeDown(f"QEMU itself hung; the console ends:\n{self.last_words()}") from None
+
         raise NodeDown(f"QEMU has exited; the console ends:\n{self.last_words()}")
 
     def console(self) -> str:
         return self._console.read_text(errors="replace")
 
     def last_words(self) -> str:
-        return "\n".join(self.console().splitlines()[-100:] + self._errors.read_text().splitlines())
+        return "\n".join(self.console().splitlines()[-200:] + self._errors.read_text().splitlines())
 
     def kill(self) -> None:
         self._process.kill()

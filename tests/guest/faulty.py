@@ -43,3 +43,9 @@ def test_warns(node1):
 def test_gets_a_new_guest_and_crashes_it(node1):
     assert not node1.exists("/tmp/same-boot")
     node1.start("echo c >/proc/sysrq-trigger").wait()
+
+
+@pytest.mark.stock_only
+def test_stops_answering(node1):
+    node1.start("sleep 1; kill -STOP $PPID")
+    node1.wait_until(lambda: not node1.exists("/"), "nothing")

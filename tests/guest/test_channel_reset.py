@@ -1,8 +1,11 @@
 # SPDX-License-Identifier: GPL-2.0
 """No silent loss: when a channel cannot resume, its users are told, and a fresh one starts."""
 
+import contextlib
 import os
+import random
 import re
+import time
 from select import POLLERR, POLLHUP, POLLIN, POLLOUT
 
 import pytest
@@ -18,6 +21,7 @@ from channel import (
     open_both,
     queue_pairs,
     towards,
+    users,
     wait_for_connection,
 )
 from endpoint import PATIENT_MS, Endpoint
@@ -83,6 +87,25 @@ def test_a_message_that_a_reset_cuts_off_is_never_delivered_in_part(lab):
     for file in (reader, writer):
         assert_reset(file)
     assert primary.files("channel") == {"generation": "2", "unacknowledged": "1"}
+    assert_it_works(primary, secondary)
+
+
+@pytest.mark.soak
+def test_resets_under_traffic_hang_nothing(lab):
+    """On a card with a page pool, Soft-RoCE locks up within about 100."""
+    primary, secondary = ends = connect(lab)
+    both, chance = users(lab), random.Random(1)
+    for generation in range(2, 402):
+        writer, reader = (user.open(end) for user, end in zip(both, ends, strict=True))
+        writer.user(f"[os.write({writer}, bytes(700_000)) for _ in range(2)]")
+        assert reader.user(f"bool(select.select([{reader}], [], [])[0])")
+        # The reset meets the second message at a random place.
+        time.sleep(chance.uniform(0, 0.1))
+        primary.write("run", 0)
+        secondary.wait_for("channel/generation", str(generation))
+        for file in (writer, reader):
+            with contextlib.suppress(ConnectionResetError):
+                file.close()
     assert_it_works(primary, secondary)
 
 

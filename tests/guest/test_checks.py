@@ -185,7 +185,7 @@ def test_unequal_mtus_settle_on_the_smaller(lab, larger):
     node = lab.nodes[larger - 1]
     primary, secondary = pair(lab)
     primary.wait_for_pass()
-    node.run("ip link set eth0 mtu 9000")
+    node.run("ip link set eth0 mtu 4200")
     try:
         primary.check(size="64k")
         assert primary.read("path/mtu") == secondary.read("path/mtu") == "1024"

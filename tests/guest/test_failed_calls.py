@@ -19,6 +19,7 @@ class Allocator:
 
     def __init__(self, node, name):
         self._node, self._folder = node, f"/sys/kernel/debug/{name}"
+        node.allocations_may_fail = True
         # Loading ib_tandem again puts it in the same place.
         node.insmod("ib_tandem")
         code = [line.split() for line in node.read("/proc/modules").splitlines() if line.split()[0] in OUR_MODULES]

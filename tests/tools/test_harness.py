@@ -28,9 +28,12 @@ def test_harm_is_noticed_and_undone(kernel, modules, tmp_path):
         assert "5a 5a 5a 5a" in errors["test_warns"]
     else:
         assert "Kernel panic - not syncing: sysrq" in errors["test_gets_a_new_guest_and_crashes_it"]
+        assert "NMI backtrace for cpu 1" in errors["test_stops_answering"]
 
 
 @pytest.mark.parametrize(("caller", "is_warning"), [("warn_alloc", False), ("__might_resched", True)])
-def test_a_trace_is_a_warning_unless_it_announces_a_failed_allocation(caller, is_warning):
+def test_a_trace_is_a_warning_unless_it_announces_an_expected_failed_allocation(caller, is_warning):
     lines = ["Call Trace:", " <TASK>", " dump_stack_lvl+0x6d/0x90", " dump_stack+0x14/0x16", f" {caller}+0x10b/0x120"]
-    assert bool(first_warning("".join(f"[  437.619217] {line}\n" for line in lines))) == is_warning
+    log = "".join(f"[  437.619217] {line}\n" for line in lines)
+    assert first_warning(log)
+    assert bool(first_warning(log, allocations_may_fail=True)) == is_warning
