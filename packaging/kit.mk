@@ -7,8 +7,11 @@ ifeq ($(filter /%,$(M)),)
 $(error name the module's folder by its full path, as in M=$$PWD)
 endif
 
+# Given O=, kbuild would write into the headers unless told where else.
+MO ?= $(M)
+
 .PHONY: modules modules_install clean
 modules modules_install clean:
-	$(MAKE) -C $(CURDIR)/headers/ $(addprefix O=,$(wildcard $(CURDIR)/kernel)) M=$(M) \
+	$(MAKE) -C $(CURDIR)/headers/ $(addprefix O=,$(wildcard $(CURDIR)/kernel)) M=$(M) MO=$(MO) \
 		KBUILD_EXTRA_SYMBOLS="$(CURDIR)/Module.symvers $(KBUILD_EXTRA_SYMBOLS)" \
 		KRUSTFLAGS="-L $(CURDIR)/crates --extern rdma --extern tandem $(KRUSTFLAGS)" $@
