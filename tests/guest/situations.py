@@ -12,6 +12,7 @@ ENDLESS = {"mode": "stream", "count": 0, "size": "64k"}
 # A lab is dear on the debug kernel, so these are the two that other tests boot there anyway.
 ROCE = pytest.param("roce", marks=pytest.mark.debug_too)
 INFINIBAND = pytest.param("ib", marks=[pytest.mark.debug_too, pytest.mark.soak, pytest.mark.lab(cables=2)])
+INFINIBAND_IN_SOAK = pytest.param("ib", marks=pytest.mark.soak)
 on_all_fabrics_and_kernels = pytest.mark.parametrize("fabric", [ROCE, INFINIBAND, "ib-small"])
 
 

@@ -10,6 +10,7 @@ import subprocess
 import pytest
 from endpoint import PATIENT_MS, Endpoint
 from shared_lab import CONFIGFS
+from situations import INFINIBAND_IN_SOAK
 
 TANDEM = "/src/scripts/tandem"
 PATIENT = f"--timeout {PATIENT_MS // 1000}"
@@ -41,7 +42,7 @@ def loaded(node1):
     node1.insmod("ib_tandem")
 
 
-@pytest.mark.parametrize("fabric", ["roce", pytest.param("ib", marks=pytest.mark.soak)])
+@pytest.mark.parametrize("fabric", ["roce", INFINIBAND_IN_SOAK])
 def test_listen_check_dump_and_diff(lab, node1, node2, loaded):
     node2.insmod("ib_tandem")
     assert "listen-99 listens" in tandem(node2, f"listen --service 99 --set peer_timeout_ms={PATIENT_MS}")

@@ -8,6 +8,7 @@ import pytest
 from endpoint import Endpoint
 from situations import (
     ENDLESS,
+    INFINIBAND_IN_SOAK,
     ROCE,
     assert_no_qp_is_left,
     load_primary,
@@ -130,7 +131,7 @@ def test_a_peer_without_a_device_gives_no_answer(lab, node1, node2):
     assert "no answer from the peer" in load_primary(lab, connect_timeout_ms=1000).wait_for_failure("no_answer")
 
 
-@pytest.mark.parametrize("fabric", [ROCE, pytest.param("ib", marks=pytest.mark.soak)])
+@pytest.mark.parametrize("fabric", [ROCE, INFINIBAND_IN_SOAK])
 @pytest.mark.parametrize("victim", ["secondary", "primary"])
 def test_a_frozen_peer_is_lost_in_time(lab, node1, node2, kernel, victim):
     seconds = 2 if kernel == "stock" else 8

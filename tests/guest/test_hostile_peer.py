@@ -96,7 +96,7 @@ def test_bad_frames_and_incarnations_on_a_channel(node1, node2, secondary):
 
 
 @pytest.mark.stock_only
-def test_a_piece_that_arrives_twice_ends_the_connection_and_lengthens_no_message(node1, secondary):
+def test_a_piece_that_arrives_twice_ends_the_connection(node1, secondary):
     piece = first(bytes(8), limit=ROOM)
     twice = sealed(0, piece[:29] + bytes([MORE]) + piece[30:])
     script = {"hello": hello(mode=CHANNEL), "code": "transport", "reason": "seal is wrong"}

@@ -5,7 +5,7 @@ import re
 
 import pytest
 from endpoint import Endpoint
-from situations import INFINIBAND, ROCE
+from situations import INFINIBAND, INFINIBAND_IN_SOAK, ROCE
 
 
 def load(node1, node2, **settings):
@@ -63,7 +63,7 @@ def test_a_secondary_stays_silent_until_the_primary_has_its_line(node1, node2):
     assert secondary.read("remote_info") == ""
 
 
-@pytest.mark.parametrize("fabric", ["roce", pytest.param("ib", marks=pytest.mark.soak)])
+@pytest.mark.parametrize("fabric", ["roce", INFINIBAND_IN_SOAK])
 def test_a_bad_line_is_refused_with_its_field(node1, node2, fabric):
     primary, secondary = load(node1, node2, count=10)
     line = primary.read("local_info")

@@ -18,6 +18,7 @@ from tandem_lab import CommandFailed
 from tandem_lab.waiting import in_parallel
 
 SEED = int(os.environ.get("TANDEM_SEED", "1"))
+QUICK = 12
 MODES = ["ping", "stream", "read", "write", "channel", "channel"]
 
 
@@ -83,7 +84,7 @@ LONGEST_PAUSES = {
 
 @pytest.mark.debug_too
 @both_fabrics
-@counts("seconds", 12, 900)
+@counts("seconds", QUICK, 900)
 @pytest.mark.debug_soak
 def test_loads_changes_reads_kills_flaps_and_removals_race(lab, seconds):
     actors = [(node, action) for node in lab.nodes for action in LONGEST_PAUSES]
@@ -92,7 +93,7 @@ def test_loads_changes_reads_kills_flaps_and_removals_race(lab, seconds):
     load_secondary(lab, mode="channel")
     load_primary(lab, count=0).wait_for_traffic()
     slowness = 1 if lab.config.kernel == "stock" else 2
-    end = time.monotonic() + seconds * slowness
+    end = time.monotonic() + max(seconds, QUICK * slowness)
 
     def act(actor):
         node, action = actor

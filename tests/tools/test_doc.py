@@ -27,9 +27,9 @@ def test_it_has_all_that_a_module_can_use(reference):
 
 def test_every_link_leads_somewhere(reference):
     pages = [reference / "index.html", *reference.glob("rdma/**/*.html"), *reference.glob("tandem/**/*.html")]
-    links = {
-        page.parent / link for page in pages for link in re.findall(r'<a [^>]*href="([^":#@]+)["#]', page.read_text())
-    }
+    # rustdoc leaves `prim@` links in what it copies from core.
+    pattern = r'<a [^>]*href="(?!prim@)([^":#]+)["#]'
+    links = {page.parent / link for page in pages for link in re.findall(pattern, page.read_text())}
     assert len(links) > 100
     assert [link for link in links if not link.exists()] == []
 
