@@ -29,18 +29,8 @@ class Root:
 
     def command(self, script):
         """On the host or in a guest. The mounts end with it."""
-        return [
-            "unshare",
-            "--mount",
-            "--propagation=unchanged",
-            "sh",
-            "-ec",
-            ENTER,
-            str(self.path),
-            "sh",
-            "-ec",
-            script,
-        ]
+        enter = ["unshare", "--mount", "--propagation=unchanged", "sh", "-ec", ENTER, str(self.path)]
+        return [*enter, "sh", "-ec", f"PATH=/usr/local/bin:$PATH; {script}"]
 
     def run(self, script, succeeds=True):
         done = subprocess.run(
