@@ -20,22 +20,22 @@ class Cable:
 
     def pull(self) -> None:
         """Both ends lose their carrier."""
-        self._set("nic", False)
+        self._set_carrier(False)
 
     def drop_packets(self) -> None:
         """Lose every packet, while both ends keep their carrier."""
-        self._set("wire", False)
+        for node in self._nodes:
+            node.qemu.lose_packets(self._index, True)
 
     def plug(self) -> None:
         """Undo `pull` and `drop_packets`."""
-        self._set("wire", True)
-        self._set("nic", True)
-
-    def _set(self, part: str, up: bool) -> None:
         for node in self._nodes:
-            # A frozen guest's wire stays down until it is thawed.
-            if not (node.frozen and part == "wire"):
-                node.qemu.ask("set_link", name=f"{part}{self._index}", up=up)
+            node.qemu.lose_packets(self._index, node.frozen)
+        self._set_carrier(True)
+
+    def _set_carrier(self, up: bool) -> None:
+        for node in self._nodes:
+            node.qemu.ask("set_link", name=f"nic{self._index}", up=up)
 
 
 class Lab:

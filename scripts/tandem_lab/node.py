@@ -73,18 +73,18 @@ class Node:
     def freeze(self) -> None:
         """Stop the guest and its clock. Packets to it are lost; the peer keeps its carrier."""
         # Were they queued instead, the peer's adapter would never finish sending.
-        self._connect_wires(False)
+        self._lose_packets(True)
         self.qemu.ask("stop")
         self.frozen = True
 
     def thaw(self) -> None:
         self.qemu.ask("cont")
-        self._connect_wires(True)
+        self._lose_packets(False)
         self.frozen = False
 
-    def _connect_wires(self, up: bool) -> None:
+    def _lose_packets(self, lose: bool) -> None:
         for cable in range(self.config.cables):
-            self.qemu.ask("set_link", name=f"wire{cable}", up=up)
+            self.qemu.lose_packets(cable, lose)
 
     # Commands.
 

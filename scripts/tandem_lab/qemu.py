@@ -61,13 +61,13 @@ def command_line(config: Config, number: int, folder: Path) -> list[str]:
     # With these options virtio-net has none.
     nic = f"romfile=,mrg_rxbuf=off,host_mtu={9000 if config.icount else 4200}"
     for cable in range(config.cables):
-        # The hub lets "wire" lose packets while "nic" keeps its carrier.
         here, there = (f"{folder}/cable{cable}.{end}" for end in (number, 3 - number))
         options += [
             f"-netdev dgram,id=wire{cable},local.type=unix,local.path={here},remote.type=unix,remote.path={there}",
-            f"-netdev hubport,id=outer{cable},hubid={cable},netdev=wire{cable}",
-            f"-netdev hubport,id=inner{cable},hubid={cable}",
-            f"-device virtio-net-pci,id=nic{cable},netdev=inner{cable},mac=52:54:00:00:0{cable}:0{number},{nic}",
+            # Switched on, this loses every packet while the card keeps its carrier. A hub would reorder them.
+            f"-chardev null,id=void{cable}",
+            f"-object filter-redirector,id=loss{cable},netdev=wire{cable},outdev=void{cable},status=off",
+            f"-device virtio-net-pci,id=nic{cable},netdev=wire{cable},mac=52:54:00:00:0{cable}:0{number},{nic}",
         ]
     return ["qemu-system-x86_64", *" ".join(options).split(), "-append", kernel_arguments(config, number, folder)]
 
@@ -124,6 +124,9 @@ class Qemu:
                 raise NodeDown(f"QEMU itself hung; the console ends:\n{self.last_words()}") from None
 
         raise NodeDown(f"QEMU has exited; the console ends:\n{self.last_words()}")
+
+    def lose_packets(self, cable: int, lose: bool) -> None:
+        self.ask("qom-set", path=f"/objects/loss{cable}", property="status", value="on" if lose else "off")
 
     def console(self) -> str:
         return self._console.read_text(errors="replace")
