@@ -70,9 +70,8 @@ def sweep(allocator, attempt, stride, recover):
 
 def strides(slab, pages):
     quick = [("failslab", slab), ("fail_page_alloc", pages)]
-    return pytest.mark.parametrize(
-        ("allocator", "stride"), quick + [pytest.param(name, 1, marks=pytest.mark.soak) for name, _ in quick]
-    )
+    full = [pytest.param(name, 1, marks=[pytest.mark.soak, pytest.mark.lab(nodes=1)]) for name, _ in quick]
+    return pytest.mark.parametrize(("allocator", "stride"), quick + full)
 
 
 @pytest.mark.debug_only
