@@ -13,7 +13,8 @@ WARNING = re.compile(
     )""",
     re.MULTILINE | re.VERBOSE,
 )
-FAILED_ALLOCATION = re.compile(r"Call Trace:(?=(?:.*\n){1,6}.* warn_alloc\+)")
+# After the second of these, kmemleak carries on.
+FAILED_ALLOCATION = re.compile(r"Call Trace:(?=(?:.*\n){1,6}.* warn_alloc\+)|kmemleak: Cannot allocate a scan area")
 
 
 def format_record(record: bytes) -> str:

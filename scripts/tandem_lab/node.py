@@ -40,7 +40,7 @@ class Node:
         self.boots = 0
         self.frozen = False
         self.allocations_may_fail = False
-        """Until `clear_log`, the trace that announces a failed allocation is no warning."""
+        """Until `clear_log`, what announces a failed allocation is no warning."""
         self._log: list[str] = []
         self._log_start = 0
         self._log_lock = threading.Lock()

@@ -37,3 +37,9 @@ def test_a_trace_is_a_warning_unless_it_announces_an_expected_failed_allocation(
     log = "".join(f"[  437.619217] {line}\n" for line in lines)
     assert first_warning(log)
     assert bool(first_warning(log, allocations_may_fail=True)) == is_warning
+
+
+@pytest.mark.parametrize(("wanted", "is_warning"), [("a scan area", False), ("a kmemleak_object structure", True)])
+def test_kmemleak_may_lack_only_what_it_can_do_without(wanted, is_warning):
+    log = f"[  617.452177] kmemleak: Cannot allocate {wanted}\n"
+    assert bool(first_warning(log, allocations_may_fail=True)) == is_warning
