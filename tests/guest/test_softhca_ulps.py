@@ -4,7 +4,7 @@
 import re
 
 import pytest
-from situations import netem
+from situations import assert_no_qp_is_left, netem
 
 from tandem_lab.waiting import in_parallel
 
@@ -23,10 +23,18 @@ def start_ipoib(lab, mode):
     in_parallel(configure, lab.nodes)
 
 
+def stop_ipoib(node):
+    # Unloading destroys IPoIB's CQs without waiting for the work item that destroys its connections.
+    if node.exists("/sys/class/net/ib0") and node.read("/sys/class/net/ib0/mode") == "connected":
+        node.run("ip link set ib0 down")
+        assert_no_qp_is_left(node)
+    node.rmmod("ib_ipoib")
+
+
 @pytest.fixture
 def ipoib(lab):
     yield lambda mode: start_ipoib(lab, mode)
-    in_parallel(lambda node: node.rmmod("ib_ipoib"), lab.nodes)
+    in_parallel(stop_ipoib, lab.nodes)
 
 
 @pytest.fixture
