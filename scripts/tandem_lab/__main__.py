@@ -26,6 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--cables", type=int, choices=(1, 2), default=Config.cables, help="default: %(default)s")
     parser.add_argument("--kernel", choices=KERNELS, default=Config.kernel, help="default: %(default)s")
     parser.add_argument("--strict-dma", action="store_true", help="make a missing DMA map or sync show; not on roce")
+    parser.add_argument("--page-pool", action="store_true", help="cards with which Soft-RoCE can lock up")
     clock = parser.add_mutually_exclusive_group()
     clock.add_argument("--icount", action="store_true", help="one CPU, whose clock counts 1 ns per instruction")
     clock.add_argument("--kvm", action="store_true", help="use KVM instead of software emulation")

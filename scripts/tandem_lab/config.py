@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .errors import LabError
+from .module_tree import make_module_tree
 
 CHECKOUT = Path("/src")
 KERNELS = ("stock", "debug")
@@ -21,6 +22,8 @@ class Config:
     kvm: bool = False
     strict_dma: bool = False
     """Boot with swiotlb=force, and load the software adapter with dma=strict."""
+    page_pool: bool = False
+    """Give the network cards a page pool, with which Soft-RoCE can lock up."""
     plugin: str = ""
     """What to give to QEMU's -plugin."""
 
@@ -43,3 +46,4 @@ class Config:
         command = [str(CHECKOUT / "scripts/build"), self.kernel, *["TANDEM_TESTS=1"] * tests]
         if subprocess.run(command, stdin=subprocess.DEVNULL, check=False).returncode:
             raise LabError(f"the modules for the {self.kernel} kernel did not build")
+        make_module_tree(self.kernel_dir, self.modules, (CHECKOUT / "packaging/modules").read_text().split())

@@ -9,6 +9,12 @@ from .node import Node
 DEVICES = "/sys/class/infiniband"
 
 
+def name_hosts(node: Node, *addresses: object) -> None:
+    """Make node1 and node2 stand for these addresses. The guest's init has bound this file to /etc/hosts."""
+    lines = [f"{address} node{number}\n" for number, address in enumerate(addresses, 1)]
+    node.write("/run/hosts", "".join(["127.0.0.1 localhost\n", *lines]))
+
+
 class Fabric(ABC):
     title: str
     """What to call it in a sentence."""
@@ -56,6 +62,7 @@ class Roce(Fabric):
         node.run(["rdma", "link", "delete", "rxe0"])
 
     def bring_up(self, node: Node) -> None:
+        name_hosts(node, "192.0.2.1", "192.0.2.2")
         script = ["set -e", "modprobe -a rdma_rxe rdma_ucm"]
         for cable in range(node.config.cables):
             eth, rxe = f"eth{cable}", f"rxe{cable}"

@@ -5,7 +5,7 @@ import contextlib
 import signal
 from ipaddress import IPv6Address
 
-from .fabric import DEVICES, Fabric
+from .fabric import DEVICES, Fabric, name_hosts
 from .job import Job
 from .node import Node
 
@@ -87,6 +87,7 @@ class InfiniBand(Fabric):
 
     def bring_up(self, node: Node, dma: str | None = None) -> None:
         """`dma` overrides the lab's choice, if the adapter has to be loaded."""
+        name_hosts(node, self.gid(1), self.gid(2))
         node.run("modprobe -a ib_umad ib_cm")
         netdevs = self._prepare_cables(node)
 

@@ -58,8 +58,8 @@ def command_line(config: Config, number: int, folder: Path) -> list[str]:
     if config.plugin:
         options += [f"-plugin {config.plugin}"]
     # Soft-RoCE can deadlock when it frees a packet from a page pool; see troubleshooting.rst.
-    # With these options virtio-net has none.
-    nic = f"romfile=,mrg_rxbuf=off,host_mtu={9000 if config.icount else 4200}"
+    # Without mergeable buffers, virtio-net has none at this MTU.
+    nic = f"romfile=,mrg_rxbuf={'on' if config.page_pool else 'off'},host_mtu={9000 if config.icount else 4200}"
     for cable in range(config.cables):
         here, there = (f"{folder}/cable{cable}.{end}" for end in (number, 3 - number))
         options += [
