@@ -5,7 +5,7 @@ include $(src)/rust/rules.mk
 obj-m += rust_rdma_support.o
 $(call library,rdma_sys,rust/sys/lib)
 $(call library,rdma_support,rust/support/lib,rdma_sys)
-$(call module,rust_rdma_support,rust/sys/lib rust/support/lib $(addprefix rust/sys/,kernel trace verbs))
+$(call module,rust_rdma_support,rust/sys/lib rust/support/lib $(addprefix rust/sys/,kernel net trace verbs))
 CFLAGS_rust/sys/trace.o += -I$(src)/rust/sys
 
 obj-m += rust_rdma.o
@@ -30,6 +30,8 @@ ib_softhca-y += rust/softhca/wire/lib.o rust/softhca/edge/shim.o
 ifdef TANDEM_TESTS
 $(call simple-module,lab_fault,tests/modules/lab_fault)
 $(call simple-module,rdma_misuse,tests/modules/rdma_misuse,rdma)
+$(call simple-module,rdma_work,tests/modules/rdma_work,rdma)
+$(call simple-module,rdma_teardown,tests/modules/rdma_teardown,rdma)
 obj-m += rdma_lender.o
 $(call library,rdma_lender,tests/modules/rdma_lender,rdma rdma_support)
 $(call module,rdma_lender,tests/modules/rdma_lender)

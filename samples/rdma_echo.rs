@@ -13,7 +13,7 @@ use kernel::{new_mutex, prelude::*, sync::Mutex};
 use rdma::{
     cm::{self, Connection, ListenHandler, Listener, Request, ServiceId},
     qp::{self, QueuePair, SendQueue},
-    Address, Client, ClientHandler, Device, Path, Port, ProtectionDomain,
+    Address, Client, ClientHandler, Device, Path, Port, ProtectionDomain, Qpn,
 };
 
 module! {
@@ -37,7 +37,8 @@ struct Echo;
 impl qp::Handler for Echo {
     fn received(&mut self, send: &mut SendQueue<'_>, message: &[u8]) {
         if let Err(error) = send.send(message) {
-            pr_warn!("dropped a message: {}\n", error);
+            pr_warn!("cannot echo: {}\n", error);
+            send.disconnect();
         }
     }
 
@@ -60,12 +61,15 @@ impl Server {
 
 impl ListenHandler for Server {
     fn request(&mut self, request: Request) {
-        self.0.retain(|connection| connection.queue_pair().is_ok());
         match Self::accept(request) {
             // Without memory to keep it, the connection is dropped, which tells the client.
             Ok(connection) => drop(self.0.push(connection, GFP_KERNEL)),
             Err(error) => pr_warn!("cannot accept: {}\n", error),
         }
+    }
+
+    fn ended(&mut self, number: Qpn, _reason: rdma::Error) {
+        self.0.retain(|connection| connection.number() != number);
     }
 }
 

@@ -120,12 +120,15 @@ impl ListenHandler for Server {
             return pr_warn!("refused a peer that does not use rdma_cm\n");
         };
         pr_info!("request from {}\n", Text::<64>::new(header.source.ip()));
-        self.0.retain(|connection| connection.queue_pair().is_ok());
         match Self::accept(request) {
             // Without memory to keep it, the connection is dropped, which tells the client.
             Ok(connection) => self.0.push(connection, GFP_KERNEL).unwrap_or(()),
             Err(error) => pr_warn!("cannot accept: {}\n", error),
         }
+    }
+
+    fn ended(&mut self, number: rdma::Qpn, _reason: rdma::Error) {
+        self.0.retain(|connection| connection.number() != number);
     }
 }
 

@@ -18,8 +18,10 @@ use core::{
 };
 
 mod parse;
+mod subnet;
 
-pub use parse::ParseError;
+pub use parse::{split_zone, ParseError};
+pub use subnet::Subnet;
 
 /// A unicast local identifier: a port's address inside one subnet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,6 +101,16 @@ impl PKey {
     pub const fn get(self) -> u16 {
         self.0
     }
+
+    /// Whether the top bit is set. Two limited members cannot talk to each other.
+    pub const fn is_full_member(self) -> bool {
+        self.0 & 0x8000 != 0
+    }
+
+    /// Whether both name one partition, whatever the membership.
+    pub const fn is_same_partition(self, other: Self) -> bool {
+        (self.0 ^ other.0) & 0x7fff == 0
+    }
 }
 
 /// Any way to name a peer's port.
@@ -142,6 +154,12 @@ display!(Gid, |gid, f| {
     write!(f, "{}", gid.ip())
 });
 display!(PKey, |pkey, f| write!(f, "{:#06x}", pkey.0));
+display!(Subnet, |subnet, f| write!(
+    f,
+    "{}/{}",
+    subnet.first(),
+    subnet.prefix_len()
+));
 display!(ParseError, |error, f| f.write_str(error.text()));
 display!(Address, |address, f| match address {
     Address::Lid(lid) => write!(f, "LID {lid}"),

@@ -23,6 +23,10 @@ pub enum ParseError {
     NotUnicast,
     /// Not a partition key.
     PKey,
+    /// Not an address and a prefix length.
+    Subnet,
+    /// A host's address with a prefix length.
+    HostBits,
 }
 
 impl ParseError {
@@ -43,11 +47,16 @@ impl ParseError {
                 "expected a GID or IPv6 address of eight hexadecimal groups, or fewer with '::', \
                  or a GUID of four"
             }
-            Self::Suffix => "expected an address alone, without :port, /prefix or %zone",
+            Self::Suffix => "expected an address alone, without a suffix such as :port or /prefix",
             Self::NotUnicast => {
                 "expected one port's address, not a zero, broadcast or multicast one"
             }
             Self::PKey => "expected a P_Key, 0x0001 to 0xffff except 0x8000",
+            Self::Subnet => "expected a subnet, such as 192.0.2.0/24 or 2001:db8::/64",
+            Self::HostBits => {
+                "this could mean one host or its subnet; leave out the /prefix, or write the \
+                 subnet's first address"
+            }
         }
     }
 }
@@ -111,15 +120,27 @@ fn number(text: &str) -> Result<Address, ParseError> {
     }
 }
 
+/// Splits off the interface that an address names, as in `fe80::1%eth0` or `[fe80::1%eth0]`.
+pub fn split_zone(text: &str) -> (&str, Option<&str>) {
+    let text = without_brackets(text.trim());
+    match text.split_once('%') {
+        Some((address, zone)) => (address, Some(zone)),
+        None => (text, None),
+    }
+}
+
+fn without_brackets(text: &str) -> &str {
+    let inner = text
+        .strip_prefix('[')
+        .and_then(|text| text.strip_suffix(']'));
+    inner.unwrap_or(text)
+}
+
 impl FromStr for Address {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        let text = text.trim();
-        let bracketed = text
-            .strip_prefix('[')
-            .and_then(|text| text.strip_suffix(']'));
-        let text = bracketed.unwrap_or(text);
+        let text = without_brackets(text.trim());
 
         // Before IPv6, which would also take eight two-digit groups.
         if let Some(value) = grouped_guid(text) {

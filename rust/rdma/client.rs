@@ -4,8 +4,9 @@
 
 use crate::{
     device::Attachment,
-    error::During,
+    error::{During, Phrase},
     library::{library, may_wait, CallbackWorker},
+    scope::{code_of, Scope},
     Device, Event, Port,
 };
 use core::ptr::NonNull;
@@ -13,6 +14,7 @@ use kernel::{
     error::{from_result, to_result},
     new_mutex,
     prelude::*,
+    str::CString,
     sync::{
         atomic::{Acquire, Atomic, Release},
         Arc, Mutex,
@@ -25,7 +27,8 @@ use rdma_sys as sys;
 
 /// Hears of devices. The calls may sleep; those for one device come one at a time, in order.
 pub trait ClientHandler: Send + Sync + 'static {
-    /// A device exists. For those that already do, this is called before [`Client::register`] returns.
+    /// A device exists in the initial network namespace. For those that already do, this is called
+    /// before [`Client::register`] returns.
     fn added(&self, device: Device);
 
     /// The device is going. Its handles work until this returns, and nothing has to be done.
@@ -40,6 +43,7 @@ pub trait ClientHandler: Send + Sync + 'static {
 #[doc(alias = "ib_client")]
 pub struct Client {
     abandoned: Arc<Atomic<bool>>,
+    scope: Arc<Scope>,
 }
 
 /// `ib_core` does not tell a callback which client it is for. So each client gets callbacks that are
@@ -50,7 +54,13 @@ struct Registration {
     raw: Opaque<sys::ib_client>,
     handler: Arc<dyn ClientHandler>,
     handler_type: core::any::TypeId,
+    /// What `raw` points to.
+    _name: CString,
+    /// The module that the caller named, and an address in the one that holds these callbacks.
     module: usize,
+    code: usize,
+    /// The work items of the client itself. Its worker is the reaper.
+    scope: Arc<Scope>,
     abandoned: Arc<Atomic<bool>>,
     /// The outcome of `ib_register_client`, once it has returned.
     registered: Atomic<bool>,
@@ -62,22 +72,25 @@ unsafe impl Send for Registration {}
 unsafe impl Sync for Registration {}
 
 impl Client {
-    /// Registers `handler` under `name`, on behalf of `module`, whose unloading ends the registration
-    /// even if the client was leaked. Each handler type can have one client at a time.
+    /// Registers `handler` under `name`, on behalf of `module`. Unloading that module, or the one that
+    /// makes this call, ends the registration even if the client was leaked or given away. Each handler type can have one client at a time.
     #[doc(alias = "ib_register_client")]
     pub fn register<H: ClientHandler>(
         module: &'static ThisModule,
         name: &'static CStr,
         handler: H,
     ) -> crate::Result<Self> {
-        const STEP: &str = "registering the client";
+        const STEP: Phrase = phrase!("registering the client");
         if !may_wait() {
             return Err(crate::Cause::AtomicContext.during(STEP));
         }
         let clients = &library().clients;
         let handler: Arc<dyn ClientHandler> = Arc::new(handler, GFP_KERNEL).during(STEP)?;
         let abandoned = Arc::new(Atomic::new(false), GFP_KERNEL).during(STEP)?;
-        let flag = abandoned.clone();
+        let name = CString::try_from(name).during(STEP)?;
+        // SAFETY: There is no device.
+        let scope = unsafe { Scope::new(None, clients.reaper.clone()) }.during(STEP)?;
+        let (flag, own_scope) = (abandoned.clone(), scope.clone());
         let registration = pin_init!(Registration {
             raw: Opaque::new(sys::ib_client {
                 name: name.as_char_ptr(),
@@ -88,7 +101,10 @@ impl Client {
             }),
             handler,
             handler_type: core::any::TypeId::of::<H>(),
+            _name: name,
             module: module.as_ptr().addr(),
+            code: code_of::<H>(),
+            scope: own_scope,
             abandoned: flag,
             registered: Atomic::new(false),
         });
@@ -97,11 +113,15 @@ impl Client {
         // An earlier client of this type may have been dropped and not yet reaped.
         clients.reaper.wake_and_wait();
         clients.insert(registration.clone()).during(STEP)?;
-        let client = Self { abandoned };
+        let client = Self { abandoned, scope };
         // SAFETY: The `ib_client` is pinned, and the list keeps it until it has been unregistered.
         to_result(unsafe { sys::ib_register_client(registration.raw.get()) }).during(STEP)?;
         registration.registered.store(true, Release);
         Ok(client)
+    }
+
+    pub(crate) fn scope(&self) -> &Arc<Scope> {
+        &self.scope
     }
 
     /// Unregisters, and waits until every callback has returned and every object is destroyed.
@@ -136,6 +156,11 @@ unsafe fn attach(handler_type: core::any::TypeId, device: *mut sys::ib_device) -
     let registration = library().clients.find(|it| it.handler_type == handler_type);
     let registration = registration.ok_or(ENODEV)?;
     let raw = NonNull::new(device).ok_or(ENODEV)?;
+    // Moving a device to another namespace removes it from every client, and adds it again.
+    // SAFETY: We are in `add`, so the device is registered.
+    if !unsafe { sys::rdma_dev_access_netns(device, &raw const sys::init_net) } {
+        return Err(EOPNOTSUPP);
+    }
     // SAFETY: After a successful `add`, the device stays registered until `remove` drops this.
     let attachment = unsafe { Attachment::new(raw, registration.handler.clone()) };
     let attachment = attachment.inspect_err(|error| {
@@ -180,12 +205,25 @@ impl Clients {
         self.list.lock().iter().find(|it| wanted(it)).cloned()
     }
 
+    /// As [`Device::evict`], for the clients' own work items.
+    fn evict(&self, is_going: impl Fn(usize) -> bool + Copy) -> bool {
+        let Some(client) = self.find(|it| it.scope.take_callers(is_going)) else {
+            return false;
+        };
+        if client.scope.outwait_callers(is_going) {
+            pr_err!(
+                "a module is unloading with a work item on another's client; unregistering that\n"
+            );
+            client.abandoned.store(true, Release);
+            self.reaper.wake_and_wait();
+        }
+        true
+    }
+
     fn insert(&self, new: Arc<Registration>) -> crate::error::Outcome {
         let mut list = self.list.lock();
         if list.iter().any(|old| old.handler_type == new.handler_type) {
-            return Err(crate::Cause::Mismatch(
-                "this handler type already has a client",
-            ));
+            return Err(mismatch!("this handler type already has a client"));
         }
         Ok(list.push(new, GFP_KERNEL)?)
     }
@@ -201,7 +239,14 @@ impl Job for Unregister {
                 // SAFETY: It is registered, and leaves the list below, so this happens once.
                 unsafe { sys::ib_unregister_client(client.raw.get()) };
             }
+            // SAFETY: This is the scope's worker.
+            unsafe { client.scope.revoke() };
             clients.list.lock().retain(|it| !Arc::ptr_eq(it, &client));
+        }
+        // Only this job removes clients, so the indices hold.
+        for client in (0..).map_while(|index| clients.list.lock().get(index).cloned()) {
+            // SAFETY: This is the scope's worker.
+            unsafe { client.scope.tend() };
         }
         None
     }
@@ -252,14 +297,16 @@ impl Reaper {
     ) -> c_int {
         if state == sys::module_state_MODULE_STATE_GOING as c_ulong {
             let clients = &library().clients;
+            // SAFETY: The notifier chain gives a module, which is valid during the call.
+            let is_going = |code| unsafe { sys::within_module(code, module.cast()) };
             for client in clients.list.lock().iter() {
-                if client.module == module.addr() {
+                if client.module == module.addr() || is_going(client.code) {
                     client.abandoned.store(true, Release);
                 }
             }
             clients.reaper.wake_and_wait();
-            // SAFETY: The notifier chain gives a module, which is valid during the call.
-            Device::evict(|code| unsafe { sys::within_module(code, module.cast()) });
+            // Its callbacks and destructors can make more objects meanwhile, in any scope.
+            while clients.evict(is_going) || Device::evict(is_going) {}
         }
         sys::NOTIFY_DONE as c_int
     }

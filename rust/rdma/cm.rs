@@ -22,7 +22,7 @@ mod listener;
 mod request;
 
 pub use connection::Connection;
-pub(crate) use id::{IdTable, Notifier};
+pub(crate) use id::IdTable;
 pub use ip::IpHeader;
 pub use listener::{ListenHandler, Listener};
 pub use request::Request;

@@ -49,7 +49,7 @@ codes! {
         LOC_QP_OP_ERR = 2, "the adapter found a work request inconsistent with its QP; on Soft-RoCE, a message was too large";
         LOC_EEC_OP_ERR = 3, "an end-to-end context failed, which an RC QP should never see";
         LOC_PROT_ERR = 4, "a local buffer is outside its key's memory region or protection domain";
-        WR_FLUSH_ERR = 5, "the QP was already in the error state; an earlier failure is the cause";
+        WR_FLUSH_ERR = 5, "the QP was already in the error state; on Soft-RoCE, the network stack may have refused a packet";
         MW_BIND_ERR = 6, "a memory registration or invalidation was refused";
         BAD_RESP_ERR = 7, "the peer answered with a packet of the wrong kind";
         LOC_ACCESS_ERR = 8, "the peer wrote with immediate data to memory that does not allow it";

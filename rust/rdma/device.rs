@@ -71,6 +71,7 @@ struct Shared {
     name: SpinLockIrq<Text<64>>,
     guid: Guid,
     limits: Limits,
+    is_soft_roce: bool,
     ports: KVec<(u32, LinkLayer)>,
     /// Not yet delivered, each with its port number or 0.
     #[pin]
@@ -111,6 +112,13 @@ impl Device {
         self.ports().find(|port| port.number() == number)
     }
 
+    /// Whether its driver is `rdma_rxe`, two of whose faults the library steers round: it stops QP1
+    /// for good when the network stack refuses a packet, and it can deadlock when a queue pair enters
+    /// the error state under traffic.
+    pub(crate) fn is_soft_roce(&self) -> bool {
+        self.0.is_soft_roce
+    }
+
     pub(crate) fn scope(&self) -> &Arc<Scope> {
         &self.0.scope
     }
@@ -124,23 +132,24 @@ impl Device {
         self.scope().settle();
     }
 
-    /// Ends all calls into a module that is going. A client may have lent it a device, so its objects
-    /// can be in any scope. If it leaked one there, that client loses the device.
-    pub(crate) fn evict(is_going: impl Fn(usize) -> bool + Copy) {
-        let next = || {
-            let devices = library().devices.lock();
-            (devices.iter().find(|it| it.scope().take_callers(is_going))).cloned()
+    /// Ends the objects of one device that call into a module that is going, and says whether a device
+    /// had any. A client may have lent it a device, so they can be in any scope. If it leaked one
+    /// there, that client loses the device.
+    pub(crate) fn evict(is_going: impl Fn(usize) -> bool + Copy) -> bool {
+        let devices = library().devices.lock();
+        let found = devices.iter().find(|it| it.scope().take_callers(is_going));
+        let Some(device) = found.cloned() else {
+            return false;
         };
-        while let Some(device) = next() {
-            device.scope().settle();
-            if device.scope().has_callers(is_going) {
-                pr_err!(
-                    "{}: a module is unloading with objects on another's client; revoking\n",
-                    device
-                );
-                device.revoke();
-            }
+        drop(devices);
+        if device.scope().outwait_callers(is_going) {
+            pr_err!(
+                "{}: a module is unloading with objects on another's client; revoking\n",
+                device
+            );
+            device.revoke();
         }
+        true
     }
 }
 
@@ -221,11 +230,12 @@ impl Attachment {
     unsafe fn describe(raw: NonNull<sys::ib_device>, waker: Waker) -> Result<Device> {
         let device = raw.as_ptr();
         // SAFETY: The device is registered, so these fields no longer change.
-        let (attrs, guid, port_count) = unsafe {
+        let (attrs, guid, port_count, driver) = unsafe {
             (
                 &(*device).attrs,
                 (*device).node_guid,
                 (*device).phys_port_cnt,
+                (*device).ops.driver_id,
             )
         };
         let mut ports = KVec::new();
@@ -245,12 +255,13 @@ impl Attachment {
             ports.push((number, link_layer), GFP_KERNEL)?;
         }
         // SAFETY: By this function's requirement.
-        let (scope, name) = unsafe { (Scope::new(raw, waker)?, name_of(device)) };
+        let (scope, name) = unsafe { (Scope::new(Some(raw), waker)?, name_of(device)) };
         let shared = pin_init!(Shared {
             scope,
             name <- new_spinlock_irq!(name),
             guid: Guid(u64::from_be(guid)),
             limits: Limits::from_raw(attrs),
+            is_soft_roce: driver == sys::RDMA_DRIVER_RXE,
             ports,
             events <- new_mutex!(KVec::new()),
             removed: Atomic::new(false),
@@ -314,9 +325,13 @@ impl Job for Callbacks {
         }
         let events = core::mem::take(&mut *device.0.events.lock());
         for (port, event) in events {
-            if event == Event::PORT_ERR {
+            if matches!(event, Event::PORT_ERR | Event::GID_CHANGE) {
                 // SAFETY: This is the scope's worker.
-                unsafe { device.scope().visit(|object| object.port_failed(port)) };
+                unsafe {
+                    device
+                        .scope()
+                        .visit(|object| object.port_event(port, event))
+                };
             }
             handler.event(device, device.port(port).as_ref(), event);
         }

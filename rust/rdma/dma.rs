@@ -4,30 +4,28 @@
 
 use crate::{error::Outcome, Cause};
 use core::ptr::{self, NonNull};
-use kernel::{alloc::flags::__GFP_NOWARN, prelude::*};
+use kernel::prelude::*;
 use rdma_sys::{self as sys, dma_data_direction};
 
 /// Zeroed memory from the linear map. It hands out only pointers, since an adapter may be using it.
 ///
 /// # Invariants
 ///
-/// `start` is a leaked `KVec` of `len` bytes and `capacity`.
+/// `start` points to `len` bytes from `kmalloc`, which it owns.
 pub(crate) struct Block {
     start: NonNull<u8>,
     len: usize,
-    capacity: usize,
 }
 
 impl Block {
+    /// Peers can cause many of these, so it fails before it would have a process killed.
     pub(crate) fn new(len: usize) -> Outcome<Self> {
-        let (start, len, capacity) =
-            KVec::<u8>::zeroed(len, GFP_KERNEL | __GFP_NOWARN)?.into_raw_parts();
+        // SAFETY: It has no requirements.
+        let start = unsafe { sys::kzalloc_mayfail(len) };
         // INVARIANT: Allocated above.
         Ok(Self {
-            // SAFETY: A vector's pointer is never null.
-            start: unsafe { NonNull::new_unchecked(start) },
+            start: NonNull::new(start.cast()).ok_or(ENOMEM)?,
             len,
-            capacity,
         })
     }
 
@@ -40,7 +38,7 @@ impl Block {
 impl Drop for Block {
     fn drop(&mut self) {
         // SAFETY: By the type invariant.
-        drop(unsafe { KVec::from_raw_parts(self.start.as_ptr(), self.len, self.capacity) });
+        unsafe { sys::kfree(self.start.as_ptr().cast()) };
     }
 }
 
@@ -69,7 +67,7 @@ impl Mapping {
         let (start, len) = (block.start.as_ptr().cast(), block.len);
         // SAFETY: The device is registered.
         let largest = unsafe { sys::ib_dma_max_mapping_size(device) };
-        Cause::limit("bytes in one DMA mapping", len, 0..=largest)?;
+        Cause::limit(phrase!("bytes in one DMA mapping"), len, 0..=largest)?;
         // SAFETY: The device is registered, and kmalloc memory can be mapped.
         let address = unsafe { sys::ib_dma_map_single(device, start, len, direction) };
         // SAFETY: As above.

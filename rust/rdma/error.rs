@@ -8,10 +8,20 @@ use kernel::{alloc::AllocError, error::code::*};
 /// The result of a call into this crate.
 pub type Result<T = ()> = core::result::Result<T, Error>;
 
+/// Text that stays in `rust_rdma.ko`; see `phrase!`.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Phrase(pub(crate) &'static &'static str);
+
+impl core::fmt::Debug for Phrase {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
 /// A failure. It displays as one line, and `?` turns it into a [`kernel::error::Error`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Error {
-    step: &'static str,
+    step: Phrase,
     cause: Cause,
 }
 
@@ -21,7 +31,8 @@ pub struct Error {
 pub enum Cause {
     /// The device was removed, or its client unregistered.
     Revoked,
-    /// The call would sleep, or retake a lock, inside a callback that holds a spin lock.
+    /// The call would sleep in atomic context, or take a queue pair's or a region's lock where it
+    /// must not: in a queue pair's handler, or with interrupts off.
     AtomicContext,
     /// The core or the driver refused, and gave only this.
     Errno(kernel::error::Error),
@@ -48,6 +59,17 @@ pub enum Cause {
     NoSourceAddress(Address),
     /// Neither the routing table nor the subnet administrator knows a way to this peer.
     NoPath(Address),
+    /// The subnet administrator knows no way to this peer in the partition that was asked for.
+    Partition {
+        /// Whom it was asked about.
+        peer: Address,
+        /// The partition, as the port's table has it: without the top bit, we are a limited member.
+        pkey: PKey,
+        /// A partition in which it does know a way.
+        usable: Option<PKey>,
+    },
+    /// The route no longer carries the path's MTU, but only this one.
+    RouteMtu(Mtu),
     /// Nobody answered ARP or neighbour discovery for this peer.
     NoNeighbour(Address),
     /// The port no longer has this GID, from which the path starts.
@@ -56,6 +78,8 @@ pub enum Cause {
     ServiceInUse(ServiceId),
     /// The port cannot send connection manager messages along the path.
     CmUnavailable,
+    /// Soft-RoCE has stopped QP1, which carries the connection manager's messages, for good.
+    Qp1Failed,
     /// A connection manager message got no answer.
     NoAnswer,
     /// The peer sent a REJ.
@@ -79,7 +103,7 @@ pub enum Cause {
 impl Error {
     /// What was being done, such as "sending the REQ".
     pub fn step(&self) -> &'static str {
-        self.step
+        self.step.0
     }
 
     /// What went wrong.
@@ -89,14 +113,14 @@ impl Error {
 }
 
 impl Cause {
-    pub(crate) fn during(self, step: &'static str) -> Error {
+    pub(crate) fn during(self, step: Phrase) -> Error {
         Error { step, cause: self }
     }
 
     /// Checks that `asked` of `what` lies in `range`.
     #[inline(always)]
     pub(crate) fn limit(
-        what: &'static str,
+        what: Phrase,
         asked: usize,
         range: core::ops::RangeInclusive<usize>,
     ) -> core::result::Result<(), Self> {
@@ -105,7 +129,7 @@ impl Cause {
             return Ok(());
         }
         Err(Self::Limit {
-            what,
+            what: what.0,
             asked,
             min,
             max,
@@ -130,12 +154,12 @@ pub(crate) type Outcome<T = ()> = core::result::Result<T, Cause>;
 
 /// Names the step of a failure.
 pub(crate) trait During<T> {
-    fn during(self, step: &'static str) -> Result<T>;
+    fn during(self, step: Phrase) -> Result<T>;
 }
 
 impl<T, E: Into<Cause>> During<T> for core::result::Result<T, E> {
     #[inline]
-    fn during(self, step: &'static str) -> Result<T> {
+    fn during(self, step: Phrase) -> Result<T> {
         self.map_err(|cause| cause.into().during(step))
     }
 }
@@ -147,11 +171,14 @@ impl From<Error> for kernel::error::Error {
             Cause::AtomicContext => EDEADLK,
             Cause::Errno(errno) => errno,
             Cause::Limit { .. } | Cause::Mismatch(_) => EINVAL,
-            Cause::LinkDown | Cause::NoSubnetManager | Cause::CmUnavailable => ENETDOWN,
+            Cause::LinkDown | Cause::NoSubnetManager | Cause::CmUnavailable | Cause::Qp1Failed => {
+                ENETDOWN
+            }
             Cause::MissingPKey(_) | Cause::NoSourceAddress(_) | Cause::StalePath(_) => {
                 EADDRNOTAVAIL
             }
-            Cause::NoPath(_) | Cause::NoNeighbour(_) => EHOSTUNREACH,
+            Cause::NoPath(_) | Cause::Partition { .. } | Cause::NoNeighbour(_) => EHOSTUNREACH,
+            Cause::RouteMtu(_) => EMSGSIZE,
             Cause::ServiceInUse(_) => EADDRINUSE,
             Cause::NoAnswer => ETIMEDOUT,
             Cause::Rejected(_) | Cause::PeerMtu(_) | Cause::Refused => ECONNREFUSED,
@@ -163,11 +190,13 @@ impl From<Error> for kernel::error::Error {
     }
 }
 
-display!(for Error, |error, f| write!(f, "{}: {}", error.step, error.cause));
+display!(for Error, |error, f| write!(f, "{}: {}", error.step(), error.cause));
 
 display!(for Cause, |cause, f| match *cause {
     Cause::Revoked => f.write_str("the device was removed, or its client unregistered (ENODEV)"),
-    Cause::AtomicContext => f.write_str("not allowed in this callback; defer it to a work item"),
+    Cause::AtomicContext => f.write_str(
+        "not allowed in a QP's handler, under a spin lock or with interrupts off; defer it to an rdma::work::Work"
+    ),
     Cause::Errno(ENOMEM) => f.write_str("out of memory or adapter resources (ENOMEM, -12)"),
     Cause::Errno(errno) => {
         write!(f, "refused with {errno:?} ({}); see the driver's log", errno.to_errno())
@@ -179,7 +208,9 @@ display!(for Cause, |cause, f| match *cause {
         f.write_str("the link is up, but no subnet manager answers; start opensm on one node")
     }
     Cause::MissingPKey(pkey) => {
-        write!(f, "the port lacks P_Key {pkey}; check the subnet manager's partitions")
+        // People write 8001 for 0x8001.
+        let decimal = pkey.get();
+        write!(f, "the port lacks P_Key {pkey} (decimal {decimal}); check the subnet manager's partitions")
     }
     Cause::NoSourceAddress(peer) => {
         write!(f, "the port has no address from which to reach {peer}; check 'ip address'")
@@ -192,6 +223,22 @@ display!(for Cause, |cause, f| match *cause {
         f,
         "no path to {peer}; check the address, and that the peer is up and in this network or partition"
     ),
+    Cause::Partition { peer, pkey, usable } => {
+        write!(f, "no path to {peer} with P_Key {pkey}: ")?;
+        f.write_str(match (pkey.is_full_member(), usable) {
+            (true, _) => "the peer is not in that partition",
+            (false, Some(_)) => "this port is a limited member, and the peer is no full member",
+            (false, None) => "this port is a limited member, which reaches only full members",
+        })?;
+        match usable {
+            Some(usable) => write!(f, "; P_Key {usable} has a path"),
+            None => f.write_str("; no other partition has a path either, so check the address too"),
+        }
+    }
+    Cause::RouteMtu(mtu) => write!(
+        f,
+        "large packets are lost: the route now carries an MTU of only {mtu}, which the next connection will use"
+    ),
     Cause::NoNeighbour(peer) => {
         write!(f, "nobody answers at {peer}; check the address and that the peer is up")
     }
@@ -199,6 +246,10 @@ display!(for Cause, |cause, f| match *cause {
     Cause::ServiceInUse(service) => write!(f, "service {service} already has a listener here"),
     Cause::CmUnavailable => f.write_str(
         "ib_cm has no agent on the port, or its driver refused the address; see the driver's log"
+    ),
+    Cause::Qp1Failed => f.write_str(
+        "Soft-RoCE has stopped this node's QP1, so no CM message can leave or arrive; \
+         make the device anew with 'rdma link delete' and 'rdma link add'"
     ),
     Cause::NoAnswer => f.write_str(
         "no answer from the peer; check that it is up, has an RDMA device there and has loaded ib_cm"

@@ -4,9 +4,9 @@
 //!
 //! C header: [`include/rdma/ib_cache.h`](srctree/include/rdma/ib_cache.h)
 
-use crate::{scope::Gate, Gid, LinkLayer, Port, Text};
+use crate::{scope::Gate, Gid, LinkLayer, Mtu, Port, Text};
 use core::marker::PhantomData;
-use kernel::{error::from_err_ptr, str::CStrExt, sync::rcu};
+use kernel::error::from_err_ptr;
 use rdma_sys as sys;
 
 /// One of a port's addresses.
@@ -19,6 +19,8 @@ pub struct GidEntry {
     pub index: u16,
     /// On RoCE, the network interface that has the address.
     pub netdev: Option<Text<16>>,
+    /// The largest MTU that fits that interface. A VLAN's can be below its port's.
+    pub mtu: Option<Mtu>,
     /// That interface's index, or 0.
     pub(crate) ifindex: i32,
 }
@@ -35,16 +37,7 @@ pub(crate) fn to_raw(gid: Gid) -> sys::ib_gid {
     raw
 }
 
-/// The GID in the hardware address of the interface `name`, if that is an IPoIB one.
-pub(crate) fn of_ipoib_netdev(name: &str) -> kernel::error::Result<Option<Gid>> {
-    let name = kernel::str::CString::try_from_fmt(format_args!("{name}"))?;
-    let mut gid = sys::ib_gid::default();
-    // SAFETY: `name` is a C string, and `gid` is writable.
-    let found = unsafe { sys::ipoib_netdev_gid(name.as_char_ptr(), &mut gid) };
-    Ok(found.then(|| from_raw(&gid)))
-}
-
-/// A reference to a table entry. It cannot outlive the gate, so device removal finds none.
+/// A reference to a table entry. It cannot outlive the device's registration, so removal finds none.
 ///
 /// # Invariants
 ///
@@ -54,8 +47,20 @@ pub(crate) struct GidRef<'a>(*const sys::ib_gid_attr, PhantomData<&'a Gate<'a>>)
 impl<'a> GidRef<'a> {
     /// The entry at `index`, unless it is empty.
     pub(crate) fn get(gate: &'a Gate<'_>, port: u32, index: i32) -> Option<Self> {
-        // SAFETY: The gate keeps the device, and the call checks the port and the index.
-        let attr = unsafe { sys::rdma_get_gid_attr(gate.device(), port, index) };
+        // SAFETY: The gate keeps the device.
+        unsafe { Self::of_device(gate.device(), port, index) }
+    }
+
+    /// # Safety
+    ///
+    /// `device` stays registered for `'a`.
+    pub(crate) unsafe fn of_device(
+        device: *mut sys::ib_device,
+        port: u32,
+        index: i32,
+    ) -> Option<Self> {
+        // SAFETY: The device is registered, and the call checks the port and the index.
+        let attr = unsafe { sys::rdma_get_gid_attr(device, port, index) };
         // INVARIANT: The call took a reference.
         Some(Self(from_err_ptr(attr.cast_mut()).ok()?, PhantomData))
     }
@@ -72,6 +77,7 @@ impl<'a> GidRef<'a> {
             gid: from_raw(gid),
             index,
             netdev: None,
+            mtu: None,
             ifindex: 0,
         };
         if port.link_layer() == LinkLayer::InfiniBand {
@@ -80,17 +86,13 @@ impl<'a> GidRef<'a> {
         if kind != sys::IB_GID_TYPE_ROCE_UDP_ENCAP {
             return None;
         }
-        let (_rcu, mut name) = (rcu::read_lock(), [0; 16]);
-        // SAFETY: We hold a reference to the entry, and the RCU read lock keeps its netdev.
-        // `name` has `IFNAMSIZ` bytes.
-        unsafe {
-            let netdev = from_err_ptr(sys::rdma_read_gid_attr_ndev_rcu(self.0)).ok()?;
-            if netdev.is_null() || sys::dev_net_rcu(netdev) != &raw mut sys::init_net {
-                return None;
-            }
-            entry.ifindex = sys::netdev_identify(netdev, name.as_mut_ptr());
+        let mut netdev = sys::rust_rdma_netdev::default();
+        // SAFETY: We hold a reference to the entry, and `netdev` is writable.
+        if !unsafe { sys::netdev_of_gid(self.0, &mut netdev) } {
+            return None;
         }
-        entry.netdev = Some(Text::from_c_array(&name));
+        entry.netdev = Some(Text::from_c_array(&netdev.name));
+        (entry.mtu, entry.ifindex) = (Mtu::from_code(netdev.roce_mtu), netdev.ifindex);
         Some(entry)
     }
 }

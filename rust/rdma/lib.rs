@@ -10,8 +10,9 @@
 //!
 //! Every handle belongs to its [`Device`]. When the device is removed, or the client's module
 //! unloads, the library destroys what the handles stand for, also leaked ones, and from then on they
-//! fail with [`Cause::Revoked`] (`ENODEV`). A device may be lent to another module; if that unloads
-//! while it still has a queue pair, listener or query there, the lender's client loses the device.
+//! fail with [`Cause::Revoked`] (`ENODEV`). A device or any handle may be lent to another module.
+//! If that unloads while something that it made or connected is left, the lender's client loses the
+//! device. The kernel's own work items know nothing of unloading, so use [`work::Work`].
 //!
 //! Dropping a handle never sleeps and is allowed anywhere, also in its own callback: it queues the
 //! teardown, and callbacks can continue until that has run. `close()` drops and then waits, so do not
@@ -21,8 +22,12 @@
 //!
 //! The callbacks of [`ClientHandler`] and [`cm::ListenHandler`] may sleep, and run one at a time for
 //! each device. Those of [`qp::Handler`] and [`cm::Handler`] hold their queue pair's spin lock, so they
-//! get `&mut self` and must not sleep. From there, a call that would sleep fails with
-//! [`Cause::AtomicContext`].
+//! get `&mut self` and must not sleep. As in the `kernel` crate, nothing checks that: a handler that
+//! sleeps is outside the library's safety guarantee.
+//!
+//! A call into the library that would sleep fails with [`Cause::AtomicContext`] in such a handler, in
+//! an interrupt, with interrupts off and, on a preemptible kernel, under any spin lock. With interrupts
+//! off, so does a call that reaches a queue pair or a region.
 //!
 //! C headers: [`include/rdma/`](srctree/include/rdma/)
 
@@ -46,6 +51,22 @@ macro_rules! display {
     };
 }
 
+/// Text for an [`Error`]. Generic and inline code is compiled into the module that calls it, and so
+/// would a plain literal be. An error can outlive that module; a `static` stays here.
+macro_rules! phrase {
+    ($text:literal) => {{
+        static TEXT: &str = $text;
+        $crate::error::Phrase(&TEXT)
+    }};
+}
+
+/// A [`Cause::Mismatch`] whose text is a `phrase!`.
+macro_rules! mismatch {
+    ($text:literal) => {
+        $crate::Cause::Mismatch(phrase!($text).0)
+    };
+}
+
 mod client;
 pub mod cm;
 mod codes;
@@ -55,22 +76,25 @@ mod error;
 mod gid;
 mod library;
 pub mod memory;
+mod netdev;
 mod path;
 mod pd;
 mod port;
 pub mod qp;
 mod scope;
 mod units;
+pub mod work;
 
 pub use client::{Client, ClientHandler};
 pub use codes::{CompletionStatus, Event, RejectReason};
 pub use device::{Device, Limits};
 pub use error::{Cause, Error, Result};
 pub use gid::GidEntry;
+pub use netdev::Netdev;
 pub use path::{Path, PathOptions, PathQuery};
 pub use pd::ProtectionDomain;
 pub use port::{LinkLayer, Port, PortStatus};
-pub use rdma_address::{Address, Gid, Guid, Lid, PKey, ParseError};
+pub use rdma_address::{split_zone, Address, Gid, Guid, Lid, PKey, ParseError, Subnet};
 pub use rdma_support::{param::TextParam, text::Text, text_params};
 pub use units::{Access, AckTimeout, Mtu, Psn, Qpn, RetryCount, RnrTimer, ServiceLevel};
 

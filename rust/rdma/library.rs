@@ -12,7 +12,7 @@ use kernel::{
     },
 };
 use rdma_support::{
-    lock::in_atomic_callback,
+    lock::{in_atomic_context, may_lock_bh},
     worker::{Waker, Worker},
 };
 
@@ -40,33 +40,52 @@ pub(crate) fn library() -> &'static Library {
     unsafe { &*LIBRARY.load(Acquire) }
 }
 
+/// Keeps this module and the support module loaded for ever, since a leaked object points into them.
+pub(crate) fn stay_loaded() {
+    // SAFETY: Objects are released only while a module that uses this one is loaded or still unloading,
+    // so this one is not going.
+    unsafe { rdma_sys::__module_get(kernel::module::this_module::<Module>().as_ptr()) };
+}
+
 /// Refuses a caller that must not sleep.
 pub(crate) fn check_may_sleep() -> crate::error::Outcome {
-    if in_atomic_callback() {
+    if in_atomic_context() {
         return Err(crate::Cause::AtomicContext);
     }
     Ok(())
 }
 
-/// Whether the caller may wait for teardown: it can sleep, and teardown is not waiting for it.
-pub(crate) fn may_wait() -> bool {
-    !in_atomic_callback() && !library().workers.lock().iter().any(Waker::is_current)
+/// Refuses a caller that must not take a `SpinLockBh`.
+#[inline]
+pub(crate) fn check_may_lock() -> crate::error::Outcome {
+    may_lock_bh()
+        .then_some(())
+        .ok_or(crate::Cause::AtomicContext)
 }
 
-/// A worker that runs users' callbacks or destructors.
-pub(crate) struct CallbackWorker(pub(crate) Worker);
+/// Whether the caller may wait for teardown: it can sleep, and teardown is not waiting for it.
+pub(crate) fn may_wait() -> bool {
+    !in_atomic_context() && !library().workers.lock().iter().any(Waker::is_current)
+}
+
+/// A worker that runs users' callbacks or destructors. Fields drop in order: it stays listed until
+/// its last run is over.
+pub(crate) struct CallbackWorker(pub(crate) Worker, #[expect(dead_code)] Listed);
+
+/// An entry of [`Library::workers`].
+struct Listed(Waker);
 
 impl CallbackWorker {
     pub(crate) fn new(worker: Worker) -> Result<Self> {
         library().workers.lock().push(worker.waker(), GFP_KERNEL)?;
-        Ok(Self(worker))
+        let listed = Listed(worker.waker());
+        Ok(Self(worker, listed))
     }
 }
 
-impl Drop for CallbackWorker {
+impl Drop for Listed {
     fn drop(&mut self) {
-        let ours = self.0.waker();
-        library().workers.lock().retain(|waker| *waker != ours);
+        library().workers.lock().retain(|waker| *waker != self.0);
     }
 }
 

@@ -5,13 +5,17 @@
 //! C header: [`include/rdma/ib_sa.h`](srctree/include/rdma/ib_sa.h)
 
 use crate::{
-    error::{During, Outcome},
+    error::{During, Outcome, Phrase},
     gid::{self, GidRef},
     library::check_may_sleep,
     scope::Gate,
-    Address, Cause, Gid, GidEntry, Lid, LinkLayer, Mtu, PKey, Port, Result, ServiceLevel,
+    Address, Cause, Gid, GidEntry, Lid, LinkLayer, Mtu, Netdev, PKey, Port, Result, ServiceLevel,
 };
-use kernel::{alloc::flags::GFP_KERNEL, error::code::EINVAL, sync::Arc};
+use kernel::{
+    alloc::flags::GFP_KERNEL,
+    error::code::{EHOSTUNREACH, EINVAL, ENETDOWN},
+    sync::Arc,
+};
 use rdma_sys as sys;
 
 mod ip;
@@ -31,8 +35,10 @@ pub struct PathOptions {
     pub service_level: Option<ServiceLevel>,
     /// The GRH's traffic class, which on RoCE is the IP type of service.
     pub traffic_class: Option<u8>,
-    /// Use no larger MTU than this, even if the local port could.
+    /// Use no larger MTU than this, even if the local port and the route could.
     pub max_mtu: Option<Mtu>,
+    /// Stay on this interface's network: its VLAN on RoCE, and its partition on InfiniBand.
+    pub netdev: Option<Netdev>,
 }
 
 /// A way from one of our ports to a peer's. Only resolution and incoming requests make one, so it
@@ -140,7 +146,7 @@ impl Path {
     /// This path, with `alternate` to migrate to. Both must be InfiniBand paths from one adapter, in
     /// one partition. The result has the smaller MTU. It sleeps.
     pub fn with_alternate(&self, alternate: &Path) -> Result<Self> {
-        const STEP: &str = "adding an alternate path";
+        const STEP: Phrase = phrase!("adding an alternate path");
         let on_infiniband = |path: &Path| path.0.port.link_layer() == LinkLayer::InfiniBand;
         let complaint = if !on_infiniband(self) || !on_infiniband(alternate) {
             "RoCE has no path migration; reconnect on the alternate instead"
@@ -216,14 +222,75 @@ impl Path {
         }
     }
 
+    /// Looks for what has changed on this node since it was resolved. It fails with
+    /// [`Cause::LinkDown`], [`Cause::StalePath`], and on RoCE with [`Cause::NoPath`] or
+    /// [`Cause::RouteMtu`]. It sleeps.
+    pub fn check(&self) -> Result {
+        let check = |gate: Gate<'_>| {
+            if self.0.port.status_in(&gate)?.obstacle == Some(Cause::LinkDown) {
+                return Err(Cause::LinkDown);
+            }
+            match self.route_mtu(&self.source_ref(&gate)?)? {
+                Some(mtu) if mtu < self.mtu() => Err(Cause::RouteMtu(mtu)),
+                _ => Ok(()),
+            }
+        };
+        (self.0.port.device().enter().and_then(check)).during(phrase!("checking the path"))
+    }
+
+    /// Fails if a CM message along it would cost Soft-RoCE its QP1.
+    ///
+    /// # Safety
+    ///
+    /// `device` is the path's, and stays registered during the call.
+    pub(crate) unsafe fn check_cm_egress(&self, device: *mut sys::ib_device) -> Outcome {
+        if !self.0.port.device().is_soft_roce() {
+            return Ok(());
+        }
+        // SAFETY: By this function's requirements.
+        let source =
+            unsafe { GidRef::of_device(device, self.0.port.number(), self.0.source.index.into()) };
+        self.route_mtu(&self.unchanged(source)?).map(drop)
+    }
+
+    /// On RoCE: what the route from `source`, which is our GID, carries now.
+    fn route_mtu(&self, source: &GidRef<'_>) -> Outcome<Option<Mtu>> {
+        if self.0.port.link_layer() != LinkLayer::RoceV2 {
+            return Ok(None);
+        }
+        // SAFETY: `source` holds a reference to the entry.
+        let code = unsafe { sys::roce_route_mtu(source.as_ptr(), &gid::to_raw(self.dgid())) };
+        match kernel::error::to_result(code) {
+            Ok(()) => Ok(Mtu::from_code(code as u32)),
+            Err(ENETDOWN) => Err(Cause::LinkDown),
+            Err(EHOSTUNREACH) => Err(Cause::NoPath(Address::Gid(self.dgid()))),
+            Err(_) => Err(Cause::StalePath(self.0.source.gid)),
+        }
+    }
+
+    /// This path, with no larger MTU than its route carries.
+    fn fitted_to_route(self, gate: &Gate<'_>) -> Outcome<Self> {
+        match self.route_mtu(&self.source_ref(gate)?)? {
+            Some(mtu) if mtu < self.mtu() => self.with(mtu, None),
+            _ => Ok(self),
+        }
+    }
+
     /// Our GID's table entry, if the port still has it.
     pub(crate) fn source_ref<'a>(&self, gate: &'a Gate<'_>) -> Outcome<GidRef<'a>> {
-        let unchanged = |entry: GidEntry| {
-            (entry.gid, entry.ifindex) == (self.0.source.gid, self.0.source.ifindex)
-        };
-        GidRef::get(gate, self.0.port.number(), self.0.source.index.into())
-            .filter(|gid| gid.entry(&self.0.port).is_some_and(unchanged))
-            .ok_or(Cause::StalePath(self.0.source.gid))
+        self.unchanged(GidRef::get(
+            gate,
+            self.0.port.number(),
+            self.0.source.index.into(),
+        ))
+    }
+
+    /// Checks that the table's `entry` at our GID's index is still that GID.
+    fn unchanged<'a>(&self, entry: Option<GidRef<'a>>) -> Outcome<GidRef<'a>> {
+        let source = &self.0.source;
+        let is_ours = |entry: GidEntry| (entry.gid, entry.ifindex) == (source.gid, source.ifindex);
+        (entry.filter(|gid| gid.entry(&self.0.port).is_some_and(is_ours)))
+            .ok_or(Cause::StalePath(source.gid))
     }
 
     pub(crate) fn to_raw(&self) -> sys::sa_path_rec {
@@ -299,6 +366,10 @@ pub(crate) enum Route {
     Subnet,
     /// Ask the IP stack first, through this network interface.
     Interface(i32),
+}
+
+pub(crate) fn ifindex_towards(peer: Gid) -> Option<i32> {
+    ip::interface_towards(peer).map(|link| link.ifindex)
 }
 
 /// The way to `peer`, if it leads through `port`, whose addresses are `gids`.

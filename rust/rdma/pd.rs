@@ -8,21 +8,37 @@ use crate::{
     Device, Result,
 };
 use kernel::{
-    error::from_err_ptr,
+    error::{from_err_ptr, to_result},
+    pr_err,
     sync::atomic::{Atomic, Relaxed},
 };
 use rdma_sys as sys;
 
-/// Null until it is made under the gate.
-struct RawPd(Atomic<*mut sys::ib_pd>);
+struct RawPd {
+    /// Null until it is made under the gate.
+    pd: Atomic<*mut sys::ib_pd>,
+    /// Something that was made in it could not be destroyed.
+    is_leaked: Atomic<bool>,
+}
 
 impl Object for RawPd {
     unsafe fn release(&self, _revoked: bool) {
-        let pd = self.0.load(Relaxed);
-        if !pd.is_null() {
-            // SAFETY: All that was made in it holds a handle and is younger, so has been released.
-            unsafe { sys::ib_dealloc_pd(pd) };
+        let pd = self.pd.load(Relaxed);
+        if pd.is_null() {
+            return;
         }
+        if !self.is_leaked.load(Relaxed) {
+            // SAFETY: All that was made in it holds a handle and is younger, so has been destroyed.
+            let Err(errno) = to_result(unsafe { sys::ib_dealloc_pd(pd) }) else {
+                return;
+            };
+            pr_err!(
+                "the driver did not free a PD ({:?}); leaking it, and keeping rust_rdma loaded\n",
+                errno
+            );
+        }
+        // The core keeps a pointer to the name of the module that allocated it.
+        crate::library::stay_loaded();
     }
 
     fn outlasts_queue_pairs(&self) -> bool {
@@ -44,15 +60,19 @@ impl ProtectionDomain {
     /// Allocates one, which gives peers no access to anything. It sleeps.
     #[doc(alias = "ib_alloc_pd", alias = "ib_get_dma_mr")]
     pub fn new(device: &Device) -> Result<Self> {
-        Self::allocate(device).during("allocating a PD")
+        Self::allocate(device).during(phrase!("allocating a PD"))
     }
 
     fn allocate(device: &Device) -> Outcome<Self> {
-        let raw = Scope::adopt(device.scope(), RawPd(Atomic::new(core::ptr::null_mut())))?;
+        let raw = RawPd {
+            pd: Atomic::new(core::ptr::null_mut()),
+            is_leaked: Atomic::new(false),
+        };
+        let raw = Scope::adopt(device.scope(), raw)?;
         let gate = device.enter()?;
         // SAFETY: The gate keeps the device.
         let pd = from_err_ptr(unsafe { sys::ib_alloc_pd(gate.device()) })?;
-        raw.0.store(pd, Relaxed);
+        raw.pd.store(pd, Relaxed);
         Ok(Self {
             raw,
             device: device.clone(),
@@ -68,7 +88,12 @@ impl ProtectionDomain {
 
     /// Valid while `self` and the gate of its device are held.
     pub(crate) fn as_raw(&self, _gate: &Gate<'_>) -> *mut sys::ib_pd {
-        self.raw.0.load(Relaxed)
+        self.raw.pd.load(Relaxed)
+    }
+
+    /// Keeps the C object for ever, since a queue pair or region that points to it is left.
+    pub(crate) fn leak(&self) {
+        self.raw.is_leaked.store(true, Relaxed);
     }
 
     /// The key for DMA addresses. It has no bounds, so only the library's buffers may be used with it.

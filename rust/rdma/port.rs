@@ -3,11 +3,11 @@
 //! A device's ports, their state and their partitions.
 
 use crate::{
-    error::{During, Outcome},
+    error::{During, Outcome, Phrase},
     gid::GidRef,
     path,
     scope::Gate,
-    Address, Cause, Device, GidEntry, Lid, Mtu, PKey, Result,
+    Address, Cause, Device, GidEntry, Lid, Mtu, Netdev, PKey, Result,
 };
 use kernel::{
     alloc::{flags::GFP_KERNEL, KVec},
@@ -77,19 +77,19 @@ impl Port {
     /// Asks the adapter. It sleeps, as do the methods below.
     #[doc(alias = "ib_query_port")]
     pub fn status(&self) -> Result<PortStatus> {
-        self.query("querying the port", |gate| self.status_in(gate))
+        self.query(phrase!("querying the port"), |gate| self.status_in(gate))
     }
 
     /// The addresses that paths can start from: on RoCE, the v2 GIDs of the initial network namespace.
     #[doc(alias = "rdma_query_gid")]
     pub fn gids(&self) -> Result<KVec<GidEntry>> {
-        self.query("reading the GID table", |gate| self.gids_in(gate))
+        self.query(phrase!("reading the GID table"), |gate| self.gids_in(gate))
     }
 
     /// The partitions that it is a member of, the default first.
     #[doc(alias = "ib_get_cached_pkey")]
     pub fn pkeys(&self) -> Result<KVec<PKey>> {
-        self.query("reading the P_Key table", |gate| {
+        self.query(phrase!("reading the P_Key table"), |gate| {
             let mut pkeys = KVec::new();
             for pkey in self.pkeys_in(gate) {
                 pkeys.push(pkey, GFP_KERNEL)?;
@@ -98,27 +98,54 @@ impl Port {
         })
     }
 
+    /// Its own P_Key for the partition of `pkey`, which says whether it is a full or a limited member.
+    pub fn membership(&self, pkey: PKey) -> Result<PKey> {
+        self.query(phrase!("reading the P_Key table"), |gate| {
+            self.membership_in(gate, pkey)
+        })
+    }
+
     /// Whether the network interface `name` runs over this port: as RoCE's Ethernet, or as IPoIB.
     pub fn has_netdev(&self, name: &str) -> Result<bool> {
-        self.query("looking up the netdev", |gate| {
-            let ipoib = crate::gid::of_ipoib_netdev(name)?.map(|gid| gid.guid());
-            let is_named = |own: &GidEntry| match own.netdev {
-                Some(netdev) => *netdev == *name,
-                None => Some(own.gid.guid()) == ipoib,
-            };
-            Ok(self.gids_in(gate)?.iter().any(is_named))
+        self.query(phrase!("looking up the netdev"), |gate| {
+            let (netdev, gids) = (Netdev::find(name), self.gids_in(gate)?);
+            Ok(netdev.is_some_and(|netdev| gids.iter().any(|own| netdev.has_gid(own))))
+        })
+    }
+
+    /// Whether it is a RoCE port whose netdev and addresses are all in other network namespaces.
+    pub fn is_in_another_namespace(&self) -> Result<bool> {
+        self.query(phrase!("looking up the netdev"), |gate| {
+            Ok(self.link_layer == LinkLayer::RoceV2
+                // SAFETY: The gate keeps the device, and the call checks the port number.
+                && unsafe { sys::port_netdev_is_foreign(gate.device(), self.number) }
+                && self.gids_in(gate)?.is_empty())
+        })
+    }
+
+    /// Fails with [`Cause::Qp1Failed`] if the port can no longer carry the connection manager's
+    /// messages. No event tells of that.
+    pub fn check_cm(&self) -> Result {
+        self.query(phrase!("checking QP1"), |gate| {
+            // Only Soft-RoCE moves QP1 to the error state, from which `ib_mad` does not recover.
+            // SAFETY: The gate keeps the device.
+            let has_failed = || unsafe { sys::qp1_has_failed(gate.device(), self.number) };
+            if self.device.is_soft_roce() && has_failed() {
+                return Err(Cause::Qp1Failed);
+            }
+            Ok(())
         })
     }
 
     /// Whether `peer` is to be looked for from this port: a LID or GUID on InfiniBand, a GID with the
     /// port's subnet prefix, or an IP address that is routed through the port.
     pub fn leads_to(&self, peer: Address) -> Result<bool> {
-        self.query("looking up the route", |gate| {
+        self.query(phrase!("looking up the route"), |gate| {
             Ok(path::route(self, &self.gids_in(gate)?, peer).is_some())
         })
     }
 
-    fn query<T>(&self, step: &'static str, ask: impl FnOnce(&Gate<'_>) -> Outcome<T>) -> Result<T> {
+    fn query<T>(&self, step: Phrase, ask: impl FnOnce(&Gate<'_>) -> Outcome<T>) -> Result<T> {
         self.device.enter().and_then(|gate| ask(&gate)).during(step)
     }
 
@@ -171,6 +198,15 @@ impl Port {
             (status == 0).then_some(pkey)
         });
         table.filter_map(PKey::new)
+    }
+
+    /// As in `ib_find_cached_pkey`, full membership wins.
+    pub(crate) fn membership_in(&self, gate: &Gate<'_>, pkey: PKey) -> Outcome<PKey> {
+        let same = self
+            .pkeys_in(gate)
+            .filter(|own| own.is_same_partition(pkey));
+        same.max_by_key(|own| own.get())
+            .ok_or(Cause::MissingPKey(pkey))
     }
 
     pub(crate) fn pkey_index(&self, gate: &Gate<'_>, pkey: PKey) -> Outcome<u16> {

@@ -9,7 +9,7 @@
 //! C header: [`include/rdma/ib_verbs.h`](srctree/include/rdma/ib_verbs.h)
 
 use crate::{
-    error::{During, Outcome},
+    error::{During, Outcome, Phrase},
     memory::{Buffer, Invalidation, Region},
     scope::{code_of, Gate, Handle, Scope},
     Access, AckTimeout, Cause, Error, Path, Port, ProtectionDomain, Psn, Qpn, Result, RetryCount,
@@ -19,14 +19,17 @@ use rdma_sys as sys;
 
 mod attributes;
 mod engine;
+mod events;
 mod migration;
 mod one_sided;
 mod raw;
 mod receive;
 mod send;
+mod teardown;
 
 pub use attributes::{Attributes, Grh, Migration, PathAttributes, State};
 pub(crate) use engine::Engine;
+use events::Events;
 pub use one_sided::Refused;
 use raw::RawQp;
 pub use raw::Resources;
@@ -40,8 +43,9 @@ const MIN_RNR_TIMER: u8 = 12;
 
 /// What a queue pair does with its completions.
 ///
-/// Every call holds the queue pair's spin lock, usually in softirq context, and must not sleep. What
-/// it puts in the [`SendQueue`] is posted as one chain when it returns.
+/// Every call holds the queue pair's spin lock, usually in softirq context, and must not sleep; for
+/// that, it schedules a [`crate::work::Work`]. What it puts in the [`SendQueue`] is posted as one chain
+/// when it returns.
 pub trait Handler: Send + 'static {
     /// Both ends are ready. This comes before any message.
     fn ready(&mut self, _send: &mut SendQueue<'_>) {}
@@ -184,22 +188,31 @@ impl<H: Handler> QueuePair<H, Init> {
     /// Makes the queue pair, its completion queue and its buffers on `port`. It sleeps.
     #[doc(alias = "ib_create_qp", alias = "ib_alloc_cq", alias = "ib_post_recv")]
     pub fn new(pd: &ProtectionDomain, port: &Port, mut config: Config, handler: H) -> Result<Self> {
-        const STEP: &str = "creating the QP";
+        const STEP: Phrase = phrase!("creating the QP");
         let device = port.device();
         if pd.device() != device {
-            return Err(
-                Cause::Mismatch("the PD and the port are on different devices").during(STEP),
-            );
+            return Err(mismatch!("the PD and the port are on different devices").during(STEP));
         }
         let depth = device.limits().queue_depth;
-        Cause::limit("sends", config.sends, 1..=depth).during(STEP)?;
-        Cause::limit("receives", config.receives, 1..=depth).during(STEP)?;
-        Cause::limit("bytes a message", config.message_size, 1..=MAX_MESSAGE_SIZE).during(STEP)?;
-        Cause::limit("segments", config.segments, 1..=device.limits().segments).during(STEP)?;
+        Cause::limit(phrase!("sends"), config.sends, 1..=depth).during(STEP)?;
+        Cause::limit(phrase!("receives"), config.receives, 1..=depth).during(STEP)?;
+        Cause::limit(
+            phrase!("bytes a message"),
+            config.message_size,
+            1..=MAX_MESSAGE_SIZE,
+        )
+        .during(STEP)?;
+        Cause::limit(
+            phrase!("segments"),
+            config.segments,
+            1..=device.limits().segments,
+        )
+        .during(STEP)?;
         config.reads = config.reads.min(device.limits().reads);
 
-        let raw = Scope::adopt_calling(device.scope(), RawQp::new(pd.clone()), code_of::<H>())
-            .during(STEP)?;
+        let events = Events::new(device.scope().clone()).during(STEP)?;
+        let raw = RawQp::new(pd.clone(), events);
+        let raw = Scope::adopt_calling(device.scope(), raw, code_of::<H>()).during(STEP)?;
         // Outside the gate, so that a failure drops it outside too.
         let mut handler = Some(handler);
         let gate = device.enter().during(STEP)?;
@@ -231,19 +244,20 @@ impl<H: Handler> QueuePair<H, ReadyToReceive> {
     /// sleeps, and calls [`Handler::ready`].
     pub fn ready_to_send(self, remote: Psn) -> Result<QueuePair<H>> {
         self.enter_rts(remote, self.config.rnr_retry, self.config.reads)?;
-        self.engine(Engine::open).during("moving the QP to RTS")?;
+        self.engine(Engine::open)
+            .during(phrase!("moving the QP to RTS"))?;
         Ok(self.share())
     }
 }
 
 impl<H: Handler> QueuePair<H> {
     /// Sends from outside a callback: calls `fill` under the queue pair's lock, and posts what it
-    /// queued. It works in task and softirq context, but not from any queue pair's handler.
+    /// queued. It works in task and softirq context with interrupts on, but not from any queue pair's handler.
     /// Once the queue pair is out of service, it fails with the reason.
     #[doc(alias = "ib_post_send")]
     pub fn send_with<R>(&self, fill: impl FnOnce(&mut H, &mut SendQueue<'_>) -> R) -> Result<R> {
         self.engine(|engine| engine.send_with(fill))
-            .during("sending")?
+            .during(phrase!("sending"))?
     }
 }
 
@@ -279,13 +293,13 @@ impl<H: Handler, S> QueuePair<H, S> {
     pub fn attributes(&self) -> Result<Attributes> {
         let gate = self.port.device().enter();
         gate.and_then(|gate| RawQp::query(&self.raw, &gate))
-            .during("querying the QP")
+            .during(phrase!("querying the QP"))
     }
 
     /// Calls `look` with the handler, under the queue pair's lock, in or out of service.
     pub fn with_handler<R>(&self, look: impl FnOnce(&mut H) -> R) -> Result<R> {
         self.engine(|engine| look(engine.handler()))
-            .during("reaching the handler")
+            .during(phrase!("reaching the handler"))
     }
 
     /// Drops it, and waits until it is destroyed, unless a clone or a connection still holds it.
@@ -322,14 +336,12 @@ impl<H: Handler, S> QueuePair<H, S> {
 
     pub(crate) fn check_port(&self, path: &Path) -> Outcome {
         if *path.port() != self.port {
-            return Err(Cause::Mismatch(
-                "the path starts at another port than the QP's",
-            ));
+            return Err(mismatch!("the path starts at another port than the QP's"));
         }
         Ok(())
     }
 
-    fn modify(&self, step: &'static str, change: impl FnOnce(&Gate<'_>) -> Outcome) -> Result {
+    fn modify(&self, step: Phrase, change: impl FnOnce(&Gate<'_>) -> Outcome) -> Result {
         self.port
             .device()
             .enter()
@@ -338,7 +350,7 @@ impl<H: Handler, S> QueuePair<H, S> {
     }
 
     pub(crate) fn enter_rtr(&self, path: &Path, remote: Qpn) -> Result {
-        self.modify("moving the QP to RTR", |gate| {
+        self.modify(phrase!("moving the QP to RTR"), |gate| {
             self.check_port(path)?;
             let vector = path.address_vector(gate)?;
             let _source = vector.source;
@@ -368,7 +380,7 @@ impl<H: Handler, S> QueuePair<H, S> {
     /// `reads` is how many READs the peer takes.
     pub(crate) fn enter_rts(&self, remote: Psn, rnr_retry: RetryCount, reads: u8) -> Result {
         let reads = reads.min(self.config.reads);
-        self.modify("moving the QP to RTS", |gate| {
+        self.modify(phrase!("moving the QP to RTS"), |gate| {
             let path = self.engine(|engine| {
                 engine.allow_reads(reads);
                 engine.path.clone()
@@ -394,14 +406,8 @@ impl<H: Handler, S> QueuePair<H, S> {
     /// Takes the queue pair out of service for `reason`, after the messages that have arrived.
     pub(crate) fn drain(&self, reason: Error) {
         let flushing = self.engine(|engine| engine.start_draining(reason)) == Ok(true);
-        let flush = |gate: &Gate<'_>| {
-            let attr = sys::ib_qp_attr {
-                qp_state: sys::IB_QPS_ERR,
-                ..Default::default()
-            };
-            RawQp::modify(&self.raw, gate, attr, 0)
-        };
-        if flushing && self.modify("stopping the QP", flush).is_err() {
+        let flush = |gate: &Gate<'_>| RawQp::flush(&self.raw, gate, reason);
+        if flushing && self.modify(phrase!("stopping the QP"), flush).is_err() {
             self.fail(reason);
         }
     }

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Who owns what: one scope for each client and device holds every object made there.
+//! Who owns what: one scope for each client and device holds every object made there. Each client
+//! has one more, without a device, for its work items.
 //!
 //! An object is in one of these states:
 //!
@@ -11,11 +12,13 @@
 //!
 //! An object that needs another holds a handle to it, and is younger. Revocation releases the
 //! youngest first, so both ways of teardown respect that need. The exception is memory that is posted on
-//! an older queue pair, so revocation leaves memory and protection domains until last.
+//! an older queue pair, so revocation leaves memory and protection domains until last. Work items wait
+//! with them, since a run may be waiting for a connection.
 
 use crate::{
     error::{Cause, Outcome},
     library::{check_may_sleep, may_wait},
+    Event,
 };
 use core::{ops::Deref, ptr::NonNull};
 use kernel::{
@@ -42,10 +45,19 @@ pub(crate) trait Object: Send + Sync + 'static {
     /// Runs user callbacks that may sleep. Called now and then while the object is owned.
     fn serve(&self) {}
 
-    /// Called, while the object is owned, when a port of its device has gone down.
-    fn port_failed(&self, _port: u32) {}
+    /// Called, while the object is owned, when a port of its device goes down or its GIDs change.
+    fn port_event(&self, _port: u32, _event: Event) {}
 
-    /// Whether it is memory or a protection domain.
+    /// Called on an abandoned object: keeps it from starting user code elsewhere, and says whether none
+    /// is running. If some is, the object wakes the worker when that is over.
+    fn try_stop(&self) -> bool {
+        true
+    }
+
+    /// Waits for the user code that [`Self::try_stop`] found. Not called on the scope's worker.
+    fn wait_until_stopped(&self) {}
+
+    /// Whether it is memory, a protection domain or a work item.
     fn outlasts_queue_pairs(&self) -> bool {
         false
     }
@@ -64,8 +76,8 @@ pub(crate) fn code_of<T>() -> usize {
 #[pin_data]
 struct Node<T: ?Sized> {
     handles: Atomic<usize>,
-    /// An address in the module whose code the object calls, or 0.
-    code: usize,
+    /// An address in the module whose code the object calls, or 0. Changed under the scope's lock.
+    code: Atomic<usize>,
     #[pin]
     object: T,
 }
@@ -77,22 +89,41 @@ impl Node<dyn Object> {
 }
 
 struct Contents {
-    /// `None` once revoked.
-    device: Option<NonNull<sys::ib_device>>,
+    is_revoked: bool,
     /// Oldest first.
     objects: KVec<Arc<Node<dyn Object>>>,
     /// Every `code` of an object, present or past: a release may be under way.
     codes: KVec<usize>,
 }
 
+impl Contents {
+    /// Fails if the scope is revoked.
+    fn admit(&mut self, code: usize) -> Outcome {
+        if self.is_revoked {
+            return Err(Cause::Revoked);
+        }
+        if !self.codes.contains(&code) {
+            self.codes.push(code, GFP_KERNEL)?;
+        }
+        Ok(())
+    }
+}
+
+/// `None` once revoked.
+struct Guarded(Option<NonNull<sys::ib_device>>);
+
 // SAFETY: An `ib_device` may be used from any thread.
-unsafe impl Send for Contents {}
+unsafe impl Send for Guarded {}
 
 /// # Invariants
 ///
-/// While `contents.device` is set, it is registered with the scope's client.
+/// While `gate` has a device, that is registered with the scope's client.
 #[pin_data]
 pub(crate) struct Scope {
+    #[pin]
+    gate: Mutex<Guarded>,
+    /// Apart from the gate, so that callers who queue there to make objects cannot hold up the
+    /// worker, which destroys them.
     #[pin]
     contents: Mutex<Contents>,
     /// Objects that asked for [`Object::serve`] are found by asking all of them.
@@ -103,16 +134,20 @@ pub(crate) struct Scope {
 impl Scope {
     /// # Safety
     ///
-    /// `device` stays registered until [`Scope::revoke`] has returned.
-    pub(crate) unsafe fn new(device: NonNull<sys::ib_device>, waker: Waker) -> Result<Arc<Self>> {
-        // INVARIANT: By this function's requirement.
+    /// `device`, if there is one, stays registered until [`Scope::revoke`] has returned.
+    pub(crate) unsafe fn new(
+        device: Option<NonNull<sys::ib_device>>,
+        waker: Waker,
+    ) -> Result<Arc<Self>> {
         let contents = Contents {
-            device: Some(device),
+            is_revoked: false,
             objects: KVec::new(),
             codes: KVec::new(),
         };
+        // INVARIANT: By this function's requirement.
         let scope = pin_init!(Self {
-            contents <- new_mutex!(contents, "rdma::Scope::gate"),
+            gate <- new_mutex!(Guarded(device), "rdma::Scope::gate"),
+            contents <- new_mutex!(contents, "rdma::Scope::contents"),
             wants_service: Atomic::new(false),
             waker,
         });
@@ -122,12 +157,15 @@ impl Scope {
     /// Holds off revocation, and serialises the control path. No user code sleeps under the gate.
     pub(crate) fn enter(&self) -> Outcome<Gate<'_>> {
         check_may_sleep()?;
-        let contents = self.contents.lock();
-        let device = contents.device.ok_or(Cause::Revoked)?;
+        let guard = self.gate.lock();
         Ok(Gate {
-            device,
-            _contents: contents,
+            device: guard.0.ok_or(Cause::Revoked)?,
+            _guard: guard,
         })
+    }
+
+    pub(crate) fn is_revoked(&self) -> bool {
+        self.contents.lock().is_revoked
     }
 
     /// Takes in an object whose C part is yet to be made, so that no later failure can leak that.
@@ -145,15 +183,11 @@ impl Scope {
         code: usize,
     ) -> Outcome<Handle<T>> {
         check_may_sleep()?;
-        let node = pin_init!(Node { handles: Atomic::new(1), code, object <- object });
+        let node =
+            pin_init!(Node { handles: Atomic::new(1), code: Atomic::new(code), object <- object });
         let node = Arc::pin_init(node, GFP_KERNEL)?;
         let mut contents = this.contents.lock();
-        if contents.device.is_none() {
-            return Err(Cause::Revoked);
-        }
-        if !contents.codes.contains(&code) {
-            contents.codes.push(code, GFP_KERNEL)?;
-        }
+        contents.admit(code)?;
         contents.objects.push(node.clone(), GFP_KERNEL)?;
         Ok(Handle {
             node,
@@ -169,9 +203,31 @@ impl Scope {
         codes.len() != before
     }
 
-    /// Whether such an object is left.
-    pub(crate) fn has_callers(&self, is_going: impl Fn(usize) -> bool) -> bool {
-        (self.contents.lock().objects.iter()).any(|node| is_going(node.code))
+    /// Waits until every such object that has been abandoned is released. Says whether an owned one is left.
+    pub(crate) fn outwait_callers(&self, is_going: impl Fn(usize) -> bool) -> bool {
+        let find = |is_owned| {
+            let is_wanted = |node: &&Arc<Node<dyn Object>>| {
+                is_going(node.code.load(Relaxed)) && node.is_owned() == is_owned
+            };
+            self.contents.lock().objects.iter().find(is_wanted).cloned()
+        };
+        loop {
+            self.settle();
+            if let Some(node) = find(false) {
+                node.object.wait_until_stopped();
+            } else if find(true).is_some() {
+                return true;
+            } else if find(false).is_none() {
+                // The worker takes an object off the list before it releases it.
+                self.settle();
+                return false;
+            }
+        }
+    }
+
+    /// Has the worker release what is abandoned. It works in any context.
+    pub(crate) fn wake(&self) {
+        self.waker.wake();
     }
 
     /// Has [`Object::serve`] called soon. It works in any context.
@@ -186,7 +242,8 @@ impl Scope {
     ///
     /// Only the scope's worker calls this.
     pub(crate) unsafe fn tend(&self) {
-        while let Some(node) = self.take_youngest(|node| !node.is_owned()) {
+        while let Some(node) = self.take_youngest(|node| !node.is_owned() && node.object.try_stop())
+        {
             // SAFETY: It has no handle and has just left the list. What it needs, it has handles to,
             // and only this worker revokes.
             unsafe { node.object.release(false) };
@@ -217,7 +274,8 @@ impl Scope {
     ///
     /// Only the scope's worker calls this.
     pub(crate) unsafe fn revoke(&self) {
-        self.contents.lock().device = None;
+        self.gate.lock().0 = None;
+        self.contents.lock().is_revoked = true;
         let is_early = |node: &Node<dyn Object>| !node.object.outlasts_queue_pairs();
         while let Some(node) =
             (self.take_youngest(is_early)).or_else(|| self.take_youngest(|_| true))
@@ -255,7 +313,7 @@ impl Scope {
 /// Proof that the scope is open.
 pub(crate) struct Gate<'a> {
     device: NonNull<sys::ib_device>,
-    _contents: MutexGuard<'a, Contents>,
+    _guard: MutexGuard<'a, Guarded>,
 }
 
 impl Gate<'_> {
@@ -274,6 +332,14 @@ pub(crate) struct Handle<T> {
 impl<T> Handle<T> {
     pub(crate) fn scope(&self) -> &Arc<Scope> {
         &self.scope
+    }
+
+    /// Records that an object which was adopted without a `code` will call the module at that address.
+    pub(crate) fn set_code(&self, code: usize) -> Outcome {
+        let mut contents = self.scope.contents.lock();
+        contents.admit(code)?;
+        self.node.code.store(code, Relaxed);
+        Ok(())
     }
 }
 
@@ -299,7 +365,7 @@ impl<T> Clone for Handle<T> {
 impl<T> Drop for Handle<T> {
     fn drop(&mut self) {
         if self.node.handles.fetch_sub(1, Full) == 1 {
-            self.scope.waker.wake();
+            self.scope.wake();
         }
     }
 }

@@ -10,6 +10,7 @@ use kernel::prelude::*;
 pub mod chardev;
 pub mod global;
 pub mod lock;
+pub mod netns;
 pub mod param;
 pub mod random;
 pub mod ratelimit;

@@ -73,9 +73,16 @@ unsafe impl Backend for BottomHalfBackend {
     }
 }
 
-/// Whether this runs in an interrupt, in a softirq or under a [`SpinLockBh`], and so cannot sleep.
+/// Whether the caller must not sleep. A plain spin lock shows only on a preemptible kernel.
 #[inline]
-pub fn in_atomic_callback() -> bool {
+pub fn in_atomic_context() -> bool {
     // SAFETY: It only reads this CPU's state.
-    unsafe { sys::in_atomic_callback() }
+    unsafe { sys::in_atomic_context() }
+}
+
+/// Whether the caller may take a [`SpinLockBh`]: interrupts are on.
+#[inline]
+pub fn may_lock_bh() -> bool {
+    // SAFETY: It only reads this CPU's state.
+    unsafe { sys::may_lock_bh() }
 }

@@ -60,6 +60,13 @@ impl Shared {
         unsafe { sys::queue_work_on(any_cpu, sys::system_dfl_wq, self.work.get()) };
     }
 
+    fn wake_after(&self, delay: Delta) {
+        let ms = delay.as_millis_ceil().clamp(0, i32::MAX.into()) as u32;
+        // SAFETY: `timer` is initialised. It is shut down before it can be freed, and then this does
+        // nothing.
+        unsafe { sys::timer_arm(self.timer.get(), ms) };
+    }
+
     /// # Safety
     ///
     /// Only the workqueue calls this, for the `work` of a `Shared`.
@@ -69,9 +76,7 @@ impl Shared {
         // SAFETY: `job` is ours by the type invariant, and a work item never runs twice at once.
         let job = unsafe { &mut *this.job.get() };
         if let Some(delay) = job.as_mut().and_then(|job| job.run()) {
-            let ms = delay.as_millis_ceil().clamp(0, i32::MAX.into()) as u32;
-            // SAFETY: `timer` is initialised. After its shutdown this does nothing.
-            unsafe { sys::timer_arm(this.timer.get(), ms) };
+            this.wake_after(delay);
         }
     }
 
@@ -100,19 +105,19 @@ impl Worker {
     pub fn new(name: &'static CStr, key: Pin<&'static LockClassKey>) -> Result<Self> {
         // INVARIANT: Both are initialised here, and the work item starts disabled.
         let shared = pin_init!(Shared {
-                   // SAFETY: `slot` is writable, and the name and key are static.
-                   work <- Opaque::ffi_init(|slot| unsafe {
-                       let name = name.as_char_ptr();
-                       sys::init_work_with_key(slot, Some(Shared::run), false, name, key.as_ptr());
-                       sys::disable_work(slot);
-                   }),
-                   // SAFETY: `slot` is writable.
-                   timer <- Opaque::ffi_init(|slot| unsafe {
-                       sys::timer_setup(slot, Some(Shared::expired))
-                   }),
-                   job: UnsafeCell::new(None),
-        queueing <- new_spinlock_irq!(()),
-               });
+            // SAFETY: `slot` is writable, and the name and key are static.
+            work <- Opaque::ffi_init(|slot| unsafe {
+                let name = name.as_char_ptr();
+                sys::init_work_with_key(slot, Some(Shared::run), false, name, key.as_ptr());
+                sys::disable_work(slot);
+            }),
+            // SAFETY: `slot` is writable.
+            timer <- Opaque::ffi_init(|slot| unsafe {
+                sys::timer_setup(slot, Some(Shared::expired))
+            }),
+            job: UnsafeCell::new(None),
+            queueing <- new_spinlock_irq!(()),
+        });
         Ok(Self {
             shared: Arc::pin_init(shared, GFP_KERNEL)?,
             started: false,
@@ -121,6 +126,13 @@ impl Worker {
 
     /// Gives the worker its job, once, and runs it. Earlier wake-ups are part of this first run.
     pub fn start(&mut self, job: impl Job) -> Result {
+        self.assign(job)?;
+        self.shared.wake();
+        Ok(())
+    }
+
+    /// Gives the worker its job, once, to run at later wake-ups.
+    pub fn assign(&mut self, job: impl Job) -> Result {
         if self.started {
             return Err(EBUSY);
         }
@@ -131,7 +143,6 @@ impl Worker {
         self.started = true;
         // SAFETY: `work` is initialised and disabled once.
         unsafe { sys::enable_work(self.shared.work.get()) };
-        self.shared.wake();
         Ok(())
     }
 
@@ -161,6 +172,17 @@ impl Waker {
     /// Makes the job run soon. It works in any context.
     pub fn wake(&self) {
         self.0.wake();
+    }
+
+    /// Makes the job run after `delay`, in place of any earlier delay. It works in any context.
+    pub fn wake_after(&self, delay: Delta) {
+        self.0.wake_after(delay);
+    }
+
+    /// Forgets a delay that has not yet passed. It works in any context.
+    pub fn cancel_timer(&self) {
+        // SAFETY: `timer` is initialised, and our reference keeps it allocated.
+        unsafe { sys::timer_delete(self.0.timer.get()) };
     }
 
     /// Whether the caller is that job.

@@ -13,16 +13,15 @@
 void rust_rdma_spin_lock_bh(spinlock_t *lock);
 void rust_rdma_spin_unlock_bh(spinlock_t *lock);
 bool rust_rdma_spin_trylock_bh(spinlock_t *lock);
-bool rust_rdma_in_atomic_callback(void);
-bool rust_rdma_handler_is_running(void);
+bool rust_rdma_in_atomic_context(void);
+bool rust_rdma_may_lock_bh(void);
+bool rust_rdma_may_enter_handler(void);
 void rust_rdma_handler_set_running(bool running);
-int rust_rdma_netdev_identify(const struct net_device *netdev, char name[IFNAMSIZ]);
-bool rust_rdma_ipoib_netdev_gid(const char *name, union ib_gid *gid);
-struct net *rust_rdma_dev_net_rcu(const struct net_device *netdev);
 void rust_rdma_ratelimit_init(struct ratelimit_state *state, int burst);
 size_t rust_rdma_copy_from_iter_nofault(void *to, size_t len, struct iov_iter *from);
 size_t rust_rdma_copy_to_iter_nofault(const void *from, size_t len, struct iov_iter *to);
 bool rust_rdma_within_module(unsigned long address, const struct module *module);
+void *rust_rdma_kzalloc_mayfail(size_t size);
 unsigned int rust_rdma_task_flags(void);
 void rust_rdma_sg_set_dma(struct scatterlist *sg, dma_addr_t address, unsigned int len);
 void rust_rdma_copy_shared(u8 *to, const u8 *from, size_t len);
@@ -36,6 +35,23 @@ void rust_rdma_kobj_attr_init(struct kobj_attribute *attr,
 			      ssize_t (*show)(struct kobject *, struct kobj_attribute *, char *),
 			      ssize_t (*store)(struct kobject *, struct kobj_attribute *, const char *, size_t));
 
+/* net.c */
+struct rust_rdma_netdev {
+	char name[IFNAMSIZ];
+	int ifindex;
+	enum ib_mtu roce_mtu;
+	/* Both are 0 unless it is IPoIB. */
+	u64 ipoib_guid;
+	u16 ipoib_pkey;
+};
+
+bool rust_rdma_in_initial_netns(void);
+bool rust_rdma_netdev_by_name(const char *name, struct rust_rdma_netdev *out);
+bool rust_rdma_netdev_by_index(int ifindex, struct rust_rdma_netdev *out);
+bool rust_rdma_netdev_of_gid(const struct ib_gid_attr *gid, struct rust_rdma_netdev *out);
+bool rust_rdma_port_netdev_is_foreign(struct ib_device *device, u32 port);
+int rust_rdma_roce_route_mtu(const struct ib_gid_attr *source, const union ib_gid *dgid);
+
 /* trace.c */
 void rust_rdma_trace_frame(bool sent, u32 qpn, u32 len, u16 credits, u16 flags, u64 sequence, u64 acknowledged);
 void rust_rdma_trace_state(const char *endpoint, const char *state);
@@ -47,9 +63,11 @@ bool rust_rdma_rdma_protocol_roce_udp_encap(const struct ib_device *device, u32 
 bool rust_rdma_rdma_is_grh_required(const struct ib_device *device, u32 port);
 u8 rust_rdma_req_rnr_retry_count(const struct ib_cm_req_event_param *request);
 struct ib_pd *rust_rdma_ib_alloc_pd(struct ib_device *device);
-void rust_rdma_ib_dealloc_pd(struct ib_pd *pd);
+int rust_rdma_ib_dealloc_pd(struct ib_pd *pd);
 struct ib_cq *rust_rdma_ib_alloc_cq_any(struct ib_device *device, void *context, int entries,
 					enum ib_poll_context poll);
+void rust_rdma_cq_pause(struct ib_cq *cq);
+void rust_rdma_cq_resume(struct ib_cq *cq);
 struct ib_qp *rust_rdma_ib_create_qp(struct ib_pd *pd, struct ib_qp_init_attr *attr);
 int rust_rdma_ib_destroy_qp(struct ib_qp *qp);
 int rust_rdma_ib_dereg_mr(struct ib_mr *mr);
@@ -66,5 +84,7 @@ void rust_rdma_ib_dma_sync_single_for_cpu(struct ib_device *device, u64 address,
 					  enum dma_data_direction direction);
 void rust_rdma_ib_dma_sync_single_for_device(struct ib_device *device, u64 address, size_t size,
 					     enum dma_data_direction direction);
+bool rust_rdma_qp1_has_failed(struct ib_device *device, u32 port);
+void rust_rdma_cm_id_silence(struct ib_cm_id *id);
 
 #endif

@@ -17,18 +17,24 @@ bool rust_rdma_spin_trylock_bh(spinlock_t *lock)
 	return spin_trylock_bh(lock);
 }
 
-/* True in an interrupt, in a softirq and under spin_lock_bh(). */
-bool rust_rdma_in_atomic_callback(void)
+/* What might_sleep() would complain of. Without CONFIG_PREEMPT_COUNT, a plain spin lock does not show. */
+bool rust_rdma_in_atomic_context(void)
 {
-	return in_interrupt();
+	return in_interrupt() || preempt_count() || irqs_disabled() || rcu_preempt_depth();
+}
+
+/* spin_unlock_bh() runs softirqs, and with them turns interrupts on. */
+bool rust_rdma_may_lock_bh(void)
+{
+	return !in_hardirq() && !irqs_disabled();
 }
 
 /* The task in a queue pair's handler on this CPU. A softirq counts as the task that it interrupted. */
 static DEFINE_PER_CPU(struct task_struct *, handler_task);
 
-bool rust_rdma_handler_is_running(void)
+bool rust_rdma_may_enter_handler(void)
 {
-	return this_cpu_read(handler_task) == current;
+	return this_cpu_read(handler_task) != current && rust_rdma_may_lock_bh();
 }
 
 void rust_rdma_handler_set_running(bool running)
@@ -36,30 +42,6 @@ void rust_rdma_handler_set_running(bool running)
 	struct task_struct *task = running ? current : NULL;
 
 	this_cpu_write(handler_task, task);
-}
-
-/* struct net_device is opaque to Rust. Returns the index; a concurrent rename can tear the name. */
-int rust_rdma_netdev_identify(const struct net_device *netdev, char name[IFNAMSIZ])
-{
-	memcpy(name, netdev->name, IFNAMSIZ);
-	return READ_ONCE(netdev->ifindex);
-}
-
-bool rust_rdma_ipoib_netdev_gid(const char *name, union ib_gid *gid)
-{
-	struct net_device *netdev;
-
-	guard(rcu)();
-	netdev = dev_get_by_name_rcu(&init_net, name);
-	if (!netdev || netdev->type != ARPHRD_INFINIBAND)
-		return false;
-	memcpy(gid, netdev->dev_addr + 4, sizeof(*gid));
-	return true;
-}
-
-struct net *rust_rdma_dev_net_rcu(const struct net_device *netdev)
-{
-	return dev_net_rcu(netdev);
 }
 
 void rust_rdma_ratelimit_init(struct ratelimit_state *state, int burst)
@@ -82,6 +64,12 @@ size_t rust_rdma_copy_to_iter_nofault(const void *from, size_t len, struct iov_i
 bool rust_rdma_within_module(unsigned long address, const struct module *module)
 {
 	return within_module(address, module);
+}
+
+/* Fails where GFP_KERNEL would call the OOM killer. */
+void *rust_rdma_kzalloc_mayfail(size_t size)
+{
+	return kzalloc(size, GFP_KERNEL | __GFP_RETRY_MAYFAIL | __GFP_NOWARN);
 }
 
 unsigned int rust_rdma_task_flags(void)

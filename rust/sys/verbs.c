@@ -33,15 +33,33 @@ struct ib_pd *rust_rdma_ib_alloc_pd(struct ib_device *device)
 	return ib_alloc_pd(device, 0);
 }
 
-void rust_rdma_ib_dealloc_pd(struct ib_pd *pd)
+/* ib_dealloc_pd() would hide a failure behind a warning. */
+int rust_rdma_ib_dealloc_pd(struct ib_pd *pd)
 {
-	ib_dealloc_pd(pd);
+	return ib_dealloc_pd_user(pd, NULL);
 }
 
 struct ib_cq *rust_rdma_ib_alloc_cq_any(struct ib_device *device, void *context, int entries,
 					enum ib_poll_context poll)
 {
 	return ib_alloc_cq_any(device, context, entries, poll);
+}
+
+/* Waits for the poller of a queue from ib_alloc_cq(), and keeps it from running again. */
+void rust_rdma_cq_pause(struct ib_cq *cq)
+{
+	if (cq->poll_ctx == IB_POLL_SOFTIRQ)
+		irq_poll_disable(&cq->iop);
+	else
+		disable_work_sync(&cq->work);
+}
+
+void rust_rdma_cq_resume(struct ib_cq *cq)
+{
+	if (cq->poll_ctx == IB_POLL_SOFTIRQ)
+		irq_poll_enable(&cq->iop);
+	else
+		enable_work(&cq->work);
 }
 
 struct ib_qp *rust_rdma_ib_create_qp(struct ib_pd *pd, struct ib_qp_init_attr *attr)
@@ -108,4 +126,33 @@ int rust_rdma_ib_dereg_mr(struct ib_mr *mr)
 void rust_rdma_ib_update_fast_reg_key(struct ib_mr *mr, u8 key)
 {
 	ib_update_fast_reg_key(mr, key);
+}
+
+/* Whether a port's QP1 is in the error state. The resource tracker files it under port and number. */
+bool rust_rdma_qp1_has_failed(struct ib_device *device, u32 port)
+{
+	struct rdma_restrack_entry *entry = rdma_restrack_get_byid(device, RDMA_RESTRACK_QP, port << 24 | 1);
+	struct ib_qp_init_attr init = {};
+	struct ib_qp_attr attr = {};
+	int err;
+
+	if (IS_ERR(entry))
+		return false;
+	err = ib_query_qp(container_of(entry, struct ib_qp, res), &attr, IB_QP_STATE, &init);
+	rdma_restrack_put(entry);
+	return !err && attr.qp_state == IB_QPS_ERR;
+}
+
+/*
+ * Keeps ib_destroy_cm_id() from sending its REJ, DREQ or DREP. The CM has no call for that, but in
+ * IB_CM_SIDR_REQ_SENT it only cancels the message that awaits an answer, and then frees the ID as
+ * in any other state. Its lock is private: should a message change the state at this very moment, that
+ * state stands, and the CM sends as usual.
+ */
+void rust_rdma_cm_id_silence(struct ib_cm_id *id)
+{
+	enum ib_cm_state state = READ_ONCE(id->state);
+
+	if (state != IB_CM_IDLE && state != IB_CM_LISTEN && state != IB_CM_TIMEWAIT)
+		cmpxchg(&id->state, state, IB_CM_SIDR_REQ_SENT);
 }

@@ -2,6 +2,8 @@
 """What the tests of checks share, whatever the fabric."""
 
 import contextlib
+import json
+import re
 import time
 
 import pytest
@@ -30,6 +32,19 @@ def load_secondary(lab, **settings):
 
 def wait_until_idle(secondary):
     secondary.node.wait_until(lambda: not secondary.connections(), "the connections to end")
+
+
+def resources(node):
+    """How many PDs, CQs and QPs the first device has."""
+    device = json.loads(node.run(["rdma", "-j", "resource"]).output)[0]
+    return {kind: device[kind] for kind in ("pd", "cq", "qp")}
+
+
+def assert_qp1_works(*nodes):
+    """Soft-RoCE stops QP1 for good when a CM message leaves through a link or an address that has gone."""
+    for node in nodes:
+        states = re.findall(r"GSI state (\w+)", node.run(["rdma", "resource", "show", "qp"]).output)
+        assert set(states) == {"RTS"}
 
 
 def assert_no_qp_is_left(node):
@@ -74,3 +89,37 @@ def losing(lab, node, message):
         yield lambda: int(node.run("tc -s filter show dev eth0 ingress").output.split("dropped ")[1].split(",")[0])
     finally:
         node.run(["tc", "qdisc", "delete", "dev", "eth0", "clsact"])
+
+
+@contextlib.contextmanager
+def losing_large_packets(node):
+    """Drop the IPv4 packets of 1024 to 2047 bytes that come to a node, as a narrow hop would."""
+    match = "match u16 0x0400 0xfc00 at 2"
+    node.run(f"tc qdisc add dev eth0 clsact && tc filter add dev eth0 ingress protocol ip u32 {match} action drop")
+    try:
+        yield
+    finally:
+        node.run(["tc", "qdisc", "delete", "dev", "eth0", "clsact"])
+
+
+def fail_each_verb(node, primary, idle):
+    """Fail the node's first call of a connection, then its second, and so on. Yield each call's name.
+
+    `idle` is the node's `resources` without a connection. The checks are endless,
+    so that no countdown runs on into the teardown.
+    """
+    countdown = "/sys/module/ib_softhca/parameters/fail_verb"
+    for nth in range(1, 50):
+        node.wait_until(lambda: resources(node) == idle, "the last connection to be destroyed")
+        since = node.mark()
+        node.write(countdown, nth)
+        primary.start(count=0)
+        primary.node.wait_until(lambda: primary.stat("tx_messages") or primary.read("run") == "0", "traffic")
+        has_failed = node.read(countdown) == "0"
+        node.write(countdown, 0)
+        primary.write("run", 0)
+        primary.wait_for_pass()
+        if not has_failed:
+            return
+        yield node.wait_for_log(r"failing (\w+) on request", since)[1]
+    pytest.fail("the calls did not end")

@@ -1,15 +1,13 @@
 # SPDX-License-Identifier: GPL-2.0
 """Each allocation and each verb of load, connect and accept fails in turn. kmemleak judges the unwinding."""
 
-import itertools
 import random
 import re
 
 import pytest
 from endpoint import Endpoint
-from situations import assert_no_qp_is_left, load_primary, load_secondary, wait_until_idle
+from situations import assert_no_qp_is_left, fail_each_verb, load_primary, load_secondary, resources, wait_until_idle
 
-ADAPTER = "/sys/module/ib_softhca/parameters"
 OUR_MODULES = ("rust_rdma_support", "rust_rdma", "ib_tandem")
 SETTINGS = {"role": "secondary", "mode": "channel"}
 
@@ -122,21 +120,12 @@ def test_allocations_fail_while_connecting_and_accepting(node1, allocator, strid
 @pytest.mark.parametrize("role", ["primary", "secondary"])
 @pytest.mark.debug_soak
 def test_verbs_fail_while_connecting_and_accepting(lab, node1, node2, role):
+    node = node1 if role == "primary" else node2
+    idle = resources(node)
     secondary, primary = load_secondary(lab), load_primary(lab, mode="write", count=1)
     primary.wait_for_pass()
-    node, victim = (node1, primary) if role == "primary" else (node2, secondary)
-    failed = set()
-    for nth in itertools.count(1):
-        wait_until_idle(secondary)
-        since = node.mark()
-        node.write(f"{ADAPTER}/fail_verb", nth)
-        primary.start()
-        primary.wait_for_result()
-        if node.read(f"{ADAPTER}/fail_verb") != "0":
-            break
-        failed.add(node.wait_for_log(r"failing (\w+) on request", since)[1])
-        primary.check()
-    node.write(f"{ADAPTER}/fail_verb", 0)
+    victim = primary if role == "primary" else secondary
+    failed = set(fail_each_verb(node, primary, idle))
     assert failed >= {"alloc_pd", "create_cq", "create_qp", "modify_qp"}
     assert role == "primary" or failed >= {"alloc_mr", "map_mr_sg"}
     node.wait_for_log(f"{victim.name}: no_memory: .*allocating the CQ")

@@ -2,54 +2,44 @@
 """Documentation/writing-a-ulp.rst, followed to the letter in a folder outside the checkout."""
 
 import re
-import subprocess
-import textwrap
-from pathlib import Path
 
-import pytest
+import guide
+from guide import blocks
+from situations import assert_no_qp_is_left
 
 from tandem_lab.scripts import run_script
 
-GUIDE = Path("/src/Documentation/writing-a-ulp.rst").read_text()
-FOLDER = "/cache/sum"
 
-
-def blocks(language, text=GUIDE):
-    found = re.findall(rf"^\.\. code-block:: {language}\n\n((?:  .*\n|\n)+)", text, re.MULTILINE)
-    return [textwrap.dedent(block).rstrip() + "\n" for block in found]
-
-
-@pytest.fixture
-def build(modules, monkeypatch):
-    # The guide's `scripts/build` must leave the test modules as they are.
-    monkeypatch.setenv("TANDEM_TESTS", "1")
-
-    def build(folder, rust):
-        folder.mkdir()
-        (folder / "rdma_sum.rs").write_text("\n".join(rust))
-        (folder / "Kbuild").write_text(*blocks("make"))
-        commands = blocks("sh")[0].replace(FOLDER, str(folder))
-        done = subprocess.run(["bash", "-ec", commands], cwd="/src", capture_output=True, text=True, timeout=600)
-        assert done.returncode == 0, done.stderr
-        assert "warning" not in done.stderr.lower()
-        assert (folder / "rdma_sum.ko").exists()
-
-    return build
-
-
-def test_the_guides_module_builds_and_runs(lab, node1, node2, build, capsys):
+def test_the_guides_module_builds_runs_and_reconnects(lab, node1, node2, modules, capsys):
     folder = lab.shared / "sum"
-    build(folder, blocks("rust", GUIDE.partition("\nBuild and run it\n")[0]))
+    module = guide.build(folder, guide.module_source(guide.TEXT))
     script = re.fullmatch(r"scripts/lab <<'END'\n(.*)END\n", blocks("sh")[1], re.DOTALL)[1]
+    (promised,) = blocks("text")
     try:
-        assert run_script(lab, script.replace(FOLDER, str(folder)).encode()) == []
+        assert run_script(lab, script.replace(guide.FOLDER, str(folder)).encode()) == []
+        assert re.search(rf"^\[1\] .*{re.escape(promised)}", capsys.readouterr().out, re.MULTILINE)
+        assert "client gone after 100 numbers" in node2.dmesg()
+
+        node1.run(["insmod", str(module), "peer=192.0.2.2"])
+        for _ in range(2):
+            since = node1.mark()
+            node1.wait_for_log("server gone: .*no listener", since)
+            node2.run(["insmod", str(module)])
+            node1.wait_for_log(promised.strip(), since)
+            node2.rmmod("rdma_sum")
+        # A retry is pending.
+        node1.rmmod("rdma_sum")
+
+        node2.run(["insmod", str(module)])
+        since = node1.mark()
+        node1.run(["insmod", str(module), "peer=192.0.2.2"])
+        node1.wait_for_log(promised.strip(), since)
+        node1.rmmod("rdma_sum")
+        assert_no_qp_is_left(node2)
     finally:
         for node in lab.nodes:
             node.rmmod("rdma_sum", check=False)
-    (promised,) = blocks("text")
-    assert re.search(rf"^\[1\] .*{re.escape(promised)}", capsys.readouterr().out, re.MULTILINE)
-    assert "client gone after 100 numbers" in node2.dmesg()
 
 
-def test_the_guides_other_examples_build(build, tmp_path):
-    build(tmp_path / "sum", ["#![allow(dead_code)]", *blocks("rust")])
+def test_the_guides_other_examples_build(modules, tmp_path):
+    guide.build(tmp_path / "sum", "\n".join(["#![allow(dead_code)]", *blocks("rust")]))

@@ -4,7 +4,7 @@
 import pytest
 from capture import Capture
 from endpoint import Endpoint
-from situations import assert_no_qp_is_left, load_primary, within
+from situations import assert_no_qp_is_left, fail_each_verb, load_primary, resources, within
 
 pytestmark = pytest.mark.lab(fabric="ib", cables=2)
 
@@ -118,7 +118,8 @@ def test_a_primary_outwaits_a_missing_pkey_and_path(lab, node1, node2, secondary
     assert "the port lacks P_Key 0x8123" in primary.wait_for_error("no_pkey")
     try:
         partition(hex(lab.fabric.port_guid(1)))
-        assert "no path to LID 0x2" in primary.wait_for_error("no_path")
+        error = primary.wait_for_error("no_path")
+        assert "no path to LID 0x2 with P_Key 0x8123: the peer is not in that partition; P_Key 0xffff has" in error
         partition("ALL")
         primary.wait_for_pass()
         assert primary.read("path/pkey") == secondary.read("path/pkey") == "0x8123"
@@ -140,15 +141,23 @@ def test_restarting_the_manager_does_not_disturb_a_check(lab, node1, node2, seco
 
 
 @pytest.mark.debug_too
-@pytest.mark.parametrize(
-    ("counter", "calls"),
-    # A connection starts by posting 20 receives.
-    [("fail_verb", range(1, 50)), ("fail_post", [1, *range(20, 50)])],
-    ids=["verbs", "posts"],
-)
 @pytest.mark.parametrize("victim", [1, 2], ids=["primary", "secondary"])
-def test_each_call_to_the_adapter_may_fail(lab, secondary, victim, counter, calls):
-    node, countdown = lab.nodes[victim - 1], f"/sys/module/ib_softhca/parameters/{counter}"
+def test_each_verb_of_a_connection_may_fail(lab, secondary, victim):
+    node = lab.nodes[victim - 1]
+    idle = resources(node)
+    primary = load_primary(lab, count=1)
+    primary.wait_for_pass()
+    assert set(fail_each_verb(node, primary, idle)) == {"alloc_pd", "get_dma_mr", "create_cq", "create_qp", "modify_qp"}
+    for each in lab.nodes:
+        assert_no_qp_is_left(each)
+
+
+@pytest.mark.debug_too
+@pytest.mark.parametrize("victim", [1, 2], ids=["primary", "secondary"])
+def test_each_post_may_fail(lab, secondary, victim):
+    node, countdown = lab.nodes[victim - 1], "/sys/module/ib_softhca/parameters/fail_post"
+    # A connection starts by posting 20 receives.
+    calls = [1, *range(20, 50)]
     primary = load_primary(lab, count=1)
     primary.wait_for_pass()
     for nth in calls:

@@ -1,18 +1,12 @@
 # SPDX-License-Identifier: GPL-2.0
 """The library under misuse from safe code, and its handshake when CM messages are lost."""
 
-import json
 import re
 
 import pytest
-from situations import losing, on_all_fabrics_and_kernels
+from situations import assert_no_qp_is_left, assert_qp1_works, losing, on_all_fabrics_and_kernels, resources
 
 HANDLERS = ["client handler", "listen handler", "active handler", "passive handler", "query's closure"]
-
-
-def resources(node):
-    (device,) = json.loads(node.run(["rdma", "-j", "resource"]).output)
-    return {kind: device[kind] for kind in ("pd", "cq", "qp")}
 
 
 def assert_all_dropped(node):
@@ -65,14 +59,77 @@ def test_handles_kept_past_removal_give_enodev(lab, node1):
 
 @pytest.mark.debug_too
 @pytest.mark.leaks("the borrower forgets a handle")
-@pytest.mark.parametrize("leak", ["", "qp", "listener"])
-def test_a_borrowed_device_never_calls_into_an_unloaded_module(node1, leak):
+@pytest.mark.parametrize(
+    "left", ["nothing", "qp", "listener", "work", "client_work", "connection", "client", "errors", "heir"]
+)
+def test_a_lender_never_reaches_into_an_unloaded_borrower(node1, left):
     before = resources(node1)
-    node1.insmod("rdma_borrower", leak=leak or "nothing")
+    node1.insmod("rdma_borrower", leave=left)
     node1.rmmod("rdma_borrower")
-    assert node1.dmesg().count("dropped a handler") == 2
-    assert ("the lender lost its device" in node1.dmesg()) == bool(leak)
+    log = node1.dmesg()
+    assert log.count("dropped a handler") == 4 + (left == "heir")
+    assert ("the lender lost its device" in log) == (left not in ("nothing", "client", "errors"))
+    assert ("the borrower lost its device" in log) == (left == "client")
     assert resources(node1) == before
+    node1.rmmod("rdma_lender")
+    kept = "kept errors: creating the QP: 0 sends, but 1 to .* fit; migrating: the QP is not armed"
+    assert bool(re.search(kept, node1.dmesg())) == (left == "errors")
+
+
+@pytest.mark.debug_too
+@pytest.mark.leaks("the module forgets its work items")
+def test_work_items_end_with_their_device_or_client(lab, node1):
+    def ended():
+        return {name: int(runs) for name, runs in re.findall(r"rdma_work: (.*) ended after (\d+) runs", node1.dmesg())}
+
+    node1.insmod("rdma_work")
+    node1.wait_for_log("timer runs")
+    assert ended() == {"closed": 0}
+    lab.fabric.remove_device(node1)
+    runs = ended()
+    assert runs.pop("busy") > 1
+    assert runs == {"closed": 0, "pending": 0, "cancelled": 0, "timer": 1}
+
+    since = node1.mark()
+    lab.fabric.bring_up(node1)
+    node1.wait_for_log("busy runs", since)
+    node1.rmmod("rdma_work")
+    assert node1.dmesg(since).count("ended after") == 6
+    assert ended()["of the client"] > 1
+
+    # This run lasts until the device is removed, although its work item is dropped before that.
+    since = node1.mark()
+    node1.insmod("rdma_work")
+    node1.wait_for_log("the waiter waits", since)
+    node1.rmmod("rdma_work")
+
+
+@pytest.mark.debug_too
+def test_calls_with_interrupts_off_are_refused(node1):
+    node1.insmod("rdma_misuse", case="interrupts")
+    calls = ["sending", "locking", "waiting", "querying", "copying", "allocating", "creating", "posting"]
+    assert dict(re.findall(r"off: (\w+): (\w+)", node1.dmesg())) == dict.fromkeys(calls, "EDEADLK")
+
+
+@on_all_fabrics_and_kernels
+@pytest.mark.parametrize("case", ["hang_up", "farewell"])
+def test_a_handler_ends_its_connection_and_the_server_hears(node1, case):
+    before = resources(node1)
+    node1.insmod("rdma_misuse", case=case)
+    node1.wait_for_log("active handler: ECONNRESET: DREQ from the peer")
+    node1.wait_for_log("dropped the passive handler")
+    log = node1.dmesg()
+    assert re.findall("the server heard of (.*)", log) == [
+        "1 end: disconnecting from the handler: the connection was closed"
+    ]
+    assert re.findall(r"(\w+) handler got the (\d)-byte", log) == [("active", "3")] * (case == "farewell")
+    assert resources(node1)["qp"] == before["qp"] + 2
+
+
+def test_two_handlers_that_disconnect_at_once_do_not_wait_for_each_other(node1):
+    node1.insmod("rdma_misuse", case="crowd")
+    for end in ("active", "passive"):
+        node1.wait_for_log(f"{end} handler: ECONNRESET: disconnecting from the handler")
 
 
 def test_limits_are_named(node1, each_fabric):
@@ -97,14 +154,13 @@ def test_a_disconnect_is_answered(node1):
 
 
 def test_a_path_that_has_lost_its_gid_is_named(lab, node1):
-    node1.insmod("rdma_misuse", case="keep")
+    node1.insmod("rdma_misuse", case="idle")
     node1.run("ip address delete 192.0.2.1/24 dev eth0")
-    gids = "/sys/class/infiniband/rxe0/ports/1/gids"
-    node1.wait_until(lambda: not any("c000:0201" in node1.read(f"{gids}/{n}") for n in range(8)), "the GID to go")
+    node1.wait_for_log("active handler: EADDRNOTAVAIL")
     node1.rmmod("rdma_misuse")
+    assert "active handler: EADDRNOTAVAIL: using the path: the port no longer has GID 192.0.2.1" in node1.dmesg()
     assert "kept QP: EADDRNOTAVAIL: sending the REQ: the port no longer has GID 192.0.2.1" in node1.dmesg()
-    # A DREQ without a route has cost Soft-RoCE its QP1.
-    lab.fabric.remove_device(node1)
+    assert_qp1_works(node1)
 
 
 def start_echo(lab):
@@ -118,6 +174,7 @@ def test_the_echo_sample(lab, node1, node2, each_fabric):
     node1.wait_for_log("all 3 words came back")
     node1.rmmod("rdma_echo")
     node2.wait_for_log("client gone: .*the connection was closed")
+    assert_no_qp_is_left(node2)
 
 
 def test_data_stands_in_for_a_lost_rtu(lab, node1, node2, each_fabric):

@@ -61,7 +61,9 @@ def test_the_nth_call_fails(node1, parameter, calls):
         assert node1.read(f"{PARAMETERS}/{parameter}") == "0"
     assert re.findall(r"failing (\w+) on request", node1.dmesg()) == calls
 
-    node1.write(f"{PARAMETERS}/{parameter}", len(calls) + 1)
+    # Each end destroys its QP, its region, its CQ, its PD's own region and its PD.
+    teardown = 2 * 5 if parameter == "fail_verb" else 0
+    node1.write(f"{PARAMETERS}/{parameter}", len(calls) + teardown + 1)
     node1.write(RUN, "immediate_data")
     assert node1.read(f"{PARAMETERS}/{parameter}") == "1"
 

@@ -1,15 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Puts its handlers on another module's device, and unloads without waiting for them to go.
+//! Leaves its code with another module's objects, and unloads without waiting for them to go.
 
 #![forbid(unsafe_code)]
 
-use kernel::prelude::*;
+use core::mem::forget;
+use kernel::{prelude::*, time::Delta};
 use rdma::{
-    cm::{ListenHandler, Listener, Request, ServiceId},
+    cm::{Connection, ListenHandler, Listener, Request, ServiceId},
     qp::{self, QueuePair, SendQueue},
-    ProtectionDomain,
+    work::{self, Scheduler, Work},
+    Client, ClientHandler, Device, ProtectionDomain,
 };
+use rdma_lender::Kept;
 
 module! {
     type: Borrower,
@@ -19,8 +22,10 @@ module! {
 }
 
 rdma::text_params! {
-    leak = "", "nothing, qp or listener";
+    leave = "", "nothing, qp, listener, work, client_work, connection, client, errors or heir";
 }
+
+const SERVICE: ServiceId = ServiceId::from_port(9);
 
 struct Witness;
 
@@ -32,15 +37,65 @@ impl ListenHandler for Witness {
     fn request(&mut self, _request: Request) {}
 }
 
+impl work::Handler for Witness {
+    fn run(&mut self, scheduler: &Scheduler) {
+        scheduler.schedule_after(Delta::from_millis(10));
+    }
+}
+
 impl Drop for Witness {
     fn drop(&mut self) {
         pr_info!("dropped a handler\n");
     }
 }
 
+/// Leaks another work item, on the lender's client, while the library is ending this one.
+struct Testator;
+
+impl work::Handler for Testator {
+    fn run(&mut self, _scheduler: &Scheduler) {}
+}
+
+impl Drop for Testator {
+    fn drop(&mut self) {
+        let _ = rdma_lender::with_client(&mut |client| {
+            forget(Work::for_client(client, Witness).inspect(|work| work.schedule())?);
+            Ok(())
+        });
+    }
+}
+
+struct Watcher;
+
+impl ClientHandler for Watcher {
+    fn added(&self, _device: Device) {}
+
+    fn removed(&self, _device: &Device) {
+        pr_info!("the borrower lost its device\n");
+    }
+}
+
 struct Borrower {
     qp: Option<QueuePair<Witness, qp::Init>>,
     listener: Option<Listener>,
+    work: Option<Work>,
+    client_work: Option<Work>,
+}
+
+/// Errors from generic and inline code, which is compiled into this module.
+fn errors(device: &Device) -> Result<[rdma::Error; 2]> {
+    let (pd, port) = (
+        ProtectionDomain::new(device)?,
+        device.port(1).ok_or(ENODEV)?,
+    );
+    let limit = QueuePair::new(&pd, &port, qp::Config::new(0, 1, 1), rdma_lender::Quiet);
+    let (qp, path) = rdma_lender::queue_pair()?;
+    let (number, psn) = (qp.number(), qp.psn());
+    let mismatch = qp
+        .ready_to_receive(&path, number)?
+        .ready_to_send(psn)?
+        .migrate();
+    Ok([limit.err().ok_or(EINVAL)?, mismatch.err().ok_or(EINVAL)?])
 }
 
 impl kernel::Module for Borrower {
@@ -57,11 +112,38 @@ impl kernel::Module for Borrower {
                 qp::Config::new(1, 1, 1),
                 Witness,
             )?),
-            listener: Some(Listener::new(&device, ServiceId::from_port(9), Witness)?),
+            listener: Some(Listener::new(&device, SERVICE, Witness)?),
+            work: Some(Work::new(&device, Witness)?),
+            client_work: None,
         };
-        match leak.value()?.to_str()? {
-            "qp" => core::mem::forget(this.qp.take()),
-            "listener" => core::mem::forget(this.listener.take()),
+        rdma_lender::with_client(&mut |client| {
+            this.client_work = Some(Work::for_client(client, Witness)?);
+            Ok(())
+        })?;
+        [&this.work, &this.client_work]
+            .into_iter()
+            .flatten()
+            .for_each(|work| work.schedule());
+        match leave.value()?.to_str()? {
+            "qp" => forget(this.qp.take()),
+            "listener" => forget(this.listener.take()),
+            "work" => forget(this.work.take()),
+            "client_work" => forget(this.client_work.take()),
+            "connection" => {
+                let (qp, path) = rdma_lender::queue_pair()?;
+                rdma_lender::keep(Kept::Connection(Connection::connect(
+                    qp,
+                    &path,
+                    SERVICE,
+                    &[],
+                )?))?;
+            }
+            "client" => {
+                let client = Client::register(rdma_lender::module(), c"rdma_borrower", Watcher)?;
+                rdma_lender::keep(Kept::Client(client))?;
+            }
+            "heir" => forget(Work::new(&device, Testator)?),
+            "errors" => rdma_lender::keep(Kept::Errors(errors(&device)?))?,
             _ => {}
         }
         Ok(this)

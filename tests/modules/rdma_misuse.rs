@@ -8,10 +8,11 @@ use core::mem::forget;
 use kernel::{
     new_mutex,
     prelude::*,
-    sync::{Arc, Mutex},
+    sync::{new_spinlock_irq, Arc, Mutex},
 };
 use rdma::{
     cm::{self, Connection, ListenHandler, Listener, Request, ServiceId},
+    memory::{Buffer, Region, Remote},
     qp::{self, QueuePair, SendQueue},
     Address, Client, ClientHandler, Device, Lid, Path, PathQuery, Port, ProtectionDomain,
 };
@@ -24,11 +25,18 @@ module! {
 }
 
 rdma::text_params! {
-    case = "", "leak, leak_and_fail, callback, keep, limits or disconnect";
+    case = "", "leak, leak_and_fail, callback, keep, idle, limits, disconnect, hang_up, farewell, crowd or interrupts";
 }
 
 const SERVICE: ServiceId = ServiceId::from_port(9);
 const CONFIG: qp::Config = qp::Config::new(4, 4, 64);
+
+fn connection_config() -> qp::Config {
+    match case.value() {
+        Ok(name) if name.to_bytes() == b"crowd" => qp::Config::new(8, 2, 64),
+        _ => CONFIG,
+    }
+}
 
 fn report<T>(what: &str, result: rdma::Result<T>) {
     match result {
@@ -68,7 +76,25 @@ impl qp::Handler for Bouncer {
             own.close();
             pr_info!("closed the connection in its callback\n");
         }
-        let _ = send.send(message);
+        match message {
+            b"hang_up" => send.disconnect(),
+            b"farewell" => {
+                report("last message", send.send(b"bye"));
+                send.disconnect();
+            }
+            // Each end's last messages outnumber the other's receives.
+            b"crowd" | b"reply" => {
+                let word: &[u8] = if message == b"crowd" {
+                    b"reply"
+                } else {
+                    b"ball"
+                };
+                (0..send.free()).for_each(|_| report("crowding", send.send(word)));
+                send.disconnect();
+            }
+            b"bye" | b"late" => pr_info!("{} got the {}-byte word\n", self.name.0, message.len()),
+            _ => send.send(message).unwrap_or(()),
+        }
     }
 
     fn closed(&mut self, reason: rdma::Error) {
@@ -112,7 +138,7 @@ struct Acceptor(Shared, #[expect(dead_code)] Witness);
 impl ListenHandler for Acceptor {
     fn request(&mut self, request: Request) {
         // So every case also tears down the other kind of poller.
-        let mut config = CONFIG;
+        let mut config = connection_config();
         config.polling = qp::Polling::Workqueue;
         let qp = queue_pair(request.path().port(), config, "passive handler");
         let mut things = self.0.lock();
@@ -121,6 +147,15 @@ impl ListenHandler for Acceptor {
             listener.close();
             pr_info!("closed the listener in its callback\n");
         }
+    }
+
+    fn ended(&mut self, number: rdma::Qpn, reason: rdma::Error) {
+        let ours = self.0.lock().accepted.take_if(|it| it.number() == number);
+        pr_info!(
+            "the server heard of {} end: {}\n",
+            ours.iter().count(),
+            reason
+        );
     }
 }
 
@@ -175,7 +210,7 @@ impl Handles {
         }
         let path = Path::resolve(&port, Address::Gid(own), Default::default())?;
         let connection = Connection::connect(
-            queue_pair(&port, CONFIG, "active handler")?,
+            queue_pair(&port, connection_config(), "active handler")?,
             &path,
             SERVICE,
             &[],
@@ -198,6 +233,38 @@ impl Handles {
             .connection
             .wait()?
             .send_with(|_, send| send.send(b"ball"))??)
+    }
+
+    /// The peer's handler disconnects at `word`, and must not get the message after that.
+    fn say(&self, word: &str) -> Result {
+        let qp = self.connection.wait()?;
+        Ok(qp.send_with(|_, send| send.send(word.as_bytes()).and_then(|()| send.send(b"late")))??)
+    }
+
+    #[inline(never)]
+    fn call_with_interrupts_off(&self) -> Result {
+        let (qp, port) = (self.connection.wait()?, self.path.port());
+        let (region, buffer) = (Region::new(&self.pd, 8)?, Buffer::new(&self.pd, 8)?);
+        let lock = KBox::pin_init(new_spinlock_irq!(()), GFP_KERNEL)?;
+        {
+            let _guard = lock.lock();
+            report("off: sending", qp.send_with(|_, send| send.send(b"ball")));
+            report("off: locking", qp.with_handler(|_| ()));
+            report("off: waiting", self.connection.wait());
+            report("off: querying", port.status());
+            report("off: copying", region.copy_to(0, &mut [0]));
+            report("off: allocating", ProtectionDomain::new(port.device()));
+            report("off: creating", Buffer::new(&self.pd, 8));
+            qp.clone().close();
+        }
+        let nowhere = Remote::from_bytes([0; Remote::SIZE]);
+        Ok(qp.send_with(|_, send| {
+            let _guard = lock.lock();
+            report(
+                "off: posting",
+                send.write(buffer, nowhere).map_err(Into::into),
+            );
+        })?)
     }
 
     fn exceed_limits(&self) -> Result {
@@ -289,14 +356,17 @@ impl kernel::Module for Misuse {
                 None
             }
             "keep" => handles.start_traffic().map(|()| Some(handles))?,
+            "idle" => Some(handles),
             "limits" => handles.exceed_limits().map(|()| None)?,
             "disconnect" => handles.connection.disconnect().map(|()| Some(handles))?,
+            "hang_up" | "farewell" | "crowd" => handles.say(name).map(|()| Some(handles))?,
+            "interrupts" => handles.call_with_interrupts_off().map(|()| None)?,
             _ => return Err(EINVAL),
         };
         Ok(Self {
             handles: KBox::pin_init(new_mutex!(kept), GFP_KERNEL)?,
             shared,
-            use_at_exit: name == "keep",
+            use_at_exit: matches!(name, "keep" | "idle"),
         })
     }
 }

@@ -2,12 +2,12 @@
 
 //! A connection, and its active opening.
 
-use super::{id::Id, link::Link, Handler, ServiceId, REQ_PRIVATE_DATA};
+use super::{id::Id, link::Link, listener::SharedHandler, Handler, ServiceId, REQ_PRIVATE_DATA};
 use crate::{
-    error::{During, Outcome},
-    qp::{Attributes, Init, QueuePair},
+    error::{During, Outcome, Phrase},
+    qp::{Attributes, Engine, Init, QueuePair},
     scope::Scope,
-    Cause, Path, Result,
+    Cause, Path, Qpn, Result,
 };
 use core::ptr;
 use kernel::{error::to_result, prelude::*, sync::Arc};
@@ -30,17 +30,23 @@ pub struct Connection<H: Handler> {
 }
 
 impl<H: Handler> Connection<H> {
-    pub(super) fn new(id: Id, qp: QueuePair<H, Init>, path: &Path) -> Outcome<Self> {
+    pub(super) fn new(
+        id: Id,
+        qp: QueuePair<H, Init>,
+        path: &Path,
+        listener: Option<Arc<SharedHandler>>,
+    ) -> Outcome<Self> {
         qp.check_port(path)?;
         let connection = Self {
             id,
             qp: qp.share(),
             path: path.clone(),
         };
-        let path = path.clone();
-        connection
-            .id
-            .attach(Arc::new(Link { qp, path }, GFP_KERNEL)?)?;
+        let (path, is_accepted) = (path.clone(), listener.is_some());
+        connection.id.attach(Link { qp, path, listener })?;
+        if is_accepted {
+            connection.qp.engine(Engine::mark_accepted)?;
+        }
         Ok(connection)
     }
 
@@ -54,15 +60,16 @@ impl<H: Handler> Connection<H> {
         service: ServiceId,
         private_data: &[u8],
     ) -> Result<Self> {
-        const STEP: &str = "sending the REQ";
+        const STEP: Phrase = phrase!("sending the REQ");
         Cause::limit(
-            "bytes of private data",
+            phrase!("bytes of private data"),
             private_data.len(),
             0..=REQ_PRIVATE_DATA,
         )
         .during(STEP)?;
-        let id = Id::new(path.port().device()).during("creating a CM ID")?;
-        let connection = Self::new(id, qp, path).during(STEP)?;
+        path.port().check_cm()?;
+        let id = Id::new(path.port().device(), Some(path)).during(phrase!("creating a CM ID"))?;
+        let connection = Self::new(id, qp, path, None).during(STEP)?;
         connection
             .send_request(service, private_data)
             .during(STEP)?;
@@ -120,6 +127,11 @@ impl<H: Handler> Connection<H> {
         })
     }
 
+    /// The number of its queue pair, by which [`super::ListenHandler::ended`] names it.
+    pub fn number(&self) -> Qpn {
+        self.qp.number()
+    }
+
     /// The way to the peer when it connected; see also [`QueuePair::path`].
     pub fn path(&self) -> &Path {
         &self.path
@@ -130,7 +142,7 @@ impl<H: Handler> Connection<H> {
         let status = self
             .qp
             .engine(|engine| engine.status().map(|()| engine.is_settled()));
-        Ok(status.during("connecting")??.then_some(&self.qp))
+        Ok(status.during(phrase!("connecting"))??.then_some(&self.qp))
     }
 
     /// Sleeps until the handshake is over, for 30 seconds at most, or until a signal comes. It must
@@ -138,7 +150,7 @@ impl<H: Handler> Connection<H> {
     pub fn wait(&self) -> Result<&QueuePair<H>> {
         self.qp
             .wait_until_settled(WAIT_LIMIT_MS)
-            .during("connecting")?;
+            .during(phrase!("connecting"))?;
         self.queue_pair().map(|_| &self.qp)
     }
 
@@ -153,17 +165,11 @@ impl<H: Handler> Connection<H> {
     }
 
     /// Sends a DREQ, again if need be. [`crate::qp::Handler::closed`] follows the peer's DREP. It
-    /// sleeps, but does not wait for that.
+    /// sleeps, but does not wait for that. A handler uses [`crate::qp::SendQueue::disconnect`].
     #[doc(alias = "ib_send_cm_dreq")]
     pub fn disconnect(&self) -> Result {
-        let sent = self.id.enter(|_, id| {
-            // SAFETY: The ID is valid, and the CM checks its state.
-            match to_result(unsafe { sys::ib_send_cm_dreq(id.as_ptr(), ptr::null(), 0) }) {
-                Err(EINVAL) => Err(Cause::Mismatch("the connection is not established")),
-                sent => Ok(sent?),
-            }
-        });
-        sent.during("sending the DREQ")
+        let sent = self.id.enter(|_, id| id.send_dreq());
+        sent.during(phrase!("sending the DREQ"))
     }
 
     /// Drops it, and waits until the ID and, unless it was cloned, the queue pair are destroyed.

@@ -5,13 +5,17 @@
 //! The CM reports an unanswered message after it has let go of the ID, so that callback can run
 //! during or after `ib_destroy_cm_id`. No callback therefore reads an ID's context: the ID's address
 //! is only a key into a table.
+//!
+//! An ID keeps the GID that it began with, even if that address is removed and added again. When the
+//! network stack refuses one of its messages, Soft-RoCE stops QP1 for good, and the node can never
+//! connect again. So on that driver an ID whose path is out of order sends nothing.
 
 use super::{REJ_PRIVATE_DATA, REP_PRIVATE_DATA};
 use crate::{
     error::Outcome,
     library::library,
-    scope::{Gate, Handle, Object, Scope},
-    Cause, Device,
+    scope::{code_of, Gate, Handle, Object, Scope},
+    Cause, Device, Event, Path,
 };
 use core::ptr;
 use kernel::{
@@ -35,6 +39,24 @@ impl IdRef<'_> {
         self.0
     }
 
+    pub(super) fn send_rtu(self) -> Outcome {
+        // SAFETY: The ID is valid, and the CM checks its state.
+        answered(unsafe { sys::ib_send_cm_rtu(self.0, ptr::null(), 0) })
+    }
+
+    pub(super) fn send_drep(self) -> Outcome {
+        // SAFETY: The ID is valid, and the CM checks its state.
+        answered(unsafe { sys::ib_send_cm_drep(self.0, ptr::null(), 0) })
+    }
+
+    pub(super) fn send_dreq(self) -> Outcome {
+        // SAFETY: The ID is valid, and the CM checks its state.
+        match to_result(unsafe { sys::ib_send_cm_dreq(self.0, ptr::null(), 0) }) {
+            Err(EINVAL) => Err(mismatch!("the connection is not established")),
+            sent => Ok(sent?),
+        }
+    }
+
     /// `info` is the additional reject information; `private_data` fits a REJ.
     pub(super) fn reject(
         self,
@@ -43,7 +65,7 @@ impl IdRef<'_> {
         private_data: &[u8],
     ) -> Outcome {
         Cause::limit(
-            "bytes of private data",
+            phrase!("bytes of private data"),
             private_data.len(),
             0..=REJ_PRIVATE_DATA,
         )?;
@@ -101,8 +123,14 @@ pub(super) trait Events: Send + Sync {
     /// Called with the table locked, so it must not take the gate.
     fn unanswered(&self, _message: Unanswered) {}
 
-    /// The ID is about to be destroyed.
-    fn detach(&self) {}
+    /// Called now and then on the scope's worker, with the ID unless that has been destroyed.
+    fn serve(&self, _id: Option<IdRef<'_>>) {}
+
+    /// Called on the scope's worker when the ID's path is out of order. Says whether that has ended
+    /// the connection, in which case the ID is destroyed.
+    fn path_failed(&self, _cause: Cause) -> bool {
+        false
+    }
 }
 
 #[pin_data]
@@ -183,22 +211,74 @@ unsafe extern "C" fn dispatch(id: *mut sys::ib_cm_id, event: *const sys::ib_cm_e
     0
 }
 
-/// Null until it is set under the gate.
-pub(super) struct RawId(Atomic<*mut sys::ib_cm_id>);
+#[pin_data]
+pub(super) struct RawId {
+    /// Null, or valid. It changes under the gate, or in the release.
+    id: Atomic<*mut sys::ib_cm_id>,
+    /// What its messages travel along. A listener has none.
+    #[pin]
+    path: Mutex<Option<Path>>,
+    /// The same as in the table, but until the release.
+    #[pin]
+    owner: Mutex<Option<Arc<dyn Events>>>,
+}
 
-impl Object for RawId {
-    unsafe fn release(&self, _revoked: bool) {
-        let id = self.0.load(Relaxed);
+impl RawId {
+    /// # Safety
+    ///
+    /// The caller is the scope's worker, without the gate, and has taken `id` out of `self`.
+    unsafe fn destroy(&self, id: *mut sys::ib_cm_id) {
+        let path = self.path.lock().take();
         if id.is_null() {
             return;
         }
-        let owner = library().ids.owners.lock().remove(&id.addr());
-        if let Some(owner) = &owner {
-            owner.detach();
+        library().ids.owners.lock().remove(&id.addr());
+        // SAFETY: We own the ID, and its device stays while the scope's worker runs. Destroying waits
+        // for the callbacks that found the owner in the table, and sends the REJ, DREQ or DREP that
+        // the state calls for.
+        unsafe {
+            if path.is_some_and(|path| path.check_cm_egress((*id).device).is_err()) {
+                sys::cm_id_silence(id);
+            }
+            sys::ib_destroy_cm_id(id);
         }
-        // SAFETY: We own it. This waits for the callbacks that found the owner in the table, and
-        // sends the REJ or DREQ that its state calls for.
-        unsafe { sys::ib_destroy_cm_id(id) };
+    }
+}
+
+impl Object for RawId {
+    unsafe fn release(&self, _revoked: bool) {
+        // SAFETY: This is the scope's worker, and nobody can enter any more.
+        unsafe { self.destroy(self.id.xchg(ptr::null_mut(), Relaxed)) };
+        let owner = self.owner.lock().take();
+        drop(owner);
+    }
+
+    fn serve(&self) {
+        let owner = self.owner.lock().clone();
+        if let Some(owner) = owner {
+            // Only this worker destroys it.
+            let id = self.id.load(Relaxed);
+            owner.serve((!id.is_null()).then_some(IdRef(id, core::marker::PhantomData)));
+        }
+    }
+
+    /// Only destroying the ID keeps the CM from sending its last message again.
+    fn port_event(&self, port: u32, _event: Event) {
+        let path = self.path.lock().clone();
+        let Some(path) = path.filter(|path| path.port().number() == port) else {
+            return;
+        };
+        let owner = self.owner.lock().clone();
+        let (Some(owner), Err(error)) = (owner, path.check()) else {
+            return;
+        };
+        if owner.path_failed(error.cause()) {
+            let take = |_gate| self.id.xchg(ptr::null_mut(), Relaxed);
+            if let Ok(id) = path.port().device().enter().map(take) {
+                // SAFETY: This is the scope's worker, and it has left the gate.
+                unsafe { self.destroy(id) };
+            }
+        }
     }
 }
 
@@ -206,8 +286,9 @@ impl Object for RawId {
 pub(super) struct Id(Handle<RawId>);
 
 impl Id {
-    pub(super) fn new(device: &Device) -> Outcome<Self> {
-        Self::with(device, |gate| {
+    /// An ID to connect along `path`, or without one to listen.
+    pub(super) fn new(device: &Device, path: Option<&Path>) -> Outcome<Self> {
+        Self::with(device, path, |gate| {
             // SAFETY: The gate keeps the device, and `dispatch` uses no context.
             let id =
                 unsafe { sys::ib_create_cm_id(gate.device(), Some(dispatch), ptr::null_mut()) };
@@ -217,18 +298,24 @@ impl Id {
 
     /// # Safety
     ///
-    /// `child` is new and on `device`. If this succeeds, its callback returns 0.
-    pub(super) unsafe fn adopt(device: &Device, child: IdRef<'_>) -> Outcome<Self> {
-        Self::with(device, |_| Ok(child.0))
+    /// `child` is new and on the device of `path`. If this succeeds, its callback returns 0.
+    pub(super) unsafe fn adopt(path: &Path, child: IdRef<'_>) -> Outcome<Self> {
+        Self::with(path.port().device(), Some(path), |_| Ok(child.0))
     }
 
     fn with(
         device: &Device,
+        path: Option<&Path>,
         make: impl FnOnce(&Gate<'_>) -> Outcome<*mut sys::ib_cm_id>,
     ) -> Outcome<Self> {
-        let raw = Scope::adopt(device.scope(), RawId(Atomic::new(ptr::null_mut())))?;
+        let raw = pin_init!(RawId {
+            id: Atomic::new(ptr::null_mut()),
+            path <- new_mutex!(path.cloned(), "rdma::cm::Id::path"),
+            owner <- new_mutex!(None, "rdma::cm::Id::owner"),
+        });
+        let raw = Scope::adopt(device.scope(), raw)?;
         let gate = device.enter()?;
-        raw.0.store(make(&gate)?, Relaxed);
+        raw.id.store(make(&gate)?, Relaxed);
         Ok(Self(raw))
     }
 
@@ -236,56 +323,34 @@ impl Id {
         self.0.scope()
     }
 
-    /// Calls `call` under the gate, which together with `self` keeps the ID.
+    /// Calls `call` under the gate, which together with `self` keeps the ID. It fails if the ID must
+    /// not send.
     pub(super) fn enter<T>(
         &self,
         call: impl FnOnce(&Gate<'_>, IdRef<'_>) -> Outcome<T>,
     ) -> Outcome<T> {
         let gate = self.scope().enter()?;
-        call(
-            &gate,
-            IdRef(self.0 .0.load(Relaxed), core::marker::PhantomData),
-        )
+        let id = self.0.id.load(Relaxed);
+        if id.is_null() {
+            return Err(mismatch!("the connection has ended with its path"));
+        }
+        if let Some(path) = &*self.0.path.lock() {
+            // SAFETY: The gate keeps the device, which is the path's.
+            unsafe { path.check_cm_egress(gate.device()) }?;
+        }
+        call(&gate, IdRef(id, core::marker::PhantomData))
     }
 
     /// Sends the ID's events to `owner` until it is released. Called once.
-    pub(super) fn attach(&self, owner: Arc<dyn Events>) -> Outcome {
+    pub(super) fn attach<E: Events + 'static>(&self, owner: E) -> Outcome {
         self.enter(|_, id| {
-            library()
-                .ids
-                .owners
-                .lock()
-                .try_create_and_insert(id.0.addr(), owner, GFP_KERNEL)?;
+            // The module that compiles this need not be the one that made the queue pair.
+            self.0.set_code(code_of::<E>())?;
+            let owner: Arc<dyn Events> = Arc::new(owner, GFP_KERNEL)?;
+            *self.0.owner.lock() = Some(owner.clone());
+            let mut owners = library().ids.owners.lock();
+            owners.try_create_and_insert(id.0.addr(), owner, GFP_KERNEL)?;
             Ok(())
         })
-    }
-}
-
-/// Tells the CM what has happened to a queue pair. Not from a softirq: `ib_cm` takes a lock that
-/// leaves interrupts on under the one that this takes.
-///
-/// A migration is never told: the CM would copy its alternate address, which a peer's LAP can replace,
-/// without counting the GID reference in it, and later release that twice.
-///
-/// # Invariants
-///
-/// The ID is valid.
-pub(crate) struct Notifier(*mut sys::ib_cm_id);
-
-impl Notifier {
-    /// # Safety
-    ///
-    /// The result is dropped by the time that the ID's owner returns from [`Events::detach`], which is
-    /// called on the scope's worker.
-    pub(super) unsafe fn new(id: IdRef<'_>) -> Self {
-        // INVARIANT: The ID is destroyed only after that call.
-        Self(id.0)
-    }
-
-    /// Data has arrived, which proves that the peer got our REP even if its RTU is lost. It leads to
-    /// [`Message::Established`], unless the RTU has.
-    pub(crate) fn established(self) {
-        // SAFETY: The ID is valid, by the type invariant. If this fails, the RTU is still awaited.
-        unsafe { sys::ib_cm_notify(self.0, sys::IB_EVENT_COMM_EST) };
     }
 }

@@ -3,7 +3,10 @@
 //! What `rdma_cm` adds to the CM's messages.
 
 use super::REQ_PRIVATE_DATA;
-use crate::{error::During, Cause, LinkLayer, Path, Result};
+use crate::{
+    error::{During, Phrase},
+    Cause, LinkLayer, Path, Result,
+};
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 const HEADER: usize = 36;
@@ -36,15 +39,20 @@ impl IpHeader {
 
     /// The header, followed by up to [`Self::PRIVATE_DATA`] bytes for the listener.
     pub fn encode(&self, private_data: &[u8]) -> Result<[u8; REQ_PRIVATE_DATA]> {
-        const STEP: &str = "making the rdma_cm header";
+        const STEP: Phrase = phrase!("making the rdma_cm header");
         let len = private_data.len();
-        Cause::limit("bytes of private data", len, 0..=Self::PRIVATE_DATA).during(STEP)?;
+        Cause::limit(
+            phrase!("bytes of private data"),
+            len,
+            0..=Self::PRIVATE_DATA,
+        )
+        .during(STEP)?;
         let (version, source, destination) = match (self.source.ip(), self.destination) {
             (IpAddr::V4(from), IpAddr::V4(to)) => {
                 (4, from.to_ipv6_compatible(), to.to_ipv6_compatible())
             }
             (IpAddr::V6(from), IpAddr::V6(to)) => (6, from, to),
-            _ => return Err(Cause::Mismatch("one address is IPv4, and one IPv6").during(STEP)),
+            _ => return Err(mismatch!("one address is IPv4, and one IPv6").during(STEP)),
         };
         let mut bytes = [0; REQ_PRIVATE_DATA];
         bytes[1] = version << 4;

@@ -3,21 +3,23 @@
 //! An incoming REQ, and the passive opening of a connection.
 
 use super::{
-    id::{answered, Id, IdRef, Notifier},
+    id::{answered, Id, IdRef},
+    listener::SharedHandler,
     Connection, Handler, REP_PRIVATE_DATA, REQ_PRIVATE_DATA,
 };
 use crate::{
-    error::During,
+    error::{During, Phrase},
     path::Record,
     qp::{Init, QueuePair},
     Cause, Device, Guid, LinkLayer, Path, Psn, Qpn, RejectReason, Result, RetryCount,
 };
-use kernel::error::code::*;
+use kernel::{error::code::*, sync::Arc};
 use rdma_sys as sys;
 
 /// A peer's wish to connect. Answer within a few seconds, from any thread. Dropping it rejects it.
 pub struct Request {
     id: Id,
+    listener: Arc<SharedHandler>,
     path: Path,
     private_data: [u8; REQ_PRIVATE_DATA],
     node: Guid,
@@ -47,6 +49,7 @@ impl Request {
         device: &Device,
         child: IdRef<'_>,
         event: &sys::ib_cm_event,
+        listener: Arc<SharedHandler>,
     ) -> kernel::error::Result<Self> {
         // SAFETY: The event is a REQ, so these are valid for the callback.
         let (request, record, private_data) = unsafe {
@@ -78,6 +81,10 @@ impl Request {
             Some(Err(Cause::Errno(errno))) => return Err(errno),
             _ => return Err(refuse(RejectReason::INVALID_GID, &[])),
         };
+        // A VLAN or a route can carry less than the port.
+        if let Err(Cause::RouteMtu(mtu)) = path.check().map_err(|error| error.cause()) {
+            return Err(refuse(RejectReason::INVALID_MTU, &[mtu.code() << 4]));
+        }
         // SAFETY: It is null, or valid for the callback.
         let alternate = unsafe { request.alternate_path.as_ref() };
         if let Some(record) = alternate.filter(|_| port.link_layer() == LinkLayer::InfiniBand) {
@@ -86,7 +93,8 @@ impl Request {
         }
         Ok(Self {
             // SAFETY: By this function's requirements; nothing can fail after this.
-            id: unsafe { Id::adopt(device, child) }.during("taking a REQ")?,
+            id: unsafe { Id::adopt(&path, child) }.during(phrase!("taking a REQ"))?,
+            listener,
             path,
             private_data,
             node: Guid(u64::from_be(request.remote_ca_guid)),
@@ -127,9 +135,9 @@ impl Request {
         qp: QueuePair<H, Init>,
         private_data: &[u8],
     ) -> Result<Connection<H>> {
-        const STEP: &str = "sending the REP";
+        const STEP: Phrase = phrase!("sending the REP");
         Cause::limit(
-            "bytes of private data",
+            phrase!("bytes of private data"),
             private_data.len(),
             0..=REP_PRIVATE_DATA,
         )
@@ -137,7 +145,8 @@ impl Request {
         // Ready before the REP leaves, because data can arrive before the RTU.
         qp.enter_rtr(&self.path, self.qpn)?;
         qp.enter_rts(self.psn, self.rnr_retry, self.reads)?;
-        let connection = Connection::new(self.id, qp.share(), &self.path).during(STEP)?;
+        let connection =
+            Connection::new(self.id, qp.share(), &self.path, Some(self.listener)).during(STEP)?;
         let mut reply = sys::ib_cm_rep_param {
             qp_num: qp.number().get(),
             starting_psn: qp.psn().get(),
@@ -150,9 +159,6 @@ impl Request {
             ..Default::default()
         };
         let sent = connection.id.enter(|_, id| {
-            // SAFETY: The ID's owner is the link to this queue pair, whose `detach` clears this, and
-            // cannot run before we leave the gate.
-            qp.engine(|engine| engine.early_data = Some(unsafe { Notifier::new(id) }))?;
             // SAFETY: The ID is valid, and the CM copies what it keeps.
             answered(unsafe { sys::ib_send_cm_rep(id.as_ptr(), &mut reply) })
         });
@@ -166,6 +172,6 @@ impl Request {
         let sent = self
             .id
             .enter(|_, id| id.reject(RejectReason::CONSUMER_DEFINED, &[], private_data));
-        sent.during("sending the REJ")
+        sent.during(phrase!("sending the REJ"))
     }
 }

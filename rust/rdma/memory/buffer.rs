@@ -37,13 +37,17 @@ impl Buffer {
     /// machine whose memory is fragmented. A transfer gathers from them, or scatters to them, in
     /// order. [`crate::Limits::segments`] says how many there can be. It sleeps.
     pub fn with_segments(pd: &ProtectionDomain, sizes: &[usize]) -> Result<Self> {
-        Self::allocate(pd, sizes).during("allocating a buffer")
+        Self::allocate(pd, sizes).during(phrase!("allocating a buffer"))
     }
 
     fn allocate(pd: &ProtectionDomain, sizes: &[usize]) -> Outcome<Self> {
-        Cause::limit("segments", sizes.len(), 1..=pd.device().limits().segments)?;
+        Cause::limit(
+            phrase!("segments"),
+            sizes.len(),
+            1..=pd.device().limits().segments,
+        )?;
         for &size in sizes {
-            Cause::limit("bytes a segment", size, 1..=MAX_MESSAGE_SIZE)?;
+            Cause::limit(phrase!("bytes a segment"), size, 1..=MAX_MESSAGE_SIZE)?;
         }
         let raw = RawMemory::new(pd, sizes.iter().copied())?;
         let mut entries = KVec::new();
@@ -84,12 +88,17 @@ impl Buffer {
         (self.raw.blocks.iter()).map(|block| unsafe { &mut *block.bytes() })
     }
 
+    /// As [`RawMemory::leak`].
+    pub(crate) fn leak(&self) {
+        self.raw.leak();
+    }
+
     /// Fails unless a queue pair in `pd`, which takes `segments`, can transfer `len` bytes of it.
     #[inline]
     pub(crate) fn check(&self, pd: &ProtectionDomain, segments: usize, len: usize) -> Outcome {
         self.raw.check_pd(pd)?;
-        Cause::limit("segments", self.entries.len(), 1..=segments)?;
-        Cause::limit("bytes of the buffer", len, 0..=self.size)
+        Cause::limit(phrase!("segments"), self.entries.len(), 1..=segments)?;
+        Cause::limit(phrase!("bytes of the buffer"), len, 0..=self.size)
     }
 
     /// Hands the first `len` bytes to the adapter. The result is their scatter list and its length,

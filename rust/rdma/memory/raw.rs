@@ -5,12 +5,13 @@
 use crate::{
     dma::{Block, Mapping},
     error::Outcome,
-    library::check_may_sleep,
+    library::{check_may_lock, check_may_sleep},
     scope::{Handle, Object, Scope},
     Cause, ProtectionDomain,
 };
 use core::ptr;
 use kernel::{
+    error::to_result,
     prelude::*,
     sync::atomic::{Atomic, Relaxed},
 };
@@ -26,7 +27,8 @@ struct Attached {
 /// # Invariants
 ///
 /// Each mapping is of the block with its index. `mr` is null, or valid until the release. The release
-/// comes after that of every queue pair on which any of this is posted.
+/// comes after that of every queue pair on which any of this is posted; one that could not be
+/// destroyed has called [`Self::leak`].
 #[pin_data(PinnedDrop)]
 pub(crate) struct RawMemory {
     #[pin]
@@ -86,14 +88,18 @@ impl RawMemory {
         sync(&self.attached.lock().mappings)
     }
 
-    /// Fails unless it was made in `pd`.
+    /// Keeps the blocks, the mappings and the C region for ever, since the adapter may still use them.
+    pub(crate) fn leak(&self) {
+        self.is_reachable.store(true, Relaxed);
+    }
+
+    /// Fails unless it was made in `pd`, and the caller may use [`Self::with_mappings`].
     #[inline]
     pub(crate) fn check_pd(&self, pd: &ProtectionDomain) -> Outcome {
+        check_may_lock()?;
         match &self.attached.lock().pd {
             Some(own) if own == pd => Ok(()),
-            Some(_) => Err(Cause::Mismatch(
-                "the memory belongs to another PD than the QP's",
-            )),
+            Some(_) => Err(mismatch!("the memory belongs to another PD than the QP's")),
             None => Err(Cause::Revoked),
         }
     }
@@ -111,12 +117,19 @@ impl PinnedDrop for RawMemory {
 impl Object for RawMemory {
     unsafe fn release(&self, _revoked: bool) {
         let mr = self.mr.load(Relaxed);
-        // SAFETY: It is valid, and no queue pair has it posted. This ends all remote access.
-        let is_reachable = !mr.is_null() && unsafe { sys::ib_dereg_mr(mr) } != 0;
+        if !mr.is_null() && !self.is_reachable.load(Relaxed) {
+            // SAFETY: It is valid, and no queue pair has it posted. This ends all remote access.
+            if let Err(errno) = to_result(unsafe { sys::ib_dereg_mr(mr) }) {
+                pr_err!(
+                    "the driver did not deregister a region ({:?}); leaking its memory and its PD, and keeping rust_rdma loaded\n",
+                    errno
+                );
+                self.leak();
+            }
+        }
         let mut attached = self.attached.lock();
-        if is_reachable {
-            pr_err!("the driver did not deregister a region; leaking its memory\n");
-            self.is_reachable.store(true, Relaxed);
+        if self.is_reachable.load(Relaxed) {
+            attached.pd.iter().for_each(ProtectionDomain::leak);
             core::mem::forget(core::mem::take(&mut attached.mappings));
         } else if !mr.is_null() {
             for mapping in &attached.mappings {

@@ -6,6 +6,7 @@ use super::{RawMemory, Remote};
 use crate::{
     dma::Mapping,
     error::{During, Outcome},
+    library::check_may_lock,
     scope::Handle,
     Cause, ProtectionDomain, Result,
 };
@@ -49,15 +50,15 @@ impl Region {
     /// Allocates `size` zeros, up to [`crate::Limits::region_size`]. It sleeps.
     #[doc(alias = "ib_alloc_mr", alias = "ib_map_mr_sg")]
     pub fn new(pd: &ProtectionDomain, size: usize) -> Result<Self> {
-        Self::allocate(pd, size).during("allocating a memory region")
+        Self::allocate(pd, size).during(phrase!("allocating a memory region"))
     }
 
     fn allocate(pd: &ProtectionDomain, size: usize) -> Outcome<Self> {
         let limit = pd.device().limits().region_size;
         if limit == 0 {
-            return Err(Cause::Mismatch("the adapter has no fast registration"));
+            return Err(mismatch!("the adapter has no fast registration"));
         }
-        Cause::limit("bytes", size, 1..=limit)?;
+        Cause::limit(phrase!("bytes"), size, 1..=limit)?;
         let lengths = (0..size)
             .step_by(BLOCK_SIZE)
             .map(|start| BLOCK_SIZE.min(size - start));
@@ -90,7 +91,7 @@ impl Region {
         let key = unsafe {
             let starts_a_page = (*mr).iova % PAGE_SIZE as u64 == 0;
             if mapped != count || (*mr).length != size as u64 || !starts_a_page {
-                return Err(Cause::Mismatch("the adapter mapped only part of it"));
+                return Err(mismatch!("the adapter mapped only part of it"));
             }
             (*mr).iova = ADDRESS;
             (*mr).rkey
@@ -110,7 +111,7 @@ impl Region {
         self.size
     }
 
-    /// Copies from `offset` on into `bytes`. It does not sleep.
+    /// Copies from `offset` on into `bytes`. It does not sleep, but needs interrupts on.
     pub fn copy_to(&self, offset: usize, bytes: &mut [u8]) -> Result {
         self.each_piece(offset, bytes.len(), |mapping, at, memory, part| {
             // SAFETY: `memory` has room for `part`, and by the type invariant is never borrowed.
@@ -144,8 +145,10 @@ impl Region {
         len: usize,
         mut copy: impl FnMut(Option<&Mapping>, usize, *mut u8, Range<usize>),
     ) -> Result {
+        check_may_lock().during(phrase!("copying"))?;
         let end = offset.saturating_add(len);
-        Cause::limit("bytes of the region", end, 0..=self.size).during("copying")?;
+        Cause::limit(phrase!("bytes of the region"), end, 0..=self.size)
+            .during(phrase!("copying"))?;
         let mut done = 0;
         while done < len {
             let (index, at) = ((offset + done) / BLOCK_SIZE, (offset + done) % BLOCK_SIZE);
@@ -177,7 +180,7 @@ impl Region {
     ) -> Outcome<(*mut sys::ib_mr, Handle<RawMemory>, Remote)> {
         self.raw.check_pd(pd)?;
         if core::mem::replace(&mut self.exposed, true) {
-            return Err(Cause::Mismatch("the region is exposed; revoke it first"));
+            return Err(mismatch!("the region is exposed; revoke it first"));
         }
         let (mr, tag) = (self.raw.mr.load(Relaxed), (self.key as u8).wrapping_add(1));
         // SAFETY: We have a handle, and revocation releases that queue pair first.
@@ -193,10 +196,15 @@ impl Region {
         Ok((mr, self.raw.clone(), remote))
     }
 
+    /// As [`RawMemory::leak`].
+    pub(crate) fn leak(&self) {
+        self.raw.leak();
+    }
+
     /// Counts it as no longer exposed, and gives the key to invalidate.
     pub(crate) fn withdraw(&mut self, pd: &ProtectionDomain) -> Outcome<u32> {
         self.raw.check_pd(pd)?;
         let was_exposed = core::mem::replace(&mut self.exposed, false);
-        (was_exposed.then_some(self.key)).ok_or(Cause::Mismatch("the region is not exposed"))
+        (was_exposed.then_some(self.key)).ok_or(mismatch!("the region is not exposed"))
     }
 }

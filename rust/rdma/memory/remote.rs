@@ -44,7 +44,8 @@ impl Remote {
     #[inline]
     pub fn part(self, offset: usize, len: usize) -> Result<Self> {
         let end = offset.saturating_add(len);
-        Cause::limit("bytes of remote memory", end, 0..=self.size()).during("choosing a part")?;
+        Cause::limit(phrase!("bytes of remote memory"), end, 0..=self.size())
+            .during(phrase!("choosing a part"))?;
         Ok(Self {
             address: self.address.wrapping_add(offset as u64),
             len: len as u32,

@@ -4,10 +4,10 @@
 
 use super::{ip, route, sa, Path, PathOptions, Record, Route};
 use crate::{
-    error::{During, Outcome},
+    error::{During, Outcome, Phrase},
     library::check_may_sleep,
     scope::{code_of, Gate, Handle, Object, Scope},
-    Address, Cause, Gid, GidEntry, LinkLayer, PKey, Port, Result, ServiceLevel,
+    Address, Cause, Gid, GidEntry, Lid, LinkLayer, PKey, Port, Result, ServiceLevel,
 };
 use kernel::{
     prelude::*,
@@ -16,7 +16,7 @@ use kernel::{
 use rdma_support::{lock::SpinLockBh, new_shared};
 use rdma_sys as sys;
 
-const STEP: &str = "resolving the path";
+const STEP: Phrase = phrase!("resolving the path");
 
 /// What `rdma_cm` assumes on RoCE: about a quarter of a second.
 const ROCE_PACKET_LIFE_TIME: u8 = 16;
@@ -72,14 +72,25 @@ impl Object for Pending {
     }
 }
 
+/// What the subnet administrator is being asked. It refuses without a reason, so more questions follow.
+#[derive(Clone, Copy)]
+enum Stage {
+    Path,
+    /// Whether another partition has a path.
+    AnyPartition,
+    /// Whether there is an administrator at all.
+    Manager,
+}
+
 /// A [`Path`] being resolved. Dropping it cancels that.
 pub struct PathQuery {
     pending: Handle<Pending>,
     port: Port,
     peer: Address,
     options: PathOptions,
-    /// The query was refused, and another is finding out whether an administrator did that.
-    refused: bool,
+    stage: Stage,
+    /// What the subnet administrator was first asked.
+    question: Option<sa::Question>,
     outcome: Option<Outcome<Path>>,
 }
 
@@ -105,13 +116,14 @@ impl PathQuery {
             mailbox: Arc::pin_init(mailbox, GFP_KERNEL).during(STEP)?,
             lookup: ip::Lookup::new(),
         };
-        let query = Self {
+        let mut query = Self {
             pending: Scope::adopt_calling(port.device().scope(), pending, code_of::<F>())
                 .during(STEP)?,
             port: port.clone(),
             peer,
             options,
-            refused: false,
+            stage: Stage::Path,
+            question: None,
             outcome: None,
         };
         query.first_step().during(STEP)?;
@@ -143,13 +155,26 @@ impl PathQuery {
         }
     }
 
-    fn first_step(&self) -> Outcome {
-        let (port, gate) = (&self.port, self.port.device().enter()?);
+    /// The port's addresses that the options allow.
+    fn sources(&self, gate: &Gate<'_>) -> Outcome<KVec<GidEntry>> {
+        let mut gids = self.port.gids_in(gate)?;
+        gids.retain(|own| self.options.netdev.is_none_or(|netdev| netdev.has_gid(own)));
+        Ok(gids)
+    }
+
+    fn first_step(&mut self) -> Outcome {
+        let port = &self.port.clone();
+        let gate = port.device().enter()?;
         if let Some(obstacle) = port.status_in(&gate)?.obstacle {
             return Err(obstacle);
         }
-        let gids = port.gids_in(&gate)?;
+        let gids = self.sources(&gate)?;
         let route = route(port, &gids, self.peer).map_or_else(|| self.forced_route(&gids), Ok)?;
+        let route = match (route, self.options.netdev) {
+            // All IPoIB interfaces of a port have the same GIDs.
+            (Route::Interface(_), Some(netdev)) => Route::Interface(netdev.ifindex),
+            _ => route,
+        };
         match (route, self.peer) {
             (Route::Interface(ifindex), Address::Gid(peer)) => {
                 self.pkey(&gate, None)?;
@@ -168,12 +193,14 @@ impl PathQuery {
     /// The caller chose this port, so try it although the routing table prefers another.
     fn forced_route(&self, gids: &[GidEntry]) -> Outcome<Route> {
         let Address::Gid(peer) = self.peer else {
-            return Err(Cause::Mismatch(
-                "a RoCE port reaches IP addresses, not LIDs or GUIDs",
+            return Err(mismatch!(
+                "a RoCE port reaches IP addresses, not LIDs or GUIDs"
             ));
         };
         match self.port.link_layer() {
-            LinkLayer::InfiniBand if peer.ip().is_ipv4() => Err(Cause::NoPath(self.peer)),
+            LinkLayer::InfiniBand if peer.ip().is_ipv4() => (self.options.netdev)
+                .map(|netdev| Route::Interface(netdev.ifindex))
+                .ok_or(Cause::NoPath(self.peer)),
             LinkLayer::InfiniBand => Ok(Route::Subnet),
             LinkLayer::RoceV2 => {
                 let own = gids
@@ -186,18 +213,21 @@ impl PathQuery {
     }
 
     fn pkey(&self, gate: &Gate<'_>, of_interface: Option<PKey>) -> Outcome<PKey> {
-        let pkey = self
-            .options
-            .pkey
-            .or(of_interface)
-            .or_else(|| self.port.pkeys_in(gate).next());
+        let of_netdev = self.options.netdev.and_then(|netdev| netdev.pkey());
+        if (self.options.pkey.zip(of_netdev)).is_some_and(|(a, b)| !a.is_same_partition(b)) {
+            return Err(mismatch!(
+                "the P_Key and the netdev name different partitions"
+            ));
+        }
+        let pkey = self.options.pkey.or(of_netdev).or(of_interface);
+        let pkey = pkey.or_else(|| self.port.pkeys_in(gate).next());
         let pkey = pkey.unwrap_or(PKey::DEFAULT);
         self.port.pkey_index(gate, pkey)?;
         Ok(pkey)
     }
 
     fn ask_sa(
-        &self,
+        &mut self,
         gate: &Gate<'_>,
         gids: &[GidEntry],
         peer: Address,
@@ -209,30 +239,71 @@ impl PathQuery {
             pkey: Some(self.pkey(gate, pkey)?),
             service_level: self.options.service_level,
         };
+        self.question = Some(question);
         sa::ask(gate, &self.port, question, self.pending.mailbox.clone())
     }
 
+    /// Finds out why the first question was refused, from the `answer` to the latest. `Ok` means that
+    /// another is under way.
+    fn diagnose(
+        &mut self,
+        gate: &Gate<'_>,
+        manager: Option<Lid>,
+        answer: kernel::error::Result<Record>,
+    ) -> Outcome {
+        let (first, peer) = (self.question.ok_or(Cause::Revoked)?, self.peer);
+        // Our entry says which kind of member we are, whichever was asked for.
+        let own = |pkey| self.port.membership_in(gate, pkey).unwrap_or(pkey);
+        let pkey = own(first.pkey.unwrap_or(PKey::DEFAULT));
+        let mut next = sa::Question {
+            pkey: None,
+            service_level: None,
+            ..first
+        };
+        self.stage = match (self.stage, answer) {
+            (Stage::Path, Err(sa::REFUSED)) => Stage::AnyPartition,
+            (Stage::AnyPartition, Ok(record)) if !record.pkey.is_same_partition(pkey) => {
+                // With a service level in the question, that may be all that was wrong.
+                return Err(match first.service_level {
+                    Some(_) => Cause::NoPath(peer),
+                    None => Cause::Partition {
+                        peer,
+                        pkey,
+                        usable: Some(own(record.pkey)),
+                    },
+                });
+            }
+            (Stage::AnyPartition, Err(sa::REFUSED)) => {
+                // Every port has a path to its subnet manager.
+                next.peer = Address::Lid(manager.ok_or(Cause::NoSubnetManager)?);
+                Stage::Manager
+            }
+            (Stage::Manager, Ok(_)) if !pkey.is_full_member() => {
+                return Err(Cause::Partition {
+                    peer,
+                    pkey,
+                    usable: None,
+                });
+            }
+            (_, Ok(_)) => return Err(Cause::NoPath(peer)),
+            (_, Err(errno)) => return Err(sa::explain(errno)),
+        };
+        sa::ask(gate, &self.port, next, self.pending.mailbox.clone())
+    }
+
     fn next_step(&mut self, answer: Answer) -> Outcome<Option<Path>> {
-        let (port, gate) = (&self.port, self.port.device().enter()?);
+        let port = &self.port.clone();
+        let gate = port.device().enter()?;
         let status = port.status_in(&gate)?;
         if let Some(obstacle) = status.obstacle {
             return Err(obstacle);
         }
-        let mut gids = port.gids_in(&gate)?;
+        let mut gids = self.sources(&gate)?;
         let mut record = match (answer, self.peer) {
-            (Answer::Record(Ok(_)), peer) if self.refused => return Err(Cause::NoPath(peer)),
-            (Answer::Record(Err(sa::REFUSED)), peer) if !self.refused => {
-                self.refused = true;
-                // Every port has a path to its subnet manager.
-                let question = sa::Question {
-                    source: gids.first().ok_or(Cause::NoSourceAddress(peer))?.gid,
-                    peer: Address::Lid(status.sm_lid.ok_or(Cause::NoSubnetManager)?),
-                    pkey: None,
-                    service_level: None,
-                };
-                return sa::ask(&gate, port, question, self.pending.mailbox.clone()).map(|()| None);
+            (Answer::Record(Ok(record)), _) if matches!(self.stage, Stage::Path) => record,
+            (Answer::Record(answer), _) => {
+                return self.diagnose(&gate, status.sm_lid, answer).map(|()| None);
             }
-            (Answer::Record(record), _) => record.map_err(sa::explain)?,
             (Answer::Neighbour(neighbour), Address::Gid(peer)) => {
                 let (source, link) = neighbour.map_err(|errno| ip::explain(errno, peer))?;
                 if let Some(ipoib) = link.ipoib {
@@ -273,6 +344,7 @@ impl PathQuery {
         if unsafe { sys::rdma_is_grh_required(gate.device(), port.number()) } {
             record.hop_limit = record.hop_limit.max(1);
         }
-        Path::bind(port, &gids, record).map(Some)
+        let path = Path::bind(port, &gids, record)?;
+        path.fitted_to_route(&gate).map(Some)
     }
 }

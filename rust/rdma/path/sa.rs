@@ -61,6 +61,7 @@ impl PinnedDrop for SaClient {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Question {
     pub(super) source: Gid,
     pub(super) peer: Address,

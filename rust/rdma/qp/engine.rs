@@ -7,7 +7,7 @@ use super::{
     send::{Loan, SendRing},
     Handler, Notice, SendQueue,
 };
-use crate::{cm::Notifier, error::During, Access, Error, Path, Result};
+use crate::{error::During, Access, Cause, Error, Path, Result};
 
 #[derive(Clone, Copy)]
 enum Phase {
@@ -16,7 +16,20 @@ enum Phase {
     Open,
     /// Out of service once the flush has pushed out the messages that arrived.
     Draining(Error),
+    /// The handler has disconnected, and its last sends are in flight.
+    Finishing(Error),
     Closed(Error),
+}
+
+/// What the CM has yet to hear of, from the scope's worker.
+#[derive(Default)]
+pub(crate) struct CmNotices {
+    /// A message has overtaken the RTU.
+    pub(crate) early_data: bool,
+    /// The handler has disconnected.
+    pub(crate) disconnect: bool,
+    /// An accepted connection has ended.
+    pub(crate) ended: Option<Error>,
 }
 
 pub(crate) struct Engine<H> {
@@ -24,9 +37,10 @@ pub(crate) struct Engine<H> {
     phase: Phase,
     send: SendRing,
     receive: ReceiveRing,
-    /// Whom to tell of a message that overtakes the RTU.
-    pub(crate) early_data: Option<Notifier>,
-    /// It has closed, and the adapter would still let the peer reach exposed regions.
+    /// It belongs to a connection that a listener accepted.
+    is_accepted: bool,
+    pub(crate) notices: CmNotices,
+    /// It has closed, and the adapter would still let the peer reach exposed regions, or keep it waiting.
     pub(super) must_stop: bool,
     /// From RTR on: the path in use, with the alternate that is loaded.
     pub(super) path: Option<Path>,
@@ -39,9 +53,25 @@ impl<H: Handler> Engine<H> {
             phase: Phase::Holding,
             send,
             receive,
-            early_data: None,
+            is_accepted: false,
+            notices: CmNotices::default(),
             must_stop: false,
             path: None,
+        }
+    }
+
+    /// Drops the handler, and keeps all that the adapter can reach for ever.
+    pub(super) fn leak(self) {
+        self.send.leak();
+        core::mem::forget(self.receive);
+    }
+
+    /// From now on the listener is to hear of the end, even if that has come already.
+    pub(crate) fn mark_accepted(&mut self) {
+        self.is_accepted = true;
+        if let Phase::Closed(reason) = self.phase {
+            self.notices.ended = Some(reason);
+            self.request_service();
         }
     }
 
@@ -59,20 +89,21 @@ impl<H: Handler> Engine<H> {
     pub(crate) fn status(&self) -> Result {
         match self.phase {
             Phase::Holding | Phase::Open => Ok(()),
-            Phase::Draining(reason) | Phase::Closed(reason) => Err(reason),
+            Phase::Draining(reason) | Phase::Finishing(reason) | Phase::Closed(reason) => {
+                Err(reason)
+            }
         }
     }
 
     #[inline]
     pub(super) fn post_receives(&mut self) -> Result {
-        self.receive.refill().during("posting receives")
+        self.receive.refill().during(phrase!("posting receives"))
     }
 
     /// The queue pair is in RTS, and the peer is ready.
     pub(crate) fn open(&mut self) {
         if let Phase::Holding = self.phase {
             self.phase = Phase::Open;
-            self.early_data = None;
             self.handler.ready(&mut self.send.queue());
             self.deliver();
         }
@@ -83,7 +114,11 @@ impl<H: Handler> Engine<H> {
         self.receive.complete(len, notice);
         match self.phase {
             Phase::Open | Phase::Draining(_) => self.deliver(),
-            Phase::Holding => self.request_service(),
+            Phase::Holding => {
+                self.notices.early_data = self.is_accepted;
+                self.request_service();
+            }
+            Phase::Finishing(_) => self.discard_messages(),
             Phase::Closed(_) => {}
         }
     }
@@ -93,20 +128,19 @@ impl<H: Handler> Engine<H> {
         self.send.pd.device().scope().request_service();
     }
 
-    /// Whom to tell, once a message has overtaken the RTU.
-    pub(super) fn take_notifier(&mut self) -> Option<Notifier> {
-        self.early_data.take_if(|_| self.receive.has_message())
-    }
-
     #[inline]
     pub(super) fn sent(&mut self) {
         let loan = self.send.retire();
-        if let Phase::Open = self.phase {
-            if let Some(loan) = loan {
-                self.give_back(loan);
+        match self.phase {
+            Phase::Open => {
+                if let Some(loan) = loan {
+                    self.give_back(loan);
+                }
+                self.handler.sent(&mut self.send.queue());
+                self.post();
             }
-            self.handler.sent(&mut self.send.queue());
-            self.post();
+            Phase::Finishing(reason) if self.send.is_idle() => self.close(reason),
+            _ => {}
         }
     }
 
@@ -145,15 +179,22 @@ impl<H: Handler> Engine<H> {
         self.status()?;
         let result = fill(&mut self.handler, &mut self.send.queue());
         self.post();
-        self.status().map(|()| result)
+        match self.status() {
+            Err(reason) if reason.cause() != Cause::Disconnected => Err(reason),
+            // Under the lock, only `fill` can have disconnected.
+            _ => Ok(result),
+        }
     }
 
     #[inline(always)]
     fn deliver(&mut self) {
-        while let Some((notice, message)) = self.receive.next_message() {
+        while !self.send.is_ending {
+            let Some((notice, message)) = self.receive.next_message() else {
+                break;
+            };
             if let Some(notice) = notice {
                 self.handler.notified(&mut self.send.queue(), notice);
-                if let Notice::Written { .. } = notice {
+                if self.send.is_ending || matches!(notice, Notice::Written { .. }) {
                     continue;
                 }
             }
@@ -165,8 +206,40 @@ impl<H: Handler> Engine<H> {
     /// Receives go first: the sends may give the peer credit for them.
     #[inline(always)]
     fn post(&mut self) {
+        if self.send.is_ending {
+            return self.post_last();
+        }
         let posted = self.post_receives();
-        if let Err(error) = posted.and_then(|()| self.send.flush().during("posting sends")) {
+        if let Err(error) = posted.and_then(|()| self.post_sends()) {
+            self.close(error);
+        }
+    }
+
+    #[inline(always)]
+    fn post_sends(&mut self) -> Result {
+        self.send.flush().during(phrase!("posting sends"))
+    }
+
+    #[cold]
+    fn post_last(&mut self) {
+        let reason = Cause::Disconnected.during(phrase!("disconnecting from the handler"));
+        if !matches!(self.phase, Phase::Open) || !self.send.signal_newest() {
+            return self.close(reason);
+        }
+        match self.post_sends() {
+            Ok(()) => {
+                self.phase = Phase::Finishing(reason);
+                self.discard_messages();
+            }
+            Err(error) => self.close(error),
+        }
+    }
+
+    /// Keeps receives posted, since the peer may be waiting for its own last send too.
+    #[cold]
+    fn discard_messages(&mut self) {
+        while self.receive.next_message().is_some() {}
+        if let Err(error) = self.post_receives() {
             self.close(error);
         }
     }
@@ -175,7 +248,7 @@ impl<H: Handler> Engine<H> {
     pub(super) fn start_draining(&mut self, reason: Error) -> bool {
         match self.phase {
             Phase::Open => self.phase = Phase::Draining(reason),
-            Phase::Holding => self.close(reason),
+            Phase::Holding | Phase::Finishing(_) => self.close(reason),
             _ => return false,
         }
         matches!(self.phase, Phase::Draining(_))
@@ -185,8 +258,10 @@ impl<H: Handler> Engine<H> {
         if !matches!(self.phase, Phase::Closed(_)) {
             let reason = self.status().err().unwrap_or(reason);
             self.phase = Phase::Closed(reason);
-            if self.send.remote_access != Access::None {
-                self.must_stop = true;
+            self.must_stop = self.send.remote_access != Access::None || self.send.is_ending;
+            self.notices.disconnect = self.send.is_ending;
+            self.notices.ended = self.is_accepted.then_some(reason);
+            if self.must_stop || self.is_accepted {
                 self.request_service();
             }
             self.handler.closed(reason);

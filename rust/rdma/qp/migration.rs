@@ -4,7 +4,7 @@
 
 use super::{raw::RawQp, Handler, Migration, QueuePair, State};
 use crate::{
-    error::{During, Outcome},
+    error::{During, Outcome, Phrase},
     scope::Gate,
     Cause, Path, Result,
 };
@@ -22,21 +22,21 @@ impl<H: Handler> QueuePair<H> {
     /// The path in use, with the alternate that is loaded, if there is one.
     pub fn path(&self) -> Result<Path> {
         let path = self.engine(|engine| engine.path.clone());
-        (path.and_then(|path| path.ok_or(Cause::Revoked))).during("looking up the path")
+        (path.and_then(|path| path.ok_or(Cause::Revoked))).during(phrase!("looking up the path"))
     }
 
     /// Loads `alternate`, on the terms of [`Path::with_alternate`], but its MTU must not be below the
     /// connection's. It sleeps.
     #[doc(alias = "ib_send_cm_lap", alias = "IB_MIG_REARM")]
     pub fn load_alternate(&self, alternate: &Path) -> Result {
-        const STEP: &str = "loading the alternate path";
+        const STEP: Phrase = phrase!("loading the alternate path");
         let gate = self.port.device().enter().during(STEP)?;
         let path = self.path()?;
         if path.alternate().is_some() {
-            return Err(Cause::Mismatch("one is loaded already").during(STEP));
+            return Err(mismatch!("one is loaded already").during(STEP));
         }
         if alternate.mtu() < path.mtu() {
-            return Err(Cause::Mismatch("its MTU is below the connection's").during(STEP));
+            return Err(mismatch!("its MTU is below the connection's").during(STEP));
         }
         let path = path.with_alternate(alternate)?;
         let attr = sys::ib_qp_attr {
@@ -51,7 +51,8 @@ impl<H: Handler> QueuePair<H> {
     pub fn migrate(&self) -> Result {
         let gate = self.port.device().enter();
         // SAFETY: We have a handle, and this is its gate.
-        (gate.and_then(|gate| unsafe { self.raw.force_migration(&gate) })).during("migrating")
+        (gate.and_then(|gate| unsafe { self.raw.force_migration(&gate) }))
+            .during(phrase!("migrating"))
     }
 }
 
@@ -93,9 +94,7 @@ impl<H: Handler> RawQp<H> {
     pub(super) unsafe fn force_migration(&self, gate: &Gate<'_>) -> Outcome {
         // SAFETY: By this function's requirements.
         if unsafe { self.query_unchecked() }?.migration != Migration::Armed {
-            return Err(Cause::Mismatch(
-                "the QP is not armed: both ends need an alternate path, and then a message must cross",
-            ));
+            return Err(mismatch!("the QP is not armed: both ends need an alternate path, and then a message must cross"));
         }
         let attr = sys::ib_qp_attr {
             qp_state: sys::IB_QPS_RTS,

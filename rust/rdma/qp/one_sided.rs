@@ -4,7 +4,7 @@
 
 use super::send::{Loan, Request, SendQueue};
 use crate::{
-    error::{During, Outcome},
+    error::{During, Outcome, Phrase},
     memory::{Buffer, Region, Remote},
     Access, Cause, Error, Result,
 };
@@ -31,8 +31,8 @@ impl SendQueue<'_> {
     pub fn read(&mut self, buffer: Buffer, from: Remote) -> Posted<Buffer> {
         // Soft-RoCE would wait for ever.
         if self.0.reads == 0 {
-            let cause = Cause::Mismatch("the connection allows no RDMA READ; see Config::reads");
-            return Err(Refused(cause.during("posting a READ"), buffer));
+            let cause = mismatch!("the connection allows no RDMA READ; see Config::reads");
+            return Err(Refused(cause.during(phrase!("posting a READ")), buffer));
         }
         self.transfer(sys::IB_WR_RDMA_READ, buffer, from, 0)
     }
@@ -67,7 +67,7 @@ impl SendQueue<'_> {
     ) -> Posted<Buffer> {
         let fits = buffer.check(&self.0.pd, self.0.segments, remote.size());
         if let Err(cause) = fits.and_then(|()| self.check_room()) {
-            return Err(Refused(cause.during("posting a transfer"), buffer));
+            return Err(Refused(cause.during(phrase!("posting a transfer")), buffer));
         }
         let (list, count) = buffer.lend(remote.size());
         let mut wr = self.0.request(opcode, immediate.to_be());
@@ -87,11 +87,10 @@ impl SendQueue<'_> {
     /// pair's [`super::Config::remote_access`] must allow that too. The result may be sent at once.
     #[doc(alias = "IB_WR_REG_MR")]
     pub fn expose(&mut self, region: &mut Region, access: Access) -> Result<Remote> {
-        const STEP: &str = "exposing a region";
+        const STEP: Phrase = phrase!("exposing a region");
         self.check_room().during(STEP)?;
         if access == Access::None || !self.0.remote_access.includes(access) {
-            let cause =
-                Cause::Mismatch("the QP's remote_access lacks those rights, or none was named");
+            let cause = mismatch!("the QP's remote_access lacks those rights, or none was named");
             return Err(cause.during(STEP));
         }
         // SAFETY: The queue is lent under its queue pair's lock, which the release takes first.
@@ -118,7 +117,7 @@ impl SendQueue<'_> {
                 unsafe { self.0.stage(request, Loan::Region(region)) };
                 Ok(())
             }
-            Err(cause) => Err(Refused(cause.during("revoking a region"), region)),
+            Err(cause) => Err(Refused(cause.during(phrase!("revoking a region")), region)),
         }
     }
 

@@ -1,17 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The C queue pair and completion queue: their creation, callbacks and destruction.
+//! The C queue pair and completion queue: their creation, changes and completions.
 
 use super::{
-    engine::Engine, receive::ReceiveRing, send::SendRing, Attributes, Config, Handler, Notice,
-    Polling,
+    engine::Engine, events::Events, receive::ReceiveRing, send::SendRing, Attributes, Config,
+    Handler, Notice, Polling,
 };
 use crate::{
-    error::{During, Outcome},
+    error::{During, Outcome, Phrase},
     library::check_may_sleep,
     memory::Invalidation,
-    scope::{Gate, Handle, Object, Scope},
-    Cause, CompletionStatus, Event, Port, ProtectionDomain, Qpn, Result,
+    scope::{Gate, Handle},
+    Cause, CompletionStatus, Port, ProtectionDomain, Qpn, Result,
 };
 use core::ptr;
 use kernel::{
@@ -29,7 +29,6 @@ use rdma_sys as sys;
 
 /// Sends up to this size are copied into the work request, which saves the adapter a DMA read.
 const WANTED_INLINE_SIZE: u32 = 128;
-const NO_EVENT: u32 = u32::MAX;
 
 /// What the adapter granted a queue pair.
 #[derive(Clone, Copy, Debug)]
@@ -45,9 +44,11 @@ pub struct Resources {
     pub inline_size: usize,
 }
 
-struct Contents<H> {
-    engine: Option<Engine<H>>,
-    pd: Option<ProtectionDomain>,
+pub(super) struct Contents<H> {
+    pub(super) engine: Option<Engine<H>>,
+    pub(super) pd: Option<ProtectionDomain>,
+    /// What the C queue pair reported before it was destroyed ahead of the release.
+    pub(super) last_attributes: Option<KBox<Attributes>>,
 }
 
 // The handler is never pinned.
@@ -55,19 +56,18 @@ impl<H> Unpin for Contents<H> {}
 
 /// # Invariants
 ///
-/// `qp` and `cq` are null or valid until the release. While there is an engine, both are valid, and
-/// the engine's rings are the only posters.
+/// `qp` and `cq` are null or valid until the release. While there is an engine, `cq` is valid, and so
+/// is `qp` unless the engine has closed. The engine's rings are the only posters.
 #[pin_data]
 pub(super) struct RawQp<H> {
     #[pin]
-    contents: SpinLockBh<Contents<H>>,
+    pub(super) contents: SpinLockBh<Contents<H>>,
     #[pin]
     settled: CondVar,
-    qp: Atomic<*mut sys::ib_qp>,
-    cq: Atomic<*mut sys::ib_cq>,
-    /// Set from any context, and reported with the flush that follows.
-    fatal_event: Atomic<u32>,
-    scope: Arc<Scope>,
+    pub(super) qp: Atomic<*mut sys::ib_qp>,
+    pub(super) cq: Atomic<*mut sys::ib_cq>,
+    pub(super) events: Arc<Events>,
+    pub(super) is_soft_roce: bool,
     /// Completions come in the order of posting, so each queue needs only one of these.
     #[pin]
     send_cqe: Opaque<sys::ib_cqe>,
@@ -81,11 +81,12 @@ unsafe impl<H: Send> Send for RawQp<H> {}
 unsafe impl<H: Send> Sync for RawQp<H> {}
 
 impl<H: Handler> RawQp<H> {
-    pub(super) fn new(pd: ProtectionDomain) -> impl PinInit<Self> {
-        let scope = pd.device().scope().clone();
+    pub(super) fn new(pd: ProtectionDomain, events: Arc<Events>) -> impl PinInit<Self> {
+        let is_soft_roce = pd.device().is_soft_roce();
         let contents = Contents {
             engine: None,
             pd: Some(pd),
+            last_attributes: None,
         };
         // INVARIANT: Null, and no engine.
         pin_init!(Self {
@@ -93,8 +94,8 @@ impl<H: Handler> RawQp<H> {
             settled <- new_shared!(CondVar(), "rdma::QueuePair::settled"),
             qp: Atomic::new(ptr::null_mut()),
             cq: Atomic::new(ptr::null_mut()),
-            fatal_event: Atomic::new(NO_EVENT),
-            scope,
+            events,
+            is_soft_roce,
             send_cqe: Opaque::new(sys::ib_cqe { done: Some(Self::completed::<true>) }),
             receive_cqe: Opaque::new(sys::ib_cqe { done: Some(Self::completed::<false>) }),
         })
@@ -108,7 +109,7 @@ impl<H: Handler> RawQp<H> {
         config: &Config,
         handler: &mut Option<H>,
     ) -> Result<Resources> {
-        const STEP: &str = "creating the QP";
+        const STEP: Phrase = phrase!("creating the QP");
         let pd = this
             .contents
             .lock()
@@ -125,15 +126,15 @@ impl<H: Handler> RawQp<H> {
             Polling::SoftIrq => sys::IB_POLL_SOFTIRQ,
             Polling::Workqueue => sys::IB_POLL_WORKQUEUE,
         };
-        // SAFETY: The gate keeps the device. `context` is pinned, and its release frees the queue.
+        // SAFETY: The gate keeps the device. `context` is pinned, and its release stops the poller.
         let cq = unsafe { sys::ib_alloc_cq_any(gate.device(), context, entries, polling) };
-        let cq = from_err_ptr(cq).during("allocating the CQ")?;
+        let cq = from_err_ptr(cq).during(phrase!("allocating the CQ"))?;
         this.cq.store(cq, Relaxed);
 
         let create = |max_inline_data| {
             let mut attr = sys::ib_qp_init_attr {
-                event_handler: Some(Self::event),
-                qp_context: context,
+                event_handler: Some(Events::handle),
+                qp_context: ptr::from_ref::<Events>(&this.events).cast_mut().cast(),
                 send_cq: cq,
                 recv_cq: cq,
                 cap: sys::ib_qp_cap {
@@ -148,7 +149,7 @@ impl<H: Handler> RawQp<H> {
                 qp_type: sys::IB_QPT_RC,
                 ..Default::default()
             };
-            // SAFETY: The PD, the queue and `context` all outlast the queue pair.
+            // SAFETY: The PD, the queue and the `Events` all outlast the queue pair.
             let qp = from_err_ptr(unsafe { sys::ib_create_qp(pd.as_raw(gate), &mut attr) });
             qp.map(|qp| (qp, attr.cap.max_inline_data as usize))
         };
@@ -167,7 +168,7 @@ impl<H: Handler> RawQp<H> {
             ..Default::default()
         };
         let mask = sys::IB_QP_PORT | sys::IB_QP_PKEY_INDEX | sys::IB_QP_ACCESS_FLAGS;
-        Self::modify(this, gate, attr, mask).during("moving the QP to INIT")?;
+        Self::modify(this, gate, attr, mask).during(phrase!("moving the QP to INIT"))?;
 
         // SAFETY: The rings go into the engine, which the release drops after the queue pair and
         // before the device. If we fail first, nothing has been posted and the gate is still held.
@@ -185,8 +186,8 @@ impl<H: Handler> RawQp<H> {
                 ),
             )
         };
-        let send = send.during("allocating the send buffers")?;
-        let receive = receive.during("allocating the receive buffers")?;
+        let send = send.during(phrase!("allocating the send buffers"))?;
+        let receive = receive.during(phrase!("allocating the receive buffers"))?;
         // INVARIANT: Both C objects exist.
         let mut contents = this.contents.lock();
         contents.engine = handler
@@ -223,16 +224,21 @@ impl<H: Handler> RawQp<H> {
 
     /// # Safety
     ///
-    /// The caller holds the gate. The queue pair has been created, and is not released during the call.
+    /// The caller holds the gate, or is the release. The queue pair is not released by another during
+    /// the call.
     pub(super) unsafe fn modify_unchecked(
         &self,
         mut attr: sys::ib_qp_attr,
         mask: sys::ib_qp_attr_mask,
     ) -> Outcome {
         let mask = (mask | sys::IB_QP_STATE) as c_int;
+        let qp = self.qp.load(Relaxed);
+        if qp.is_null() {
+            return Err(mismatch!("the QP is out of service"));
+        }
         // SAFETY: The queue pair is valid, and the gate serialises these calls.
         Ok(to_result(unsafe {
-            sys::ib_modify_qp(self.qp.load(Relaxed), &mut attr, mask)
+            sys::ib_modify_qp(qp, &mut attr, mask)
         })?)
     }
 
@@ -250,6 +256,10 @@ impl<H: Handler> RawQp<H> {
         let mask = (2 * sys::IB_QP_DEST_QPN - 1) as c_int;
         let (mut attr, mut init) = Default::default();
         let qp = self.qp.load(Relaxed);
+        if qp.is_null() {
+            let last = self.contents.lock().last_attributes.as_deref().copied();
+            return last.ok_or(Cause::Revoked);
+        }
         // SAFETY: The queue pair is valid.
         let (status, qpn) = unsafe {
             (
@@ -263,9 +273,10 @@ impl<H: Handler> RawQp<H> {
 
     #[inline]
     pub(super) fn engine<R>(&self, run: impl FnOnce(&mut Engine<H>) -> R) -> Outcome<R> {
-        // A handler that took its own lock, or another queue pair's, could spin for ever.
-        // SAFETY: It only reads this CPU's mark.
-        if unsafe { sys::handler_is_running() } {
+        // A handler that took its own lock, or another queue pair's, could spin for ever. And the lock
+        // needs interrupts on.
+        // SAFETY: It only reads this CPU's state.
+        if !unsafe { sys::may_enter_handler() } {
             return Err(Cause::AtomicContext);
         }
         let mut contents = self.contents.lock();
@@ -298,7 +309,7 @@ impl<H: Handler> RawQp<H> {
 
     /// # Safety
     ///
-    /// Only the poller of a `RawQp<H>`'s completion queue calls this.
+    /// Only the poller of a `RawQp<H>`'s completion queue calls this, or [`Self::flush`] in its place.
     unsafe extern "C" fn completed<const SEND: bool>(cq: *mut sys::ib_cq, wc: *mut sys::ib_wc) {
         // SAFETY: The context is that `RawQp`, whose release waits for the poller. `wc` is valid.
         let (this, wc) = unsafe { (&*(*cq).cq_context.cast::<Self>(), &*wc) };
@@ -315,31 +326,18 @@ impl<H: Handler> RawQp<H> {
                 engine.received(len, notice)
             }
             status => {
-                let cause = match (status, this.fatal_event.load(Relaxed)) {
-                    (sys::IB_WC_WR_FLUSH_ERR, event) if event != NO_EVENT => {
-                        Cause::Event(Event(event))
-                    }
+                let cause = match (status, this.events.fatal()) {
+                    (sys::IB_WC_WR_FLUSH_ERR, Some(event)) => Cause::Event(event),
                     _ => Cause::Completion(CompletionStatus(status)),
                 };
-                engine.close(cause.during(if SEND { "sending" } else { "receiving" }));
+                let step = if SEND {
+                    phrase!("sending")
+                } else {
+                    phrase!("receiving")
+                };
+                engine.close(cause.during(step));
             }
         });
-    }
-
-    /// # Safety
-    ///
-    /// Only the driver calls this, for the queue pair of a `RawQp<H>`. It may be in a hard interrupt.
-    unsafe extern "C" fn event(event: *mut sys::ib_event, context: *mut c_void) {
-        // SAFETY: The context is that `RawQp`, and destroying the queue pair waits for this call.
-        let (this, event) = unsafe { (&*context.cast::<Self>(), Event((*event).event)) };
-        if matches!(
-            event,
-            Event::QP_FATAL | Event::QP_REQ_ERR | Event::QP_ACCESS_ERR
-        ) {
-            let _ = this.fatal_event.cmpxchg(NO_EVENT, event.code(), Relaxed);
-        } else if event == Event::PATH_MIG {
-            this.scope.request_service();
-        }
     }
 }
 
@@ -360,62 +358,4 @@ fn notice_of(wc: &sys::ib_wc) -> Option<Notice> {
     } else {
         Notice::Immediate(u32::from_be(extra))
     })
-}
-
-impl<H: Handler> Object for RawQp<H> {
-    fn serve(&self) {
-        if let Ok(Some(notifier)) = self.engine(Engine::take_notifier) {
-            notifier.established();
-        }
-        if self.engine(|engine| core::mem::take(&mut engine.must_stop)) == Ok(true) {
-            let attr = sys::ib_qp_attr {
-                qp_state: sys::IB_QPS_ERR,
-                ..Default::default()
-            };
-            if let Ok(_gate) = self.scope.enter() {
-                // SAFETY: It has an engine, so has been created, and only this worker releases it.
-                // If this fails, access ends with the release.
-                let _ = unsafe { self.modify_unchecked(attr, 0) };
-            }
-        }
-        if let (Some(_), Ok(gate)) = (self.port_with_alternate(), self.scope.enter()) {
-            // SAFETY: It has a path, so has been created, and only this worker releases it.
-            // A queue pair that cannot be queried will fail by itself.
-            let _ = unsafe { self.notice_migration(&gate) };
-        }
-    }
-
-    /// Otherwise the adapter would first spend all its retries.
-    fn port_failed(&self, port: u32) {
-        let Ok(gate) = self.scope.enter() else { return };
-        if self.port_with_alternate() == Some(port) {
-            // SAFETY: As in `serve`. This fails if it is not armed, or has just migrated.
-            let _ = unsafe { self.force_migration(&gate) };
-        }
-    }
-
-    /// Nothing is drained: the rings own all that is posted, and the adapter lets go of it when the
-    /// queue pair is destroyed. So this never waits for a peer.
-    unsafe fn release(&self, revoked: bool) {
-        if revoked {
-            let _ = self.engine(|engine| engine.close(Cause::Revoked.during("using the QP")));
-        }
-        // INVARIANT: The engine goes before the C objects.
-        let (engine, pd) = {
-            let mut contents = self.contents.lock();
-            (contents.engine.take(), contents.pd.take())
-        };
-        let (qp, cq) = (self.qp.load(Relaxed), self.cq.load(Relaxed));
-        // SAFETY: Each is null or valid. Nobody can post or modify any more.
-        unsafe {
-            if !qp.is_null() {
-                // It fails only for a queue pair that is shared or in a multicast group.
-                sys::ib_destroy_qp(qp);
-            }
-            if !cq.is_null() {
-                sys::ib_free_cq(cq);
-            }
-        }
-        drop((engine, pd));
-    }
 }

@@ -96,10 +96,6 @@ impl ReceiveRing {
         super::send::wrap(self.first + offset, self.slots.len())
     }
 
-    pub(super) fn has_message(&self) -> bool {
-        self.waiting != 0
-    }
-
     /// The oldest posted receive has completed.
     #[inline]
     pub(super) fn complete(&mut self, len: usize, notice: Option<Notice>) {

@@ -69,7 +69,7 @@ pub(super) enum Loan {
     /// It is being invalidated.
     Region(Region),
     /// It is being registered.
-    Held(#[expect(dead_code)] Handle<RawMemory>),
+    Held(Handle<RawMemory>),
 }
 
 struct Entry {
@@ -101,6 +101,8 @@ pub(super) struct SendRing {
     pub(super) remote_access: Access,
     /// How many READs the connection lets us have under way.
     pub(super) reads: u8,
+    /// [`SendQueue::disconnect`] was called.
+    pub(super) is_ending: bool,
 }
 
 impl SendRing {
@@ -130,6 +132,7 @@ impl SendRing {
             segments: config.segments,
             remote_access: config.remote_access,
             reads: 0,
+            is_ending: false,
         };
         let size = config.message_size;
         for _ in 0..config.sends {
@@ -202,6 +205,33 @@ impl SendRing {
         None
     }
 
+    pub(super) fn is_idle(&self) -> bool {
+        self.posted == 0
+    }
+
+    /// Asks for the completion of the newest staged entry, if there is one.
+    pub(super) fn signal_newest(&mut self) -> bool {
+        if self.staged == 0 {
+            return false;
+        }
+        let index = self.index(self.posted + self.staged - 1);
+        self.entries[index].request.wr().send_flags |= sys::IB_SEND_SIGNALED as c_int;
+        true
+    }
+
+    /// Keeps the buffers, and all memory that is posted, for ever.
+    pub(super) fn leak(self) {
+        for loan in self.entries.iter().filter_map(|entry| entry.loan.as_ref()) {
+            match loan {
+                Loan::Buffer(buffer) => buffer.leak(),
+                Loan::Region(region) => region.leak(),
+                Loan::Held(memory) => memory.leak(),
+            }
+        }
+        self.pd.leak();
+        core::mem::forget(self);
+    }
+
     /// Posts the staged entries as one chain. After a failure, nothing more is to be staged.
     #[inline(always)]
     pub(super) fn flush(&mut self) -> Outcome {
@@ -263,10 +293,23 @@ impl SendQueue<'_> {
     /// Copies `message` into the next free buffer and posts it.
     #[inline]
     pub fn send(&mut self, message: &[u8]) -> Result {
-        let mut slot = self.reserve().ok_or(Cause::QueueFull).during("sending")?;
-        Cause::limit("bytes", message.len(), 0..=slot.len()).during("sending")?;
+        let mut slot = self
+            .reserve()
+            .ok_or(Cause::QueueFull)
+            .during(phrase!("sending"))?;
+        Cause::limit(phrase!("bytes"), message.len(), 0..=slot.len()).during(phrase!("sending"))?;
         slot[..message.len()].copy_from_slice(message);
         slot.post(message.len())
+    }
+
+    /// Ends the connection when this call of the handler returns. No further message is delivered,
+    /// [`super::Handler::closed`] follows, and under the CM the peer is told.
+    ///
+    /// If the same call has queued something, the end waits until the peer's adapter has that and all
+    /// before it. Otherwise it is immediate, and abandons the sends in flight.
+    #[doc(alias = "ib_send_cm_dreq")]
+    pub fn disconnect(&mut self) {
+        self.0.is_ending = true;
     }
 
     /// How many buffers are free.
@@ -311,14 +354,14 @@ impl Slot<'_> {
     #[doc(alias = "IB_WR_SEND_WITH_INV")]
     pub fn post_invalidating(self, len: usize, remote: Remote) -> Result {
         if self.ring.pd.device().limits().region_size == 0 {
-            return Err(Cause::Mismatch("the adapter cannot invalidate keys").during("sending"));
+            return Err(mismatch!("the adapter cannot invalidate keys").during(phrase!("sending")));
         }
         self.stage(len, false, sys::IB_WR_SEND_WITH_INV, remote.key)
     }
 
     #[inline(always)]
     fn stage(self, len: usize, signal: bool, opcode: sys::ib_wr_opcode, extra: u32) -> Result {
-        Cause::limit("bytes", len, 0..=self.bytes.len()).during("sending")?;
+        Cause::limit(phrase!("bytes"), len, 0..=self.bytes.len()).during(phrase!("sending"))?;
         let ring = self.ring;
         // Signalling every half ring means that a full ring always has a completion coming.
         let signal = signal || 2 * (ring.unsignalled + 1) >= ring.entries.len();

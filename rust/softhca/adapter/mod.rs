@@ -175,6 +175,16 @@ impl Adapter {
         Some(qp)
     }
 
+    /// Whether QP0 or QP1 of a port is in `pd`.
+    pub(crate) fn is_management_pd(&self, pd: memory::Pd) -> bool {
+        let ports = &self.shared.ports;
+        let mut ids = ports
+            .ids()
+            .flat_map(|port| ports[port].management_qps)
+            .flatten();
+        ids.any(|id| self.qp(id).is_ok_and(|qp| qp.setup.pd == pd))
+    }
+
     pub(crate) fn qp(&self, id: u32) -> Result<&Qp> {
         self.qps.get(id).ok_or(EINVAL)
     }

@@ -43,7 +43,7 @@ extern unsigned int softhca_fail_verb, softhca_fail_post;
 
 unsigned int softhca_fail_verb;
 module_param_named(fail_verb, softhca_fail_verb, uint, 0644);
-MODULE_PARM_DESC(fail_verb, "Fail the Nth call from now that makes or sets up a PD, CQ, QP or MR. Counts down. Default 0: none");
+MODULE_PARM_DESC(fail_verb, "Fail the Nth call from now that makes, sets up or destroys a PD, CQ, QP or MR, or destroys an AH. Counts down. Default 0: none");
 
 unsigned int softhca_fail_post;
 module_param_named(fail_post, softhca_fail_post, uint, 0644);

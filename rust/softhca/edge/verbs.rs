@@ -25,7 +25,7 @@ pub(super) unsafe extern "C" fn alloc_pd(_: *mut c::ib_pd, _: *mut c::ib_udata) 
 }
 
 pub(super) unsafe extern "C" fn dealloc_pd(_: *mut c::ib_pd, _: *mut c::ib_udata) -> c_int {
-    0
+    status(|| faults::verb("dealloc_pd"))
 }
 
 pub(super) unsafe extern "C" fn create_ah(
@@ -50,8 +50,14 @@ pub(super) unsafe extern "C" fn query_ah(ah: *mut c::ib_ah, attr: *mut c::rdma_a
     0
 }
 
-pub(super) unsafe extern "C" fn destroy_ah(_: *mut c::ib_ah, _flags: u32) -> c_int {
-    0
+pub(super) unsafe extern "C" fn destroy_ah(ah: *mut c::ib_ah, _flags: u32) -> c_int {
+    // SAFETY: `ah` is ours.
+    let (hca, pd) = unsafe { (hca((*ah).device), objects::pd((*ah).pd)) };
+    // Each management datagram has one, so those would use up the count at random.
+    if hca.lock().is_management_pd(pd) {
+        return 0;
+    }
+    status(|| faults::verb("destroy_ah"))
 }
 
 pub(super) unsafe extern "C" fn create_cq(
@@ -87,8 +93,11 @@ pub(super) unsafe extern "C" fn pre_destroy_cq(cq: *mut c::ib_cq) -> c_int {
 pub(super) unsafe extern "C" fn destroy_cq(cq: *mut c::ib_cq, _: *mut c::ib_udata) -> c_int {
     // SAFETY: `cq` is ours.
     let (hca, id) = unsafe { (hca((*cq).device), own(cq)) };
-    hca.retire(|adapter| adapter.shared.cqs.remove(id));
-    0
+    status(|| {
+        faults::verb("destroy_cq")?;
+        hca.retire(|adapter| adapter.shared.cqs.remove(id));
+        Ok(())
+    })
 }
 
 pub(super) unsafe extern "C" fn create_qp(
@@ -173,8 +182,11 @@ pub(super) unsafe extern "C" fn query_qp(
 pub(super) unsafe extern "C" fn destroy_qp(qp: *mut c::ib_qp, _: *mut c::ib_udata) -> c_int {
     // SAFETY: `qp` is ours.
     let (hca, id) = unsafe { (hca((*qp).device), own(qp)) };
-    hca.retire(|adapter| adapter.remove_qp(id));
-    0
+    status(|| {
+        faults::verb("destroy_qp")?;
+        hca.retire(|adapter| adapter.remove_qp(id));
+        Ok(())
+    })
 }
 
 /// # Safety
@@ -298,6 +310,9 @@ pub(super) unsafe extern "C" fn map_mr_sg(
 }
 
 pub(super) unsafe extern "C" fn dereg_mr(mr: *mut c::ib_mr, _: *mut c::ib_udata) -> c_int {
+    if let Err(error) = faults::verb("dereg_mr") {
+        return error.to_errno();
+    }
     // SAFETY: `new_mr` made it from such a box, and nothing uses it after this call.
     let mr = unsafe { KBox::from_raw(mr.cast::<Extended<c::ib_mr>>()) };
     // SAFETY: A region's device outlives it.

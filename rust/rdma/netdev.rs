@@ -1,0 +1,77 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Network interfaces, which tell a port's VLANs and partitions apart.
+
+use crate::{library::check_may_sleep, path, Address, GidEntry, Guid, PKey, Path, Text};
+use kernel::ffi::c_int;
+use rdma_sys as sys;
+
+/// A network interface of the initial network namespace, as it was when it was looked up. It displays
+/// as its name.
+#[doc(alias = "net_device")]
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Netdev {
+    name: Text<16>,
+    pub(crate) ifindex: c_int,
+    /// Its port and its partition, if it is IPoIB.
+    ipoib: Option<(Guid, PKey)>,
+}
+
+impl Netdev {
+    /// The interface with this name or, as in an IPv6 zone, this index.
+    pub fn find(name: &str) -> Option<Self> {
+        // Room for an alternative name, and its NUL.
+        let mut c_name = [0; 128];
+        c_name[..127]
+            .get_mut(..name.len())?
+            .copy_from_slice(name.as_bytes());
+        let mut raw = sys::rust_rdma_netdev::default();
+        // SAFETY: `c_name` ends with a NUL, and `raw` is writable.
+        let found = unsafe { sys::netdev_by_name(c_name.as_ptr(), &mut raw) };
+        (found.then(|| Self::from_raw(&raw))).or_else(|| Self::by_index(name.parse().ok()?))
+    }
+
+    /// The interface through which the routing table sends packets for `peer`. It sleeps briefly, and
+    /// finds none where it must not.
+    pub fn towards(peer: Address) -> Option<Self> {
+        let (Address::Gid(peer), Ok(())) = (peer, check_may_sleep()) else {
+            return None;
+        };
+        Self::by_index(path::ifindex_towards(peer)?)
+    }
+
+    fn by_index(ifindex: c_int) -> Option<Self> {
+        let mut raw = sys::rust_rdma_netdev::default();
+        // SAFETY: `raw` is writable.
+        unsafe { sys::netdev_by_index(ifindex, &mut raw) }.then(|| Self::from_raw(&raw))
+    }
+
+    fn from_raw(raw: &sys::rust_rdma_netdev) -> Self {
+        Self {
+            name: Text::from_c_array(&raw.name),
+            ifindex: raw.ifindex,
+            ipoib: PKey::new(raw.ipoib_pkey).map(|pkey| (Guid(raw.ipoib_guid), pkey)),
+        }
+    }
+
+    /// The partition of an IPoIB interface.
+    pub fn pkey(&self) -> Option<PKey> {
+        self.ipoib.map(|(_, pkey)| pkey)
+    }
+
+    /// Whether `entry` is one of its addresses or, if it is IPoIB, of its port's.
+    pub fn has_gid(&self, entry: &GidEntry) -> bool {
+        match self.ipoib {
+            Some((port, _)) => entry.netdev.is_none() && entry.gid.guid() == port,
+            None => entry.ifindex == self.ifindex,
+        }
+    }
+
+    /// Whether `path` is on its network: the same VLAN, or the same port and partition.
+    pub fn carries(&self, path: &Path) -> bool {
+        self.has_gid(&path.source())
+            && (self.pkey()).is_none_or(|pkey| pkey.is_same_partition(path.pkey()))
+    }
+}
+
+display!(for Netdev, |netdev, f| f.write_str(&netdev.name));

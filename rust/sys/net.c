@@ -1,0 +1,113 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Shims for the network stack, whose struct net_device is opaque to Rust. */
+#include "bindings.h"
+
+#include <linux/nsproxy.h>
+#include <net/ip6_route.h>
+#include <net/route.h>
+#include <net/sch_generic.h>
+
+bool rust_rdma_in_initial_netns(void)
+{
+	return current->nsproxy && net_eq(current->nsproxy->net_ns, &init_net);
+}
+
+/* Fails for a netdev of another namespace. A concurrent rename can tear the name. */
+static bool describe(const struct net_device *netdev, struct rust_rdma_netdev *out)
+{
+	if (IS_ERR_OR_NULL(netdev) || !net_eq(dev_net_rcu(netdev), &init_net))
+		return false;
+	memcpy(out->name, netdev->name, IFNAMSIZ);
+	out->ifindex = READ_ONCE(netdev->ifindex);
+	out->roce_mtu = iboe_get_mtu(READ_ONCE(netdev->mtu));
+	if (netdev->type == ARPHRD_INFINIBAND) {
+		/* The hardware address ends with the port's GUID, and the broadcast group has the P_Key. */
+		out->ipoib_guid = get_unaligned_be64(netdev->dev_addr + 12);
+		out->ipoib_pkey = get_unaligned_be16(netdev->broadcast + 8);
+	}
+	return true;
+}
+
+bool rust_rdma_netdev_by_name(const char *name, struct rust_rdma_netdev *out)
+{
+	guard(rcu)();
+	return describe(dev_get_by_name_rcu(&init_net, name), out);
+}
+
+bool rust_rdma_netdev_by_index(int ifindex, struct rust_rdma_netdev *out)
+{
+	guard(rcu)();
+	return describe(dev_get_by_index_rcu(&init_net, ifindex), out);
+}
+
+bool rust_rdma_netdev_of_gid(const struct ib_gid_attr *gid, struct rust_rdma_netdev *out)
+{
+	guard(rcu)();
+	return describe(rdma_read_gid_attr_ndev_rcu(gid), out);
+}
+
+bool rust_rdma_port_netdev_is_foreign(struct ib_device *device, u32 port)
+{
+	struct net_device *netdev = ib_device_get_netdev(device, port);
+	bool is_foreign;
+
+	if (!netdev)
+		return false;
+	scoped_guard(rcu)
+		is_foreign = !net_eq(dev_net_rcu(netdev), &init_net);
+	dev_put(netdev);
+	return is_foreign;
+}
+
+static struct dst_entry *route4(struct net_device *netdev, __be32 from, __be32 to)
+{
+	struct flowi4 flow = { .flowi4_oif = netdev->ifindex, .flowi4_proto = IPPROTO_UDP, .saddr = from, .daddr = to };
+	struct rtable *route;
+
+	/* The GID table hears of a removed address only later. */
+	if (inet_addr_type_dev_table(&init_net, netdev, from) != RTN_LOCAL)
+		return ERR_PTR(-EADDRNOTAVAIL);
+	route = ip_route_output_key(&init_net, &flow);
+	return IS_ERR(route) ? ERR_PTR(-EHOSTUNREACH) : &route->dst;
+}
+
+static struct dst_entry *route6(struct net_device *netdev, const struct in6_addr *from, const struct in6_addr *to)
+{
+	struct flowi6 flow = { .flowi6_oif = netdev->ifindex, .flowi6_proto = IPPROTO_UDP, .saddr = *from, .daddr = *to };
+	struct dst_entry *route;
+
+	if (!IS_ENABLED(CONFIG_IPV6))
+		return ERR_PTR(-EHOSTUNREACH);
+	route = ip6_route_output(&init_net, NULL, &flow);
+	if (!route->error)
+		return route;
+	dst_release(route);
+	return ERR_PTR(-EHOSTUNREACH);
+}
+
+/*
+ * The enum ib_mtu that the route from a RoCE GID to @dgid carries. Otherwise why the network stack
+ * would refuse a packet: -ENETDOWN, -EADDRNOTAVAIL or -EHOSTUNREACH.
+ */
+int rust_rdma_roce_route_mtu(const struct ib_gid_attr *source, const union ib_gid *dgid)
+{
+	const struct in6_addr *from = (const void *)&source->gid, *to = (const void *)dgid;
+	struct net_device *netdev;
+	struct dst_entry *route;
+	unsigned int mtu;
+
+	guard(rcu)();
+	netdev = rdma_read_gid_attr_ndev_rcu(source);
+	if (IS_ERR(netdev) || !net_eq(dev_net_rcu(netdev), &init_net))
+		return -EADDRNOTAVAIL;
+	/* The qdiscs follow the carrier up to a second later. */
+	if (!netif_running(netdev) || !netif_carrier_ok(netdev) || qdisc_tx_is_noop(netdev))
+		return -ENETDOWN;
+	route = ipv6_addr_v4mapped(from) ? route4(netdev, from->s6_addr32[3], to->s6_addr32[3]) :
+					   route6(netdev, from, to);
+	if (IS_ERR(route))
+		return PTR_ERR(route);
+	mtu = min(dst_mtu(route), READ_ONCE(netdev->mtu));
+	dst_release(route);
+	return max_t(int, iboe_get_mtu(mtu), IB_MTU_256);
+}

@@ -1,0 +1,69 @@
+# SPDX-License-Identifier: GPL-2.0
+"""Destroy calls that the driver refuses. What they leak lasts until the guest is reset."""
+
+import re
+
+import pytest
+from situations import resources
+
+from tandem_lab.kernel_log import WARNING
+
+COUNTDOWN = "/sys/module/ib_softhca/parameters/fail_verb"
+
+pytestmark = [
+    pytest.mark.lab(fabric="ib", nodes=1),
+    pytest.mark.debug_too,
+    pytest.mark.debug_soak,
+    pytest.mark.resets,
+]
+
+
+def tear_down(node, case, nth):
+    """Return the call that failed, the log, and how many more objects there are."""
+    before, since = resources(node), node.mark()
+    node.insmod("rdma_teardown", case=case)
+    node.write(COUNTDOWN, nth)
+    node.rmmod("rdma_teardown")
+    log = node.dmesg(since)
+    assert "rdma_teardown: 0 bytes overwritten" in log
+    leaked = {kind: count - before[kind] for kind, count in resources(node).items() if count != before[kind]}
+    return "".join(re.findall(r"failing (\w+) on request", log)), log, leaked
+
+
+def test_what_the_adapter_can_still_reach_is_leaked_and_logged(lab, node1):
+    for case in ("close", "revoke", "region"):
+        failed, log, leaked = tear_down(node1, case, 0)
+        assert (failed, leaked, "leaking" in log, "the WRITE landed" in log) == ("", {}, False, False)
+
+    failed, log, leaked = tear_down(node1, "region", 1)
+    assert (failed, leaked) == ("dereg_mr", {"pd": 1})
+    assert "did not deregister a region (ENOMEM); leaking" in log
+    assert "the WRITE landed" in log
+
+    # Revocation destroys the QP and its CQ, the region, and then the PD's own region and the PD.
+    failed, log, leaked = tear_down(node1, "revoke", 5)
+    assert (failed, leaked) == ("dealloc_pd", {"pd": 1})
+    assert "did not free a PD (ENOMEM); leaking" in log
+
+    for case in ("close", "revoke"):
+        failed, log, leaked = tear_down(node1, case, 1)
+        assert (failed, leaked) == ("destroy_qp", {"qp": 1, "cq": 1, "pd": 1})
+        assert "softhca0: the driver did not destroy a QP (ENOMEM); leaking" in log
+        assert "the WRITE landed" not in log
+    assert "in use" in node1.rmmod("rust_rdma", check=False).output
+    assert node1.warning() is None
+
+    # The core frees a CQ whatever the driver says, and warns.
+    failed, log, leaked = tear_down(node1, "close", 2)
+    assert (failed, leaked) == ("destroy_cq", {})
+    assert "Destroy of kernel CQ shouldn't fail" in log
+    assert [match[1] for match in WARNING.finditer(log)] == ["------------[ cut here", "WARNING:", "Call Trace:"]
+
+    node1.run("modprobe ib_ipoib; ip link set ib0 up")
+    node1.wait_for("/sys/class/net/ib0/carrier", "1")
+    node1.write(COUNTDOWN, 1)
+    node1.rmmod("ib_ipoib")
+    node1.wait_for_log("failing destroy_ah on request")
+
+    lab.reset(node1)
+    node1.clear_log()

@@ -1,0 +1,153 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Work items that are pending, running or leaked when their owner goes.
+
+#![forbid(unsafe_code)]
+
+use core::mem::forget;
+use kernel::{
+    new_mutex,
+    prelude::*,
+    sync::{Arc, Completion, Mutex},
+    time::{delay::fsleep, Delta},
+};
+use rdma::{
+    work::{self, Scheduler, Work},
+    Client, ClientHandler, Device, ProtectionDomain,
+};
+
+module! {
+    type: WorkModule,
+    name: "rdma_work",
+    description: "Leaks work items of the rdma crate",
+    license: "GPL",
+}
+
+struct Job {
+    name: &'static str,
+    /// For how long each run sleeps before it asks for the next. `None` runs once.
+    nap: Option<Delta>,
+    device: Option<Device>,
+    runs: u32,
+}
+
+impl Job {
+    fn new(name: &'static str, nap_ms: Option<i64>, device: Option<&Device>) -> Self {
+        Self {
+            name,
+            nap: nap_ms.map(Delta::from_millis),
+            device: device.cloned(),
+            runs: 0,
+        }
+    }
+}
+
+impl work::Handler for Job {
+    fn run(&mut self, scheduler: &Scheduler) {
+        self.runs += 1;
+        if self.runs == 1 {
+            pr_info!("{} runs\n", self.name);
+        }
+        if let Some(nap) = self.nap {
+            fsleep(nap);
+            // This must not wait for the teardown, which may be waiting for this run.
+            if let Some(Ok(work)) = self.device.as_ref().map(|device| Work::new(device, Idle)) {
+                work.close();
+            }
+            drop(self.device.as_ref().map(ProtectionDomain::new));
+            scheduler.schedule();
+        }
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        pr_info!("{} ended after {} runs\n", self.name, self.runs);
+    }
+}
+
+/// Waits for something that only the scope's worker does.
+struct Waiter(Arc<Completion>);
+
+impl work::Handler for Waiter {
+    fn run(&mut self, _scheduler: &Scheduler) {
+        pr_info!("the waiter waits\n");
+        self.0.wait_for_completion();
+    }
+}
+
+struct Idle;
+
+impl work::Handler for Idle {
+    fn run(&mut self, _scheduler: &Scheduler) {}
+}
+
+/// The waiter, and what ends its wait.
+struct Devices(Arc<Mutex<Option<Work>>>, Arc<Completion>);
+
+impl Devices {
+    fn start(&self, device: &Device) -> rdma::Result {
+        let waiter = Work::new(device, Waiter(self.1.clone()))?;
+        waiter.schedule();
+        *self.0.lock() = Some(waiter);
+
+        let new = |name, nap_ms| Work::new(device, Job::new(name, nap_ms, Some(device)));
+        let (pending, busy) = (new("pending", None)?, new("busy", Some(50))?);
+        let (cancelled, timer) = (new("cancelled", None)?, new("timer", None)?);
+        pending.schedule_after(Delta::from_secs(3600));
+        busy.schedule();
+        cancelled.schedule_after(Delta::from_secs(3600));
+        cancelled.schedule_after(Delta::from_millis(500));
+        cancelled.cancel_timer();
+        timer.schedule_after(Delta::from_secs(3600));
+        timer.schedule_after(Delta::from_millis(600));
+
+        let closed = new("closed", None)?;
+        let late = closed.scheduler();
+        drop(closed);
+        late.schedule_after(Delta::from_secs(3600));
+        forget((pending, busy, cancelled, timer));
+        Ok(())
+    }
+}
+
+impl ClientHandler for Devices {
+    fn added(&self, device: Device) {
+        if let Err(error) = self.start(&device) {
+            pr_err!("{}\n", error);
+        }
+    }
+
+    fn removed(&self, _device: &Device) {
+        self.1.complete_all();
+    }
+}
+
+struct WorkModule {
+    waiter: Arc<Mutex<Option<Work>>>,
+    client: Client,
+}
+
+impl Drop for WorkModule {
+    /// Dropping the waiter while it runs must not hold up the scope's worker.
+    fn drop(&mut self) {
+        drop(self.waiter.lock().take());
+        // This goes through the reaper, which gives the scope's worker time to meet the waiter.
+        let _ = Work::for_client(&self.client, Idle).map(Work::close);
+    }
+}
+
+impl kernel::Module for WorkModule {
+    fn init(module: &'static ThisModule) -> Result<Self> {
+        let waiter = Arc::pin_init(new_mutex!(None), GFP_KERNEL)?;
+        let devices = Devices(
+            waiter.clone(),
+            Arc::pin_init(Completion::new(), GFP_KERNEL)?,
+        );
+        let client = Client::register(module, c"rdma_work", devices)?;
+        let work = Work::for_client(&client, Job::new("of the client", Some(50), None))?;
+        work.schedule();
+        forget(work);
+        Ok(Self { waiter, client })
+    }
+}
