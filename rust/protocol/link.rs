@@ -62,12 +62,27 @@ pub trait Payload {
     ) -> Result<(), Violation>;
 }
 
+/// The longest frame that an end has sent, while no returned credit shows that it has arrived.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct LongestFrame {
+    /// Its length.
+    pub len: usize,
+    /// The length of an earlier frame that is known to have arrived, or 0.
+    pub longest_arrived: usize,
+    /// Whether the peer has sent a frame since.
+    pub is_peer_heard: bool,
+    /// [`Link::credits_spent`] with this frame's.
+    credit: u64,
+}
+
 /// One end of one connection.
 pub struct Link {
     window: u16,
     peer_window: u16,
     frame_size: usize,
     credits: u16,
+    returned: u64,
+    longest: LongestFrame,
     owed: u16,
     heartbeat_due: bool,
     stalled: bool,
@@ -85,6 +100,8 @@ impl Link {
             peer_window: theirs.window,
             frame_size: ours.frame_size.min(theirs.frame_size) as usize,
             credits: theirs.window,
+            returned: 0,
+            longest: LongestFrame::default(),
             owed: 0,
             heartbeat_due: false,
             stalled: false,
@@ -97,6 +114,33 @@ impl Link {
     /// The largest frame that both ends can handle.
     pub fn frame_size(&self) -> usize {
         self.frame_size
+    }
+
+    /// How many frames have spent a credit.
+    pub fn credits_spent(&self) -> u64 {
+        self.returned + u64::from(self.peer_window - self.credits)
+    }
+
+    /// How many of those the peer is known to have received.
+    pub fn credits_returned(&self) -> u64 {
+        self.returned
+    }
+
+    /// The longest frame so far, unless it is known to have arrived. A path that loses only large
+    /// packets shows here.
+    pub fn longest_in_doubt(&self) -> Option<LongestFrame> {
+        (self.returned < self.longest.credit).then_some(self.longest)
+    }
+
+    #[cold]
+    fn note_longest(&mut self, len: usize) {
+        let before = self.longest_in_doubt();
+        self.longest = LongestFrame {
+            len,
+            longest_arrived: before.map_or(self.longest.len, |it| it.longest_arrived),
+            is_peer_heard: false,
+            credit: self.credits_spent(),
+        };
     }
 
     /// Makes a frame due even if there is nothing to say.
@@ -151,6 +195,8 @@ impl Link {
             self.owed += 1;
         }
         self.credits += returned;
+        self.returned += u64::from(returned);
+        self.longest.is_peer_heard = true;
         if header.flags.get() & ALTERNATE != 0 {
             self.read_offer(&mut records)?;
         }
@@ -201,6 +247,10 @@ impl Link {
         }
         frame.header.credits = core::mem::take(&mut self.owed).into();
         payload.acknowledge(&mut frame.header);
-        Some(frame.finish())
+        let (header, len) = frame.finish();
+        if len > self.longest.len {
+            self.note_longest(len);
+        }
+        Some((header, len))
     }
 }

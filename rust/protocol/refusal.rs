@@ -25,7 +25,7 @@ impl Reason {
     pub const UnknownMode: Self = Self(4);
     /// The primary's address is not in `allow`.
     pub const NotAllowed: Self = Self(5);
-    /// The request came in on a port that `device` excludes.
+    /// The request came in on a port or network that `device` excludes.
     pub const WrongPort: Self = Self(6);
     /// The secondary has as many connections as the detail says, and takes no more.
     pub const Full: Self = Self(7);
@@ -39,6 +39,8 @@ impl Reason {
     pub const Restarted: Self = Self(11);
     /// The secondary's adapter has no fast registration.
     pub const NoRegions: Self = Self(12);
+    /// The request is not in the partition of the secondary's `pkey`, which is the detail.
+    pub const WrongPartition: Self = Self(13);
 
     /// Whether the same request may succeed later with nobody changing a setting.
     pub fn is_temporary(self) -> bool {
@@ -125,7 +127,8 @@ impl fmt::Display for Refusal {
             Reason::Malformed => "a field of the handshake is out of range",
             Reason::UnknownMode => "the secondary does not know this mode; update it",
             Reason::NotAllowed => "the primary's address is not in the secondary's allow list",
-            Reason::WrongPort => "the secondary's device setting excludes this port",
+            Reason::WrongPort => "the secondary's device setting excludes this port, VLAN or partition",
+            Reason::WrongPartition => return write!(f, "the secondary serves only the partition of P_Key {detail:#06x}"),
             Reason::Full => return write!(f, "the secondary is at its limit of {detail} connections"),
             Reason::Resources => "the secondary lacks memory or adapter resources",
             Reason::NoChannel => "the secondary has no channel; give it mode=channel",

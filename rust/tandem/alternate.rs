@@ -6,21 +6,25 @@
 //! new one, and names it in a frame until the secondary has done likewise and the adapters have armed.
 
 use crate::{
-    fabric::{self, Fabric},
+    candidate::{self, Candidate},
+    fabric::Fabric,
     fault::{Code, Fault},
     session::Session,
     settings::{Route, Settings},
     stats::Time,
     status::Shared,
 };
+use core::fmt::Display;
 use kernel::{prelude::*, time::Delta};
 use rdma::{
     qp::{Migration, QueuePair},
-    Address, Gid, LinkLayer, Path, PathOptions, PathQuery, Port,
+    Address, Gid, LinkLayer, Path, PathOptions, PathQuery, Port, RejectReason,
 };
 use tandem_protocol::link::Alternate;
 
 const RETRY_PAUSE: Delta = Delta::from_millis(500);
+/// The secondary needs one path query to load what it is offered.
+const ARMING_TIME: Delta = Delta::from_secs(5);
 
 /// Starts to resolve the alternate of `path`, from `port` to `peer`.
 pub(crate) fn query(
@@ -35,30 +39,50 @@ pub(crate) fn query(
         .map_err(|error| Fault::from(error).at(&port))
 }
 
-/// Where the primary's `route` starts and ends, if a connection on `path` can migrate to it.
+fn cannot_migrate(why: impl Display) -> Fault {
+    Code::NoPath.because(format_args!(
+        "{why}, so only a channel fails over, by reconnecting"
+    ))
+}
+
+/// Whether a REJ for `reason` is about the alternate path alone.
+pub(crate) fn is_refusal(reason: RejectReason) -> bool {
+    let about_address =
+        RejectReason::INVALID_ALT_GID.code()..=RejectReason::INVALID_ALT_PACKET_RATE.code();
+    about_address.contains(&reason.code()) || reason == RejectReason::INVALID_ALT_FLOW_LABEL
+}
+
+/// Why a connection has no alternate path after such a REJ.
+pub(crate) fn refused(reason: RejectReason) -> Fault {
+    cannot_migrate(format_args!(
+        "the peer refused it with REJ {reason}; a QP cannot migrate to another adapter"
+    ))
+}
+
+/// The candidate of the primary's `route` whose `turn` it is, if a connection on `path` can migrate
+/// to it.
 pub(crate) fn locate(
     fabric: &Fabric,
     settings: &Settings,
     route: Route,
     path: &Path,
-) -> Result<(Port, Address), Fault> {
-    let cannot = |why| {
-        Code::NoPath.because(format_args!(
-            "{why}, so only a channel fails over, by reconnecting"
-        ))
-    };
+    turn: usize,
+) -> Result<Candidate, Fault> {
     if path.port().link_layer() != LinkLayer::InfiniBand {
-        return Err(cannot("RoCE has no automatic path migration"));
+        return Err(cannot_migrate("RoCE has no automatic path migration"));
     }
-    let (mut ports, peer) = fabric.route(settings, route)?;
-    ports.retain(|port| port.device() == path.port().device());
-    if ports.len() > 1 {
-        ports.retain(|port| port != path.port());
-    }
-    if ports.is_empty() {
-        return Err(cannot("a QP cannot migrate to another adapter"));
-    }
-    Ok((fabric::choose(ports, peer, 0)?, peer))
+    let candidates = candidate::of_route(fabric, settings, route, |ports| {
+        ports.retain(|port| port.device() == path.port().device());
+        if ports.len() > 1 {
+            ports.retain(|port| port != path.port());
+        }
+        if ports.is_empty() {
+            return Err(cannot_migrate("a QP cannot migrate to another adapter"));
+        }
+        Ok(())
+    })?;
+    let index = turn.checked_rem(candidates.len()).ok_or(ENODEV)?;
+    Ok(candidates[index].clone())
 }
 
 /// Where the primary's `offer` starts and ends, from the secondary's side.
@@ -84,9 +108,12 @@ pub(crate) fn locate_offer([theirs, ours]: Alternate, path: &Path) -> Option<(Po
 pub(crate) struct Spare {
     query: Option<PathQuery>,
     tried: Option<Time>,
+    turn: usize,
+    /// Since when a loaded path has waited for the peer.
+    loaded: Option<Time>,
     armed: bool,
-    /// The obstacle that was last logged.
-    obstacle: Option<Code>,
+    /// The obstacle that was last logged, and whether a path was loaded then.
+    obstacle: Option<(Code, bool)>,
 }
 
 impl Spare {
@@ -101,20 +128,22 @@ impl Spare {
 
     /// Logs why there is no alternate path, unless that is known.
     fn report(&mut self, shared: &Shared, fault: Fault) {
-        if self.obstacle.replace(fault.code) != Some(fault.code) {
+        let obstacle = (fault.code, self.loaded.is_some());
+        if self.obstacle.replace(obstacle) != Some(obstacle) {
             shared
                 .log
                 .step(format_args!("no alternate path: {}", fault.text));
         }
     }
 
-    /// Takes the next step. `find` starts a query for the alternate of a path, if there is one to try.
+    /// Takes the next step. `find` starts a query for the alternate of a path, if there is one to try,
+    /// and is told how often it has been called.
     /// The result is a path that is loaded, but not yet armed.
     pub(crate) fn tend(
         &mut self,
         shared: &Shared,
         qp: &QueuePair<Session>,
-        find: impl FnOnce(&Path) -> Option<Result<PathQuery, Fault>>,
+        find: impl FnOnce(&Path, usize) -> Option<Result<PathQuery, Fault>>,
     ) -> Option<Path> {
         let path = qp.path().ok()?;
         if let Some(alternate) = path.alternate() {
@@ -126,6 +155,9 @@ impl Spare {
                     "armed to migrate to {}: {alternate}",
                     alternate.port()
                 ));
+            } else if self.loaded.get_or_insert_with(Time::now).elapsed() >= ARMING_TIME {
+                let why = "the peer has not loaded it; its port may be on another adapter";
+                self.report(shared, cannot_migrate(why));
             }
             return (!self.armed).then_some(alternate);
         }
@@ -139,8 +171,8 @@ impl Spare {
             }
             None if self.tried.is_some_and(|at| at.elapsed() < RETRY_PAUSE) => return None,
             None => {
-                let started = find(&path)?;
-                self.tried = Some(Time::now());
+                let started = find(&path, self.turn)?;
+                (self.tried, self.turn) = (Some(Time::now()), self.turn.wrapping_add(1));
                 started.map(|query| self.query = Some(query)).map(|()| None)
             }
         };

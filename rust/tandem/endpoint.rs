@@ -4,7 +4,7 @@
 
 use crate::{
     channel::Hub,
-    fabric::{Fabric, Observer, Watch},
+    fabric::{Fabric, Observer, Qp1Monitor, Watch},
     primary::Primary,
     secondary::Secondary,
     settings::{refuse, Role, Settings},
@@ -17,11 +17,11 @@ use kernel::{
     str::CString,
     sync::{Arc, Mutex},
 };
-use rdma::Client;
+use rdma::{work::Work, Client};
 use rdma_support::{
     chardev::{Major, Node},
     global::{Global, Publication},
-    new_worker,
+    netns, new_worker,
     sysfs::{Class, Device},
     worker::Worker,
 };
@@ -44,6 +44,7 @@ struct Services {
 /// Endpoints can be made while this exists.
 pub(crate) struct Registration {
     _services: Publication<Services>,
+    _monitor: Work,
     _client: Client,
 }
 
@@ -52,6 +53,8 @@ impl Registration {
         let fabric = Fabric::new()?;
         let client = Client::register(module, c"ib_tandem", Observer(fabric.clone()));
         let client = client.inspect_err(|error| pr_err!("{}\n", error))?;
+        let monitor = Work::for_client(&client, Qp1Monitor::new(fabric.clone()))?;
+        monitor.schedule();
         let services = try_pin_init!(Services {
             fabric,
             class: Class::new(c"tandem")?,
@@ -61,6 +64,7 @@ impl Registration {
         let services = SERVICES.publish(Arc::pin_init(services, GFP_KERNEL)?);
         Ok(Self {
             _services: services,
+            _monitor: monitor,
             _client: client,
         })
     }
@@ -81,6 +85,18 @@ pub(crate) fn find_channel(name: &CStr) -> Result<Arc<Hub>> {
 pub(crate) fn check_name(name: &CStr) -> Result<Name> {
     Name::new(name.to_bytes())
         .ok_or_else(|| refuse(name, "a name is 1 to 32 letters, digits, '_', '-' and '.'"))
+}
+
+/// Refuses a caller in another network namespace, who would take the host's network for its own.
+pub(crate) fn check_namespace(name: &CStr) -> Result {
+    if netns::is_initial() {
+        return Ok(());
+    }
+    refuse(
+        name,
+        "network namespaces are not supported; Tandem uses only the host's, so do this there",
+    );
+    Err(EOPNOTSUPP)
 }
 
 /// An endpoint's place in the list, which keeps its name unique.
@@ -134,6 +150,7 @@ pub(crate) struct Endpoint {
 impl Endpoint {
     /// It does not wait for the fabric, but `state` is true when it returns.
     pub(crate) fn new(name: &CStr, settings: &Settings) -> Result<Self> {
+        check_namespace(name)?;
         let mut secondary = None;
         if settings.role == Some(Role::Loopback) {
             let twin = match name.to_bytes() {

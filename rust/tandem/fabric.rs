@@ -4,9 +4,10 @@
 
 use crate::{
     fault::{Code, Fault},
-    settings::{Route, Settings},
+    names::Selector,
+    settings::Settings,
 };
-use core::{fmt, str::FromStr};
+use core::fmt;
 use kernel::{
     new_mutex,
     prelude::*,
@@ -14,53 +15,15 @@ use kernel::{
         atomic::{Atomic, Relaxed},
         Arc, Mutex,
     },
+    time::Delta,
 };
-use rdma::{Address, Cause, ClientHandler, Device, Event, Gid, LinkLayer, Port, Text};
+use rdma::{
+    work::{self, Scheduler},
+    Cause, ClientHandler, Device, Event, GidEntry, Netdev, Port, Text,
+};
 use rdma_support::worker::Waker;
 
-/// The `device` setting.
-#[derive(Clone, Copy)]
-pub(crate) struct Selector {
-    name: Text<63>,
-    port: Option<u32>,
-}
-
-impl FromStr for Selector {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const EXPECTED: &str = "expected a device (mlx5_0), a port (mlx5_0/1) or a netdev (eth0)";
-        let (name, port) = match text.rsplit_once(['/', ':']) {
-            Some((name, port)) => (
-                name,
-                Some(port.parse().ok().filter(|&n| n != 0).ok_or(EXPECTED)?),
-            ),
-            None => (text, None),
-        };
-        let allowed = |c: char| c.is_ascii_graphic() && !"/:,".contains(c);
-        let valid = (1..=63).contains(&name.len()) && name.chars().all(allowed);
-        valid
-            .then(|| Self {
-                name: Text::new(name),
-                port,
-            })
-            .ok_or(EXPECTED)
-    }
-}
-
-impl Selector {
-    pub(crate) fn matches(&self, port: &Port) -> bool {
-        self.port.is_none_or(|number| number == port.number())
-            && (*port.device().name() == *self.name || port.has_netdev(&self.name) == Ok(true))
-    }
-}
-
-impl fmt::Display for Selector {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.name)?;
-        self.port.map_or(Ok(()), |port| write!(f, "/{port}"))
-    }
-}
+const QP1_PERIOD: Delta = Delta::from_secs(1);
 
 /// Ports, separated by commas.
 pub(crate) struct List<'a>(pub(crate) &'a [Port]);
@@ -113,6 +76,29 @@ impl ClientHandler for Observer {
 
     fn event(&self, _device: &Device, _port: Option<&Port>, _event: Event) {
         self.0.change(|_| {});
+    }
+}
+
+/// Looks for a failed QP1, of which no event tells. A secondary would otherwise just hear nothing.
+pub(crate) struct Qp1Monitor {
+    fabric: Arc<Fabric>,
+    failed: usize,
+}
+
+impl Qp1Monitor {
+    pub(crate) fn new(fabric: Arc<Fabric>) -> Self {
+        Self { fabric, failed: 0 }
+    }
+}
+
+impl work::Handler for Qp1Monitor {
+    fn run(&mut self, scheduler: &Scheduler) {
+        let ports = self.fabric.all_ports().unwrap_or_default();
+        let failed = ports.iter().filter(|port| port.check_cm().is_err()).count();
+        if core::mem::replace(&mut self.failed, failed) != failed {
+            self.fabric.change(|_| {});
+        }
+        scheduler.schedule_after(QP1_PERIOD);
     }
 }
 
@@ -173,24 +159,6 @@ impl Fabric {
         known.watchers.iter().for_each(Waker::wake);
     }
 
-    /// The ports that a primary's `route` may start from, and where it ends.
-    pub(crate) fn route(
-        &self,
-        settings: &Settings,
-        route: Route,
-    ) -> Result<(KVec<Port>, Address), Fault> {
-        let (peer, own, other) = match route {
-            Route::Main => (settings.peer, settings.device, settings.alt_device),
-            Route::Alternate => (settings.alt_peer, settings.alt_device, settings.device),
-        };
-        let mut ports = self.ports(own)?;
-        let is_free = |port: &Port| other.is_none_or(|other| !other.matches(port));
-        if ports.iter().any(is_free) {
-            ports.retain(|port| is_free(port));
-        }
-        Ok((ports, peer.ok_or(EINVAL)?))
-    }
-
     /// The ports that a secondary listens on: at least one.
     pub(crate) fn served(&self, settings: &Settings) -> Result<KVec<Port>, Fault> {
         let mut ports = self.ports(None).unwrap_or_default();
@@ -202,22 +170,30 @@ impl Fabric {
         }
     }
 
-    /// The ports that `selector` allows: at least one.
-    pub(crate) fn ports(&self, selector: Option<Selector>) -> Result<KVec<Port>, Fault> {
+    fn all_ports(&self) -> Result<KVec<Port>> {
         let mut ports = KVec::new();
         for port in self.known.lock().devices.iter().flat_map(Device::ports) {
             ports.push(port, GFP_KERNEL)?;
         }
+        Ok(ports)
+    }
+
+    /// The ports that `selector` allows: at least one.
+    pub(crate) fn ports(&self, selector: Option<Selector>) -> Result<KVec<Port>, Fault> {
+        let mut ports = self.all_ports()?;
+        ports.retain(|port| port.is_in_another_namespace() != Ok(true));
         let existing = Text::<240>::new(List(&ports));
         ports.retain(|port| selector.is_none_or(|selector| selector.matches(port)));
         match (ports.is_empty(), selector) {
             (false, _) => Ok(ports),
+            (true, Some(selector)) if selector.is_netdev() => Err(Code::NoDevice.because(format_args!(
+                "device={selector} is a netdev without an RDMA port or without an IP address; the ports that exist: {existing}"
+            ))),
             (true, Some(selector)) => Err(Code::NoDevice.because(format_args!(
                 "device={selector} matches no RDMA port; those that exist: {existing}"
             ))),
             (true, None) => Err(Code::NoDevice.because(
-                "no InfiniBand or RoCE device; those that exist: none; load the adapter's driver, \
-                 or try 'rdma link add rxe0 type rxe netdev eth0'",
+                "no InfiniBand or RoCE device; those that exist: none; load the adapter's driver",
             )),
         }
     }
@@ -239,60 +215,54 @@ pub(crate) fn keep_active(ports: &mut KVec<Port>) -> Result<(), Fault> {
         obstacle.is_none()
     });
     match nearest {
-        Some((cause, port)) if ports.is_empty() => Err(Code::from(cause).because(cause).at(port)),
+        Some((cause, port)) if ports.is_empty() => Err(Fault::from(cause).at(port)),
         _ => Ok(()),
     }
 }
 
-/// The port from which to make attempt number `attempt` at reaching `peer`.
-pub(crate) fn choose(mut ports: KVec<Port>, peer: Address, attempt: u32) -> Result<Port, Fault> {
-    let is_infiniband = |port: &Port| port.link_layer() == LinkLayer::InfiniBand;
-    let mut leading = KVec::new();
-    for port in ports.iter().filter(|port| port.leads_to(peer) == Ok(true)) {
-        leading.push(port.clone(), GFP_KERNEL)?;
-    }
-    // A link-local IPv6 address and a GID with the default prefix look alike.
-    if leading.iter().any(is_infiniband) {
-        leading.retain(|port| is_infiniband(port));
-    }
-    if leading.is_empty() {
-        if !matches!(peer, Address::Gid(_)) {
-            let ports = List(&ports);
-            return Err(Code::NoDevice.because(format_args!(
-                "{peer} needs an InfiniBand port, but these are RoCE: {ports}"
-            )));
-        }
-        keep_active(&mut ports)?;
-        // With one port there is no choice to make, and resolution will say what is wrong.
-        if ports.len() > 1 {
-            let ports = List(&ports);
-            return Err(Code::NoPath.because(format_args!(
-                "no route to {peer} goes through one of {ports}; check 'ip route'"
-            )));
-        }
-        leading = ports;
-    }
-    keep_active(&mut leading)?;
-    // GIDs and GUIDs are unique, so each subnet can be asked in turn. LIDs and link-local addresses repeat.
-    if leading.len() > 1 && (matches!(peer, Address::Lid(_)) || !leading.iter().all(is_infiniband))
-    {
-        let ports = List(&leading);
-        return Err(Code::AmbiguousDevice.because(format_args!(
-            "{peer} could be behind any of {ports}; choose one with device="
-        )));
-    }
-    let turn = (attempt as usize).checked_rem(leading.len());
-    Ok(leading[turn.unwrap_or(0)].clone())
+/// Keeps the ports that pass `check`, and gives the last failure.
+pub(crate) fn keep_passing(
+    ports: &mut KVec<Port>,
+    mut check: impl FnMut(&Port) -> Result<(), Fault>,
+) -> Option<Fault> {
+    let mut failure = None;
+    ports.retain(|port| check(port).map_err(|fault| failure = Some(fault)).is_ok());
+    failure
 }
 
-/// A port, and its own address, for `role=loopback` and `connect=manual`.
-pub(crate) fn choose_own_address(mut ports: KVec<Port>) -> Result<(Port, Gid), Fault> {
+/// Fails if `port` can no longer carry the CM's messages.
+pub(crate) fn check_cm(port: &Port) -> Result<(), Fault> {
+    port.check_cm()
+        .map_err(|error| Fault::from(error.cause()).at(port))
+}
+
+/// One of this node's addresses.
+pub(crate) struct OwnAddress {
+    pub(crate) port: Port,
+    pub(crate) entry: GidEntry,
+    /// What `device` confines it to.
+    pub(crate) netdev: Option<Netdev>,
+}
+
+/// The address for `role=loopback` and `connect=manual`, on one of `ports`.
+pub(crate) fn choose_own_address(
+    mut ports: KVec<Port>,
+    device: Option<Selector>,
+) -> Result<OwnAddress, Fault> {
     keep_active(&mut ports)?;
     for port in &ports {
-        let gids = port.gids()?;
+        let (gids, netdev) = (port.gids()?, device.and_then(|device| device.netdev(port)));
+        let allowed = gids
+            .iter()
+            .filter(|own| netdev.is_none_or(|it| it.has_gid(own)));
         // IPv4 sorts first, and link-local addresses last.
-        if let Some(own) = gids.iter().min_by_key(|own| own.gid.ip()) {
-            return Ok((port.clone(), own.gid));
+        if let Some(&entry) = allowed.min_by_key(|own| own.gid.ip()) {
+            let port = port.clone();
+            return Ok(OwnAddress {
+                port,
+                entry,
+                netdev,
+            });
         }
     }
     Err(Code::NoAddress.because(format_args!(

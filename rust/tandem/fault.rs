@@ -15,6 +15,7 @@ pub(crate) enum Code {
     NoSm,
     NoPkey,
     NoAddress,
+    Qp1Failed,
     NoPath,
     NoAnswer,
     NoListener,
@@ -41,6 +42,7 @@ impl Code {
             Self::NoSm => "no_sm",
             Self::NoPkey => "no_pkey",
             Self::NoAddress => "no_address",
+            Self::Qp1Failed => "qp1_failed",
             Self::NoPath => "no_path",
             Self::NoAnswer => "no_answer",
             Self::NoListener => "no_listener",
@@ -75,7 +77,8 @@ impl From<Cause> for Code {
             Cause::NoSubnetManager => Self::NoSm,
             Cause::MissingPKey(_) => Self::NoPkey,
             Cause::NoSourceAddress(_) | Cause::StalePath(_) => Self::NoAddress,
-            Cause::NoPath(_) | Cause::NoNeighbour(_) => Self::NoPath,
+            Cause::Qp1Failed => Self::Qp1Failed,
+            Cause::NoPath(_) | Cause::Partition { .. } | Cause::NoNeighbour(_) => Self::NoPath,
             Cause::NoAnswer => Self::NoAnswer,
             Cause::Rejected(RejectReason::INVALID_SERVICE_ID) => Self::NoListener,
             Cause::Rejected(RejectReason::STALE_CONN) => Self::StaleConnection,
@@ -83,7 +86,7 @@ impl From<Cause> for Code {
             Cause::ServiceInUse(_) => Self::ServiceInUse,
             Cause::Completion(CompletionStatus::RETRY_EXC_ERR) => Self::PeerTimeout,
             Cause::Completion(CompletionStatus::LOC_LEN_ERR) => Self::Protocol,
-            Cause::Completion(_) | Cause::Event(_) => Self::Transport,
+            Cause::Completion(_) | Cause::Event(_) | Cause::RouteMtu(_) => Self::Transport,
             Cause::Disconnected | Cause::Withdrawn => Self::Disconnected,
             Cause::Errno(ENOMEM) => Self::NoMemory,
             _ => Self::Verbs,
@@ -93,7 +96,7 @@ impl From<Cause> for Code {
 
 /// A fault's text. It is on the heap, since every `Result` on the stack would otherwise have room for it.
 #[derive(Clone)]
-pub(crate) struct Line(Option<Arc<Text<320>>>);
+pub(crate) struct Line(Option<Arc<Text<400>>>);
 
 impl Line {
     #[inline(never)]
@@ -138,6 +141,12 @@ impl From<rdma::Error> for Fault {
     }
 }
 
+impl From<Cause> for Fault {
+    fn from(cause: Cause) -> Self {
+        Code::from(cause).because(cause)
+    }
+}
+
 impl From<kernel::alloc::AllocError> for Fault {
     fn from(_: kernel::alloc::AllocError) -> Self {
         Code::NoMemory.because("out of memory")
@@ -146,7 +155,6 @@ impl From<kernel::alloc::AllocError> for Fault {
 
 impl From<kernel::error::Error> for Fault {
     fn from(errno: kernel::error::Error) -> Self {
-        let cause = Cause::Errno(errno);
-        Code::from(cause).because(cause)
+        Cause::Errno(errno).into()
     }
 }

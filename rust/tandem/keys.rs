@@ -7,9 +7,9 @@ macro_rules! with_keys {
     ($use:ident) => {
         $use! {
             0 role "" "primary, secondary or loopback (default: no endpoint)";
-            1 peer "" "Primary only: the LID, GID, port GUID or IP address to reach";
-            2 allow "" "Secondary only: comma list of up to 32 addresses that may connect (default: all)";
-            3 device "" "RDMA device, device/port or netdev (default: the port that reaches the peer, or all)";
+            1 peer "" "Primary only: the LID, GID, port GUID or IP address to reach; fe80::2%eth0 also names the netdev";
+            2 allow "" "Secondary only: comma list of up to 32 addresses or subnets that may connect (default: all)";
+            3 device "" "RDMA device, device/port, or a netdev, which confines both roles to its VLAN or partition (default: the port that reaches the peer, or all)";
             4 service "7470" "Service number, 1 to 65535 (default 7470)";
             5 mode "ping" "ping, stream, read, write or channel (default ping)";
             6 count "1000" "Messages in a check; 0 runs until stopped (default 1000)";
@@ -17,7 +17,7 @@ macro_rules! with_keys {
             8 depth "64" "Most sends in flight, 1 to 1024 (default 64)";
             9 connect_timeout_ms "0" "Give up after this many ms without a connection; 0 keeps trying (default 0)";
             10 peer_timeout_ms "5000" "A silent peer is lost after this many ms, 100 to 3600000 (default 5000)";
-            11 pkey "" "Partition key (default: the port's first)";
+            11 pkey "" "Partition key, which confines both roles (default: the port's first on a primary, and all on a secondary)";
             12 sl "" "Service level, 0 to 15 (default: the subnet administrator's choice)";
             13 tos "" "Traffic class or IP type of service, 0 to 255 (default 0)";
             14 ack_timeout "" "Resend after 4.096 us * 2^n, 0 (never) to 31 (default: all tries fit in half of peer_timeout_ms)";

@@ -13,17 +13,21 @@ use kernel::prelude::*;
 mod keys;
 
 mod alternate;
+mod candidate;
 mod channel;
 mod configfs;
+mod diagnosis;
 mod endpoint;
 mod fabric;
 mod fault;
 mod log;
 mod manual;
+mod names;
 mod one_sided;
 mod peer;
 mod prepare;
 mod primary;
+mod progress;
 mod qp_files;
 mod secondary;
 mod session;
@@ -59,6 +63,8 @@ impl kernel::InPlaceModule for Tandem {
             let endpoint = match settings {
                 Some(settings) => Some(endpoint::Endpoint::new(c"tandem0", &settings)?),
                 None => {
+                    // Without an endpoint there is nothing to refuse, so this only says it.
+                    let _ = endpoint::check_namespace(c"loading");
                     pr_info!("no role given, so no endpoint; load with role= or use configfs\n");
                     None
                 }

@@ -3,7 +3,7 @@
 //! `connect=manual`: a queue pair that waits while the user swaps two lines of text.
 
 use crate::{
-    fabric,
+    fabric::{self, OwnAddress},
     fault::{Code, Fault},
     peer::{Peer, Transport},
     prepare::{self, Prepared, Purpose},
@@ -12,13 +12,14 @@ use crate::{
 };
 use core::fmt::Display;
 use kernel::prelude::*;
-use rdma::{Address, Gid, Lid, Mtu, PKey, Path, Port, Psn, Qpn};
+use rdma::{Address, Gid, Lid, Mtu, Netdev, PKey, Path, Port, Psn, Qpn};
 use tandem_protocol::{card::Card, check::Side, hello::Mode};
 
 /// What `local_info` shows, and how far `remote_info` has got.
 pub(crate) struct Exchange {
     pub(crate) ours: Card,
     port: Port,
+    netdev: Option<Netdev>,
     pub(crate) theirs: Option<Card>,
     /// The way to them, until the worker takes it.
     path: Option<Path>,
@@ -34,9 +35,17 @@ impl Offer {
         ports: KVec<Port>,
         purpose: Purpose,
     ) -> Result<Self, Fault> {
-        let (port, gid) = fabric::choose_own_address(ports)?;
+        let OwnAddress {
+            port,
+            entry,
+            netdev,
+        } = fabric::choose_own_address(ports, settings.device)?;
         let (status, pkeys) = (port.status()?, port.pkeys()?);
-        let pkey = settings.path.pkey.or(pkeys.first().copied());
+        let pkey = settings
+            .path
+            .pkey
+            .or(netdev.and_then(|it| it.pkey()))
+            .or(pkeys.first().copied());
         let pkey = pkey.ok_or(Code::NoPkey.because("the port has no P_Key").at(&port))?;
         let trace = |line: &dyn Display| shared.log.step(line);
         let prepared = prepare::prepare(shared, settings, &port, None, purpose, trace)?;
@@ -44,10 +53,10 @@ impl Offer {
             side: prepared.side,
             qpn: prepared.qp.number().get(),
             psn: prepared.qp.psn().get(),
-            gid: gid.0.into(),
+            gid: entry.gid.0.into(),
             lid: status.lid.map_or(0, Lid::get),
             pkey: pkey.get(),
-            mtu: status.mtu.bytes(),
+            mtu: status.mtu.min(entry.mtu.unwrap_or(status.mtu)).bytes(),
             grh: status.needs_grh,
             hello: prepared.hello,
         };
@@ -57,6 +66,7 @@ impl Offer {
         shared.status.lock().exchange = Some(Exchange {
             ours,
             port,
+            netdev,
             theirs: None,
             path: None,
         });
@@ -120,11 +130,19 @@ fn resolve(settings: &Settings, port: &Port, ours: &Card, theirs: &Card) -> Resu
             &format_args!("this end is in partition {:#x}", ours.pkey),
         );
     }
-    let mut options = settings.path;
+    let (mut options, mtu) = (settings.path, theirs.mtu.min(ours.mtu));
     options.pkey = PKey::new(ours.pkey);
-    options.max_mtu = Mtu::from_bytes(theirs.mtu.min(ours.mtu));
+    options.max_mtu = Mtu::from_bytes(mtu);
     let path = Path::resolve(port, Address::Gid(Gid(theirs.gid.octets())), options);
     let path = path.map_err(|error| Fault::from(error).at("gid"))?;
+    // The other end cannot see this, and would send larger packets than this end takes.
+    if path.mtu().bytes() < mtu {
+        let carried = path.mtu();
+        return differs(
+            "mtu",
+            &format_args!("the route carries only {carried}; put mtu={carried} in both lines"),
+        );
+    }
     let source = path.source().gid;
     if source.0 != ours.gid.octets() {
         return differs(
@@ -156,11 +174,12 @@ pub(crate) fn take_remote_info(shared: &Shared, line: &[u8]) -> Result {
         complain(&"no QP awaits a line; see state, or start afresh with run");
         return Err(EBUSY);
     };
-    let (settings, port, ours) = (
+    let (mut settings, port, ours) = (
         status.settings.clone(),
         exchange.port.clone(),
         exchange.ours,
     );
+    settings.path.netdev = exchange.netdev;
     drop(status);
 
     let theirs = line.parse().map_err(|flaw| Code::Rejected.because(flaw));

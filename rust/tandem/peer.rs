@@ -5,8 +5,10 @@
 use crate::{
     alternate::Spare,
     channel::Attachment,
+    diagnosis,
     fault::{Code, Fault},
     prepare::Parts,
+    progress::Progress,
     session::{Ending, Report, Session},
     stats::Time,
     status::{Shared, View},
@@ -15,13 +17,12 @@ use kernel::{prelude::*, sync::Arc, time::Delta};
 use rdma::{
     cm::Connection,
     qp::{Attributes, QueuePair},
-    Cause, LinkLayer, Path, PathQuery,
+    Path, PathQuery,
 };
 use tandem_protocol::{check::Verdict, hello::Hello, link::Alternate};
 
 /// The least time that a peer has to finish the handshake. The CM would let it ask for hours.
 const HANDSHAKE_TIME: Delta = Delta::from_secs(15);
-const LINK_SETTLING_TIME: Delta = Delta::from_secs(1);
 const LONGEST_TICK: Delta = Delta::from_millis(250);
 
 /// How a queue pair was connected.
@@ -90,8 +91,8 @@ pub(crate) struct Peer {
     heartbeat: Option<Delta>,
     heard: Activity,
     spoke: Activity,
-    /// When the connection was found to have ended together with its Ethernet link.
-    link_fell: Option<Time>,
+    /// Of a channel.
+    progress: Option<Progress>,
     migrations: u64,
     spare: Spare,
 }
@@ -105,12 +106,12 @@ impl Peer {
         Ok(Self {
             view: View::new(path.clone(), parts.meter)?,
             connection,
+            progress: parts.attachment.as_ref().map(Progress::new),
             attachment: parts.attachment,
             timeout: parts.timeout,
             heartbeat: None,
             heard: activity(),
             spoke: activity(),
-            link_fell: None,
             migrations: 0,
             spare: Spare::default(),
         })
@@ -122,6 +123,32 @@ impl Peer {
 
     pub(crate) fn is_manual(&self) -> bool {
         matches!(self.connection, Transport::Manual(_))
+    }
+
+    /// Whether a channel has got any further on this connection.
+    pub(crate) fn has_progressed(&self) -> bool {
+        self.progress
+            .as_ref()
+            .is_some_and(|progress| progress.is_made)
+    }
+
+    /// Counts the connection of a channel. Its first pairs the two ends, which is progress.
+    pub(crate) fn count_channel_connection(&mut self, shared: &Shared) {
+        if let Some(progress) = &mut self.progress {
+            progress.is_made |= !shared.channel_connected();
+        }
+    }
+
+    /// Says more than `fault` of why an established connection ended, if more is known.
+    pub(crate) fn explain(&self, fault: Fault) -> Fault {
+        match self.connection.with_handler(|session| session.report()) {
+            Ok(report)
+                if self.is_established() && !matches!(report.ending, Some(Ending::Damaged)) =>
+            {
+                diagnosis::explain(fault, &self.view.current_path(), &report)
+            }
+            _ => fault,
+        }
     }
 
     /// How soon [`Self::poll`] must be called again.
@@ -139,7 +166,7 @@ impl Peer {
 
     fn review(&mut self, report: Report) -> Result<News, Fault> {
         let now = Time::now();
-        let Some(heartbeat) = self.heartbeat else {
+        let Some(mut heartbeat) = self.heartbeat else {
             return Ok(match (report.opened, report.theirs, report.ending) {
                 (true, Some(theirs), _) => {
                     self.establish(&theirs, now)?;
@@ -152,8 +179,12 @@ impl Peer {
                 _ => News::Lost(Code::NoAnswer.because("the peer did not finish the handshake")),
             });
         };
+        if let (Some(progress), Some(attachment)) = (&mut self.progress, &self.attachment) {
+            progress.update(&report, attachment);
+            heartbeat = progress.heartbeat(heartbeat);
+        }
         if let Some(ending) = report.ending {
-            return self.conclude(ending, now);
+            return Ok(News::Ended(ending));
         }
         if report.migrations != self.migrations {
             if let Some(path) = self.connection.queue_pair().and_then(|qp| qp.path().ok()) {
@@ -187,6 +218,9 @@ impl Peer {
         // Noticing silence can take two ticks, so this keeps well inside the peer's patience.
         self.heartbeat = Some(Delta::from_nanos(shorter.as_nanos() / 8));
         (self.heard.at, self.spoke.at) = (now, now);
+        self.progress
+            .iter_mut()
+            .for_each(|progress| progress.start(now));
         // A short check may be over already.
         self.view.remember(self.connection.attributes());
         if let Some(qp) = self.connection.queue_pair() {
@@ -199,30 +233,11 @@ impl Peer {
         Ok(())
     }
 
-    /// For a moment after losing its carrier, a netdev refuses packets, and Soft-RoCE then fails the
-    /// sending QP for good. That is our QP first; were the DREQ sent at once, QP1 would follow, and
-    /// the device could never connect again.
-    fn conclude(&mut self, ending: Ending, now: Time) -> Result<News, Fault> {
-        let port = self.view.path.port();
-        let is_down = || port.status().is_ok_and(|status| status.obstacle.is_some());
-        if matches!(ending, Ending::Closed(_))
-            && port.link_layer() == LinkLayer::RoceV2
-            && is_down()
-        {
-            self.link_fell.get_or_insert(now);
-        }
-        match self.link_fell {
-            None => Ok(News::Ended(ending)),
-            Some(at) if now - at < LINK_SETTLING_TIME => Ok(News::Nothing),
-            Some(_) => Err(Code::LinkDown.because(Cause::LinkDown).at(port)),
-        }
-    }
-
     /// On a primary: works towards an armed alternate path, which `find` starts to resolve.
     pub(crate) fn arm(
         &mut self,
         shared: &Shared,
-        find: impl FnOnce(&Path) -> Result<PathQuery, Fault>,
+        find: impl FnOnce(&Path, usize) -> Result<PathQuery, Fault>,
     ) {
         let Some(qp) = self
             .connection
@@ -231,7 +246,10 @@ impl Peer {
         else {
             return;
         };
-        if let Some(path) = self.spare.tend(shared, qp, |path| Some(find(path))) {
+        if let Some(path) = self
+            .spare
+            .tend(shared, qp, |path, turn| Some(find(path, turn)))
+        {
             let alternate = [path.source().gid.0, path.dgid().0];
             // If this fails, the session has ended and we are woken again.
             let _ = qp.send_with(|session, send| session.offer(send, alternate));
@@ -254,7 +272,7 @@ impl Peer {
             .queue_pair()
             .filter(|_| !self.spare.is_armed())
         {
-            self.spare.tend(shared, qp, |path| find(offer?, path));
+            self.spare.tend(shared, qp, |path, _| find(offer?, path));
         }
     }
 

@@ -141,14 +141,7 @@ pub(crate) fn prepare(
             (Work::Channel(attachment.clone()), Some(attachment))
         }
     };
-    let session = Session::new(
-        side,
-        hello,
-        theirs,
-        work,
-        meter.clone(),
-        shared.waker.clone(),
-    );
+    let session = Session::new(side, hello, theirs, work, meter.clone(), shared.qp_ticket());
     let qp = QueuePair::new(&pd, port, config, session)?;
     let granted = qp.resources();
     qp.with_handler(|session| session.set_qpn(granted.qpn))?;

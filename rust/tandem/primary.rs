@@ -6,7 +6,8 @@
 
 use crate::{
     alternate,
-    fabric::{self, Watch},
+    candidate::{self, Candidate, Reach, Round},
+    fabric::Watch,
     fault::{Code, Fault},
     manual::Offer,
     peer::{News, Peer, Transport},
@@ -20,7 +21,7 @@ use core::fmt::Display;
 use kernel::{prelude::*, sync::Arc, time::Delta};
 use rdma::{
     cm::{Connection, ServiceId},
-    Address, Cause, Mtu, Path, PathQuery, Port,
+    Cause, Mtu, Path, PathQuery, RejectReason, Text,
 };
 use rdma_support::{random, worker::Job};
 use tandem_protocol::{
@@ -36,7 +37,7 @@ enum Step {
     Idle,
     /// Between attempts, since then and for that long.
     Pause(Time, Delta),
-    Resolve(PathQuery, Port, Address),
+    Resolve(PathQuery),
     /// For this path.
     ResolveAlternate(PathQuery, Path),
     /// With `connect=manual`, until `remote_info` is written.
@@ -44,15 +45,20 @@ enum Step {
     Talk(Peer),
 }
 
-/// The attempts since the last connection.
+/// The attempts since the last connection that made progress.
 struct Effort {
     since: Time,
     failures: u32,
     /// A step is logged only by the first attempt that gets so far.
     steps_taken: u32,
     steps_logged: u32,
-    /// What the peer's port has said that it carries, for the next attempt only.
-    peer_mtu: Option<Mtu>,
+}
+
+/// What the peer has objected to. It holds until the candidate's turn is over.
+#[derive(Clone, Copy, Default)]
+struct Objections {
+    mtu: Option<Mtu>,
+    alternate: Option<RejectReason>,
 }
 
 impl Effort {
@@ -62,7 +68,6 @@ impl Effort {
             failures: 0,
             steps_taken: 0,
             steps_logged: 0,
-            peer_mtu: None,
         }
     }
 
@@ -74,7 +79,7 @@ impl Effort {
         }
     }
 
-    /// Doubles with each failure. Half of it is random, so that many primaries spread out.
+    /// Doubles with each round. Half of it is random, so that many primaries spread out.
     fn next_pause(&mut self) -> Delta {
         let ms = (FIRST_PAUSE_MS << self.failures.min(8)).min(LONGEST_PAUSE_MS);
         self.failures = self.failures.wrapping_add(1);
@@ -89,8 +94,10 @@ pub(crate) struct Primary {
     settings: Settings,
     step: Step,
     effort: Effort,
-    /// The one in use, or to try next.
-    route: Route,
+    round: Round,
+    /// The one whose turn it is, or that is connected.
+    candidate: Option<Candidate>,
+    objections: Objections,
 }
 
 impl Job for Primary {
@@ -100,7 +107,7 @@ impl Job for Primary {
             self.settings = self.shared.status.lock().settings.clone();
             self.effort = Effort::new();
             self.step = again_now();
-            self.route = Route::Main;
+            (self.round, self.candidate, self.objections) = Default::default();
         }
         if orders.stop {
             self.step = self.stop();
@@ -110,6 +117,7 @@ impl Job for Primary {
 
         let wait = match &self.step {
             Step::Idle => return None,
+            Step::Pause(..) if self.awaits_teardown() => None,
             Step::Pause(since, length) => Some(*length - since.elapsed()),
             Step::Talk(peer) if peer.is_established() => return Some(peer.tick()),
             Step::Talk(peer) => Some(peer.tick()),
@@ -132,7 +140,9 @@ impl Primary {
             settings,
             step: Step::Idle,
             effort: Effort::new(),
-            route: Route::Main,
+            round: Round::default(),
+            candidate: None,
+            objections: Objections::default(),
         }
     }
 
@@ -141,6 +151,11 @@ impl Primary {
         self.settings
             .connect_timeout()
             .map(|limit| limit - self.effort.since.elapsed())
+    }
+
+    /// Whether the last attempt's queue pair has yet to be destroyed. Attempts could otherwise outrun that.
+    fn awaits_teardown(&self) -> bool {
+        !self.settings.is_manual && self.shared.queue_pairs() != 0
     }
 
     /// The only place where one step leads to another.
@@ -152,15 +167,16 @@ impl Primary {
             Step::Pause(..) if self.settings.is_manual => {
                 self.offer().unwrap_or_else(|fault| self.retry(fault))
             }
+            Step::Pause(..) if self.awaits_teardown() => again_now(),
             Step::Pause(..) => self.resolve().unwrap_or_else(|fault| self.retry(fault)),
-            Step::Resolve(mut query, port, peer) => match query.poll() {
-                None => Step::Resolve(query, port, peer),
-                Some(path) => {
+            Step::Resolve(mut query) => match (query.poll(), self.candidate.clone()) {
+                (Some(path), Some(Candidate { port, .. })) => {
                     let talk = path
                         .map_err(Fault::from)
                         .and_then(|path| self.add_alternate(path));
                     talk.unwrap_or_else(|fault| self.retry(fault.at(port)))
                 }
+                _ => Step::Resolve(query),
             },
             Step::ResolveAlternate(mut query, path) => match query.poll() {
                 None => Step::ResolveAlternate(query, path),
@@ -214,38 +230,32 @@ impl Primary {
         self.proceed(offer).map(Step::Offer)
     }
 
-    /// The port and the peer of the route whose turn it is, or else of the other.
-    fn choose(&mut self) -> Result<(Port, Address), Fault> {
-        let (fabric, settings) = (&self.watch.fabric, &self.settings);
-        if settings.peer.is_none() {
-            let (port, gid) = fabric::choose_own_address(fabric.ports(settings.device)?)?;
-            return Ok((port, Address::Gid(gid)));
+    /// The candidate whose turn it is.
+    fn choose(&mut self) -> Result<Candidate, Fault> {
+        let all = candidate::all(&self.watch.fabric, &self.settings)
+            .inspect_err(|_| self.round.restart())?;
+        if self.round.next(&all).is_none() {
+            self.round.restart();
         }
-        let choose = |route| -> Result<_, Fault> {
-            let (ports, peer) = fabric.route(settings, route)?;
-            Ok((fabric::choose(ports, peer, self.effort.failures)?, peer))
-        };
-        choose(self.route).or_else(|fault| {
-            let Some(other) = settings.other(self.route) else {
-                return Err(fault);
-            };
-            let chosen =
-                choose(other)
-                    .map_err(|theirs| if other == Route::Main { theirs } else { fault })?;
-            self.route = other;
-            Ok(chosen)
-        })
+        Ok(self.round.next(&all).ok_or(ENODEV)?.clone())
     }
 
-    fn switch_route(&mut self) {
-        self.route = self.settings.other(self.route).unwrap_or(self.route);
+    /// The route that the connection is not on, if there is one.
+    fn other_route(&self) -> Option<Route> {
+        self.settings.other(self.candidate.as_ref()?.route)
     }
 
     #[inline(never)]
     fn resolve(&mut self) -> Result<Step, Fault> {
-        self.effort.steps_taken = 0;
+        (self.effort.steps_taken, self.candidate) = (0, None);
         let chosen = self.choose();
-        let (port, peer) = self.proceed(chosen)?;
+        let chosen = self.proceed(chosen)?;
+        let (port, peer, mut options) = (
+            chosen.port.clone(),
+            chosen.peer,
+            chosen.options(&self.settings),
+        );
+        self.candidate = Some(chosen);
 
         let (status, layer) = (port.status()?, port.link_layer());
         match (status.lid, status.sm_lid) {
@@ -258,13 +268,11 @@ impl Primary {
                 status.mtu
             )),
         }
-        let (mut options, waker) = (self.settings.path, self.shared.waker.clone());
-        options.max_mtu = self.effort.peer_mtu.take();
+        options.max_mtu = self.objections.mtu;
+        let waker = self.shared.waker.clone();
         let query = PathQuery::start(&port, peer, options, move || waker.wake());
         Ok(Step::Resolve(
             query.map_err(|error| Fault::from(error).at(&port))?,
-            port,
-            peer,
         ))
     }
 
@@ -273,14 +281,20 @@ impl Primary {
     }
 
     /// Starts to resolve `route` as the alternate of `path`.
-    fn query_alternate(&self, route: Route, path: &Path) -> Result<PathQuery, Fault> {
-        let ends = alternate::locate(&self.watch.fabric, &self.settings, route, path)?;
-        alternate::query(&self.shared, path, self.settings.path, ends)
+    fn query_alternate(&self, route: Route, path: &Path, turn: usize) -> Result<PathQuery, Fault> {
+        if let Some(reason) = self.objections.alternate {
+            return Err(alternate::refused(reason));
+        }
+        let other = alternate::locate(&self.watch.fabric, &self.settings, route, path, turn)?;
+        let options = other.options(&self.settings);
+        alternate::query(&self.shared, path, options, (other.port, other.peer))
     }
 
     fn add_alternate(&mut self, path: Path) -> Result<Step, Fault> {
-        let other = self.settings.other(self.route);
-        match other.map(|route| self.query_alternate(route, &path)) {
+        match self
+            .other_route()
+            .map(|route| self.query_alternate(route, &path, 0))
+        {
             Some(Ok(query)) => Ok(Step::ResolveAlternate(query, path)),
             // The obstacle is met again, and logged, once there is a connection.
             _ => self.request(&path),
@@ -340,8 +354,10 @@ impl Primary {
         let (ending, fault) = loop {
             match peer.poll() {
                 News::Nothing | News::Verdict(_) => {
-                    if let Some(route) = self.settings.other(self.route) {
-                        peer.arm(&self.shared, |path| self.query_alternate(route, path));
+                    if let Some(route) = self.other_route() {
+                        peer.arm(&self.shared, |path, turn| {
+                            self.query_alternate(route, path, turn)
+                        });
                     }
                     return Step::Talk(peer);
                 }
@@ -349,10 +365,14 @@ impl Primary {
                     self.shared
                         .log
                         .outcome(format_args!("migrated to {}: {path}", path.port()));
-                    self.switch_route();
+                    if let (Some(route), Some(candidate)) =
+                        (self.other_route(), &mut self.candidate)
+                    {
+                        (candidate.route, candidate.port) = (route, path.port().clone());
+                    }
                 }
                 News::Established(theirs) => {
-                    if let Err(errno) = self.established(&peer, &theirs) {
+                    if let Err(errno) = self.established(&mut peer, &theirs) {
                         break (None, Some(errno.into()));
                     }
                 }
@@ -360,22 +380,29 @@ impl Primary {
                 News::Lost(fault) => break (None, Some(fault)),
             }
         };
-        let path = &peer.view.path;
-        let (was_established, dgid, our_mtu) = (peer.is_established(), path.dgid(), path.mtu());
+        self.ended(peer, ending, fault)
+    }
+
+    /// Decides what follows a connection, or an attempt that got as far as its REQ.
+    #[inline(never)]
+    fn ended(&mut self, peer: Peer, ending: Option<Ending>, fault: Option<Fault>) -> Step {
+        let (path, fault) = (
+            peer.view.path.clone(),
+            fault.map(|fault| peer.explain(fault)),
+        );
+        let (was_established, has_progressed) = (peer.is_established(), peer.has_progressed());
         self.hang_up(Step::Talk(peer));
         let Some(fault) = fault else {
             return self.finish(Ok(()));
         };
-        let fault = fault.at(format_args!("{dgid}, service {}", self.settings.service));
+        let fault = fault.at(format_args!(
+            "{}, service {}",
+            path.dgid(),
+            self.settings.service
+        ));
         match (ending, &self.shared.hub) {
             (_, None) if was_established => self.finish(Err(fault)),
-            (_, Some(_)) if was_established => {
-                self.turn_from(fault.code);
-                self.shared.count_fault(fault);
-                self.shared.set_state(State::Connecting);
-                self.effort = Effort::new();
-                Step::Pause(Time::now(), self.effort.next_pause())
-            }
+            (_, Some(_)) if was_established => self.reconnect(fault, has_progressed),
             (Some(Ending::Refused(refusal)), Some(_)) if refusal.reason == Reason::Restarted => {
                 self.shared
                     .reset_channel("the secondary restarted or was reset");
@@ -384,15 +411,21 @@ impl Primary {
             (Some(Ending::Refused(refusal) | Ending::BadReply(refusal)), None)
                 if !refusal.reason.is_temporary() =>
             {
-                self.finish(Err(fault))
+                self.end_turn(Reach::RefusedForGood, fault)
             }
+            // Each such answer takes something out of the request, so this cannot go on.
             (Some(Ending::Closed(error)), _) => match error.cause() {
-                // Each such answer lowers the MTU, so this cannot go on.
-                Cause::PeerMtu(mtu) if mtu < our_mtu => {
+                Cause::PeerMtu(mtu) if mtu < path.mtu() => {
                     self.shared.log.step(format_args!(
                         "the peer's port carries MTU {mtu}; trying that"
                     ));
-                    self.effort.peer_mtu = Some(mtu);
+                    self.objections.mtu = Some(mtu);
+                    again_now()
+                }
+                Cause::Rejected(reason)
+                    if alternate::is_refusal(reason) && path.alternate().is_some() =>
+                {
+                    self.objections.alternate = Some(reason);
                     again_now()
                 }
                 _ => self.retry(fault),
@@ -401,7 +434,25 @@ impl Primary {
         }
     }
 
-    fn established(&mut self, peer: &Peer, theirs: &Hello) -> Result {
+    /// A channel has lost its connection.
+    fn reconnect(&mut self, fault: Fault, has_progressed: bool) -> Step {
+        if let Some(Candidate { route, port, .. }) = self.candidate.take() {
+            self.round.restart_with(route, &port);
+            if fault.code != Code::Disconnected || !has_progressed {
+                // Without memory for this, it only gets another turn.
+                let _ = self.round.pass_over(route, &port);
+            }
+        }
+        self.objections = Objections::default();
+        self.shared.count_fault(fault);
+        self.shared.set_state(State::Connecting);
+        if has_progressed {
+            self.effort = Effort::new();
+        }
+        Step::Pause(Time::now(), self.effort.next_pause())
+    }
+
+    fn established(&mut self, peer: &mut Peer, theirs: &Hello) -> Result {
         let log = &self.shared.log;
         if !peer.is_manual() {
             log.step(format_args!(
@@ -411,21 +462,45 @@ impl Primary {
             log.step(format_args!("RTU sent: connected, {}", peer.view.path));
         }
         self.shared.connected(&peer.view)?;
-        self.shared.channel_connected();
+        peer.count_channel_connection(&self.shared);
         self.shared.set_state(State::Connected);
         Ok(())
     }
 
-    /// Gives the other route the next turn, unless `code` shows that this one reaches the peer.
-    fn turn_from(&mut self, code: Code) {
-        use Code::{Disconnected, NoListener, Rejected, StaleConnection};
-        if !matches!(code, Disconnected | NoListener | Rejected | StaleConnection) {
-            self.switch_route();
+    fn retry(&mut self, fault: Fault) -> Step {
+        let fault = self.explain(fault);
+        self.end_turn(fault.code.into(), fault)
+    }
+
+    fn explain(&self, fault: Fault) -> Fault {
+        match &self.candidate {
+            Some(candidate) => candidate.explain(fault),
+            None => fault,
         }
     }
 
-    fn retry(&mut self, fault: Fault) -> Step {
-        self.turn_from(fault.code);
+    /// Goes on to the next candidate at once, or pauses when each has had its turn.
+    #[inline(never)]
+    fn end_turn(&mut self, reach: Reach, fault: Fault) -> Step {
+        self.objections = Objections::default();
+        self.round.note(reach, fault.clone());
+        let has_next = self.candidate.take().is_some_and(|tried| {
+            self.round.pass_over(tried.route, &tried.port).is_ok()
+                && candidate::all(&self.watch.fabric, &self.settings)
+                    .is_ok_and(|all| self.round.next(&all).is_some())
+        });
+        if has_next {
+            // Otherwise `last_error` and the log would alternate between the candidates' faults.
+            if self.shared.status.lock().fault.is_none() {
+                self.shared.set_fault(fault);
+            }
+            return again_now();
+        }
+        let (reach, fault) = self.round.furthest.take().unwrap_or((reach, fault));
+        self.round.restart();
+        if reach == Reach::RefusedForGood {
+            return self.finish(Err(fault));
+        }
         self.shared.set_fault(fault);
         Step::Pause(Time::now(), self.effort.next_pause())
     }
@@ -441,14 +516,25 @@ impl Primary {
 
     #[inline(never)]
     fn give_up(&mut self, step: Step) -> Step {
-        let known = self.shared.status.lock().fault.clone();
-        let fault = known.unwrap_or_else(|| match &step {
-            Step::Resolve(_, port, peer) => {
-                Code::NoPath.because(format_args!("{port}: nobody answers at {peer}"))
-            }
-            Step::Offer(_) => Code::NoAnswer.because("nothing was written to remote_info"),
-            _ => Code::NoAnswer.because("no answer from the peer"),
-        });
+        let known = self.round.furthest.take().map(|(_, fault)| fault);
+        let known = known.or_else(|| self.shared.status.lock().fault.clone());
+        // The last attempt has found a path, whatever earlier ones said.
+        let is_outdated = |fault: &Fault| {
+            matches!(step, Step::Talk(_)) && Reach::from(fault.code) == Reach::NoPath
+        };
+        let fault = known
+            .filter(|fault| !is_outdated(fault))
+            .unwrap_or_else(|| {
+                self.explain(match (&step, &self.candidate) {
+                    (Step::Resolve(_), Some(Candidate { port, peer, .. })) => {
+                        Code::NoPath.because(format_args!("{port}: nobody answers at {peer}"))
+                    }
+                    (Step::Offer(_), _) => {
+                        Code::NoAnswer.because("nothing was written to remote_info")
+                    }
+                    _ => Code::NoAnswer.because("no answer from the peer"),
+                })
+            });
         self.hang_up(step);
         if self.shared.hub.as_ref().is_some_and(|hub| hub.is_used()) {
             self.shared.reset_channel("connect_timeout_ms has passed");
@@ -478,7 +564,7 @@ impl Primary {
         match self.settings.mode {
             _ if was_idle => Step::Idle,
             Mode::Channel => {
-                self.effort = Effort::new();
+                (self.effort, self.objections) = (Effort::new(), Objections::default());
                 again_now()
             }
             _ if was_connected && self.settings.count == 0 => self.finish(Ok(())),
@@ -509,8 +595,12 @@ impl Primary {
                 Counter::TxMessages
             };
             let (messages, us) = (totals.get(verified), totals.get(Counter::ElapsedNs) / 1000);
+            let network = status
+                .latest
+                .as_ref()
+                .map_or(Text::EMPTY, |view| view.network());
             shared.log.outcome(format_args!(
-                "pass: {mode}, {messages} messages of {size} bytes in {us} us"
+                "pass: {mode}, {messages} messages of {size} bytes in {us} us, {network}"
             ));
         }
         drop(status);

@@ -101,7 +101,7 @@ pub(crate) struct Secondary {
     accepted: u64,
     /// With `connect=manual`, until `remote_info` is written.
     offer: Option<Offer>,
-    /// Since when the channel has had a primary but no connection.
+    /// Since when the channel has had a primary, but no connection that made progress.
     deserted: Option<Time>,
 }
 
@@ -133,21 +133,22 @@ impl Job for Secondary {
         if self.settings.is_manual {
             self.tend_offer(orders.stop);
         }
-        let patience = || Some(self.settings.connect_timeout()? - self.deserted?.elapsed());
-        let mut patience = patience();
-        if patience.take_if(|left| *left <= Delta::ZERO).is_some() {
+        if self.patience().is_some_and(|left| left <= Delta::ZERO) {
             self.reset_channel("connect_timeout_ms has passed");
         }
-        let requests = core::mem::take(&mut *self.requests.lock());
-        requests
-            .into_iter()
-            .for_each(|request| self.answer(request));
+        while let Some(request) = self.next_request() {
+            self.answer(request);
+        }
 
         let tick = self.guests.iter().map(|guest| guest.peer.tick()).min();
-        [tick, patience, self.obstructed.map(|_| SURVEY_PERIOD)]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            tick,
+            self.patience(),
+            self.obstructed.map(|_| SURVEY_PERIOD),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 }
 
@@ -167,6 +168,21 @@ impl Secondary {
             offer: None,
             deserted: None,
         })
+    }
+
+    /// How much longer the channel waits for its primary, unless it has a connection.
+    fn patience(&self) -> Option<Delta> {
+        let is_connected = |guest: &Guest| guest.has_channel() && guest.peer.is_established();
+        let left = self.settings.connect_timeout()? - self.deserted?.elapsed();
+        (!self.guests.iter().any(is_connected)).then_some(left)
+    }
+
+    /// Requests wait while a dropped queue pair has yet to be destroyed, or peers could make them pile up.
+    fn next_request(&self) -> Option<Request> {
+        if self.shared.queue_pairs() > self.guests.len() {
+            return None;
+        }
+        self.requests.lock().remove(0).ok()
     }
 
     #[inline(never)]
@@ -241,13 +257,21 @@ impl Secondary {
         let ports = found.as_deref().unwrap_or_default();
         self.listeners
             .retain(|(device, _)| ports.iter().any(|port| port.device() == device));
-        let (mut ports, mut trouble) = (found.map_err(|fault| (fault, State::Waiting))?, None);
-        ports.retain(|port| {
-            self.listen_on(port.device())
-                .map_err(|fault| trouble = Some(fault.at(port.device())))
-                .is_ok()
+        let mut ports = found.map_err(|fault| (fault, State::Waiting))?;
+        let mut trouble = fabric::keep_passing(&mut ports, |port| {
+            let listening = self.listen_on(port.device());
+            listening.map_err(|fault| fault.at(port.device()))?;
+            fabric::check_cm(port)
         });
         let active = fabric::keep_active(&mut ports);
+        if let (Some(pkey), Ok(())) = (self.settings.path.pkey, &active) {
+            let missing = fabric::keep_passing(&mut ports, |port| {
+                port.membership(pkey)
+                    .map(drop)
+                    .map_err(|error| Fault::from(error.cause()).at(port))
+            });
+            trouble = trouble.or(missing.filter(|_| ports.is_empty()));
+        }
         match (trouble, active) {
             (Some(fault), _) if !ports.is_empty() => Err((fault, State::Listening)),
             (Some(fault), _) | (None, Err(fault)) => Err((fault, State::Waiting)),
@@ -294,12 +318,7 @@ impl Secondary {
 
     fn admit(&mut self, request: &Request) -> Result<(Hello, Purpose), Refusal> {
         let path = request.path();
-        if !self.settings.allows(path) {
-            return Err(Reason::NotAllowed.into());
-        }
-        if !self.settings.serves(path.port()) {
-            return Err(Reason::WrongPort.into());
-        }
+        self.settings.admit(path)?;
         let hello = Hello::decode(request.private_data())?;
         let has_regions = path.port().device().limits().region_size != 0;
         if matches!(hello.mode, Mode::Read | Mode::Write) && !has_regions {
@@ -419,10 +438,7 @@ impl Secondary {
                     {
                         Ok(files) => {
                             guest.files = Some(files);
-                            if guest.has_channel() {
-                                self.deserted = None;
-                                shared.channel_connected();
-                            }
+                            guest.peer.count_channel_connection(shared);
                             continue;
                         }
                         Err(errno) => errno.into(),
@@ -467,7 +483,9 @@ impl Secondary {
         // After a migration, the DREQ that follows a check can be lost.
         let has_passed = guest.peer.verdict() == Some(Verdict::Pass);
         match fault.filter(|fault| !(has_passed && fault.code == Code::PeerTimeout)) {
-            Some(fault) => self.shared.count_fault(fault.at(&guest)),
+            Some(fault) => self
+                .shared
+                .count_fault(guest.peer.explain(fault).at(&guest)),
             None => {
                 let messages = view.meter.read().get(Counter::RxMessages);
                 self.shared
@@ -475,7 +493,9 @@ impl Secondary {
                     .step(format_args!("{guest}: closed after {messages} messages"));
             }
         }
-        if guest.has_channel() {
+        if guest.peer.has_progressed() {
+            self.deserted = Some(Time::now());
+        } else if guest.has_channel() {
             self.deserted.get_or_insert_with(Time::now);
         }
         drop(guest);

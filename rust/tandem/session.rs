@@ -7,6 +7,7 @@ use crate::{
     channel::Attachment,
     one_sided::OneSided,
     stats::{Latency, Meter, Time},
+    status::QpTicket,
 };
 use kernel::{prelude::*, sync::Arc};
 use rdma::{
@@ -15,12 +16,12 @@ use rdma::{
     qp::{self, SendQueue},
     Path,
 };
-use rdma_support::{trace, worker::Waker};
+use rdma_support::trace;
 use tandem_protocol::{
     check::{Check, Side, Verdict},
     frame::Header,
     hello::Hello,
-    link::{Alternate, Link, Payload},
+    link::{Alternate, Link, LongestFrame, Payload},
     refusal::{Reason, Refusal},
     seal::{Seals, SEAL},
     Violation,
@@ -75,12 +76,19 @@ pub(crate) enum Ending {
 /// What the endpoint's worker needs to know.
 #[derive(Clone, Copy)]
 pub(crate) struct Report {
+    pub(crate) is_primary: bool,
     pub(crate) opened: bool,
     pub(crate) theirs: Option<Hello>,
     pub(crate) ending: Option<Ending>,
     pub(crate) verdict: Option<Verdict>,
     pub(crate) frames_received: u64,
     pub(crate) frames_sent: u64,
+    pub(crate) credits_spent: u64,
+    pub(crate) credits_returned: u64,
+    pub(crate) longest_in_doubt: Option<LongestFrame>,
+    pub(crate) rx_messages: u64,
+    /// Whether an RDMA READ or WRITE of ours has completed.
+    pub(crate) has_transferred: bool,
     pub(crate) migrations: u64,
 }
 
@@ -160,9 +168,11 @@ pub(crate) struct Session {
     /// Without the CM, only the primary's first frame shows a secondary that it may send.
     dormant: bool,
     concluded: bool,
+    has_transferred: bool,
     migrations: u64,
     ending: Option<Ending>,
-    waker: Waker,
+    /// The library drops a handler once its queue pair is destroyed.
+    ticket: QpTicket,
 }
 
 /// What has happened, for [`Session::advance`].
@@ -183,7 +193,7 @@ impl Session {
         theirs: Option<Hello>,
         work: Work,
         meter: Arc<Meter>,
-        waker: Waker,
+        ticket: QpTicket,
     ) -> Self {
         let link = Link::new(&ours, &theirs.unwrap_or(ours));
         Self {
@@ -202,9 +212,10 @@ impl Session {
             opened: false,
             dormant: false,
             concluded: false,
+            has_transferred: false,
             migrations: 0,
             ending: None,
-            waker,
+            ticket,
         }
     }
 
@@ -237,6 +248,7 @@ impl Session {
 
     pub(crate) fn report(&self) -> Report {
         Report {
+            is_primary: self.side == Side::Primary,
             opened: self.opened,
             theirs: self.theirs,
             ending: self.ending,
@@ -247,6 +259,11 @@ impl Session {
             },
             frames_received: self.wire.frames_received,
             frames_sent: self.wire.frames_sent,
+            credits_spent: self.wire.link.credits_spent(),
+            credits_returned: self.wire.link.credits_returned(),
+            longest_in_doubt: self.wire.link.longest_in_doubt(),
+            rx_messages: self.wire.link.traffic.rx_messages,
+            has_transferred: self.has_transferred,
             migrations: self.migrations,
         }
     }
@@ -276,7 +293,7 @@ impl Session {
         if self.ending.is_none() {
             self.ending = Some(ending);
             self.wire.meter.stop_clock();
-            self.waker.wake();
+            self.ticket.waker.wake();
         }
     }
 
@@ -359,7 +376,7 @@ impl Session {
         match (self.side, verdict) {
             (Side::Primary, _) => self.end(Ending::Verdict(verdict)),
             (Side::Secondary, Verdict::Pass) => self.wire.meter.stop_clock(),
-            (Side::Secondary, _) => self.waker.wake(),
+            (Side::Secondary, _) => self.ticket.waker.wake(),
         }
     }
 
@@ -382,7 +399,7 @@ impl qp::Handler for Session {
         if self.ending.is_none() {
             self.opened = true;
             self.wire.meter.start_clock();
-            self.waker.wake();
+            self.ticket.waker.wake();
         }
         self.advance(send, Occasion::Ready);
     }
@@ -400,6 +417,7 @@ impl qp::Handler for Session {
 
     /// `sent` comes next, and does the rest.
     fn transferred(&mut self, _send: &mut SendQueue<'_>, buffer: Buffer) {
+        self.has_transferred = true;
         if let (None, Work::OneSided(check)) = (&self.ending, &mut self.work) {
             check.transferred(buffer, &mut self.wire.link.traffic);
         }
@@ -407,7 +425,7 @@ impl qp::Handler for Session {
 
     fn migrated(&mut self, _send: &mut SendQueue<'_>, _path: &Path) {
         self.migrations += 1;
-        self.waker.wake();
+        self.ticket.waker.wake();
     }
 
     fn sent(&mut self, send: &mut SendQueue<'_>) {

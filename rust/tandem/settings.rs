@@ -5,13 +5,15 @@
 // A complaint must not need memory.
 #![allow(clippy::result_large_err)]
 
-use crate::fabric::Selector;
+use crate::names::{Allowed, PeerName, Selector};
 use core::{fmt, ops::RangeInclusive};
 use kernel::{prelude::*, sync::Arc, time::Delta};
-use rdma::{AckTimeout, Address, PathOptions, RetryCount, ServiceLevel, Text};
+use rdma::{AckTimeout, Path, PathOptions, RetryCount, ServiceLevel, Text};
 use tandem_protocol::{
     hello::{Mode, MIN_TIMEOUT_MS},
-    number, MAX_MESSAGE,
+    number,
+    refusal::{Reason, Refusal},
+    MAX_MESSAGE,
 };
 
 const MAX_ALLOWED: usize = 32;
@@ -61,10 +63,10 @@ pub(crate) enum Route {
 #[derive(Clone)]
 pub(crate) struct Settings {
     pub(crate) role: Option<Role>,
-    pub(crate) peer: Option<Address>,
-    allow: Option<Arc<KVec<Address>>>,
+    pub(crate) peer: Option<PeerName>,
+    allow: Option<Arc<KVec<Allowed>>>,
     pub(crate) device: Option<Selector>,
-    pub(crate) alt_peer: Option<Address>,
+    pub(crate) alt_peer: Option<PeerName>,
     pub(crate) alt_device: Option<Selector>,
     pub(crate) is_manual: bool,
     pub(crate) service: u16,
@@ -123,7 +125,7 @@ fn connect_word(is_manual: bool) -> &'static str {
     }
 }
 
-fn address_list(text: &str) -> Result<Arc<KVec<Address>>, Expected> {
+fn address_list(text: &str) -> Result<Arc<KVec<Allowed>>, Expected> {
     let entries = text
         .split([',', ' ', '\n'])
         .filter(|entry| !entry.trim().is_empty());
@@ -188,15 +190,13 @@ impl Settings {
             (Some(Role::Secondary | Role::Loopback) | None, Some(peer), _) => Err(refuse(
                 endpoint,
                 format_args!(
-                    "peer={}: only for role=primary; a secondary limits its peers with allow=",
-                    Bare(peer)
+                    "peer={peer}: only for role=primary; a secondary limits its peers with allow="
                 ),
             )),
             (Some(Role::Primary), _, Some(&first)) => Err(refuse(
                 endpoint,
                 format_args!(
-                    "allow={}: only for role=secondary; a primary names its peer with peer=",
-                    Bare(first)
+                    "allow={first}: only for role=secondary; a primary names its peer with peer="
                 ),
             )),
             _ => Ok(settings),
@@ -264,10 +264,10 @@ impl Settings {
         match key {
             _ if text.is_empty() => {}
             "role" => self.role = Some(one_of(text, Role::ALL, Role::name)?),
-            "peer" => self.peer = Some(text.parse().map_err(Text::new)?),
+            "peer" => self.peer = Some(text.parse()?),
             "allow" => self.allow = Some(address_list(text)?),
             "device" => self.device = Some(text.parse().map_err(Text::new)?),
-            "alt_peer" => self.alt_peer = Some(text.parse().map_err(Text::new)?),
+            "alt_peer" => self.alt_peer = Some(text.parse()?),
             "alt_device" => self.alt_device = Some(text.parse().map_err(Text::new)?),
             "connect" => self.is_manual = one_of(text, &[false, true], connect_word)?,
             "service" => self.service = within(text, 1..=u16::MAX.into())?,
@@ -326,12 +326,29 @@ impl Settings {
         self.device.is_none() || selectors.any(|selector| selector.matches(port))
     }
 
-    fn allowed(&self) -> &[Address] {
+    fn allowed(&self) -> &[Allowed] {
         self.allow.as_ref().map_or(&[], |list| list)
     }
 
-    pub(crate) fn allows(&self, path: &rdma::Path) -> bool {
-        self.allow.is_none() || self.allowed().iter().any(|&address| path.ends_at(address))
+    pub(crate) fn allows(&self, path: &Path) -> bool {
+        self.allow.is_none() || self.allowed().iter().any(|entry| entry.admits(path))
+    }
+
+    /// Whether a secondary takes a request along `path`.
+    pub(crate) fn admit(&self, path: &Path) -> Result<(), Refusal> {
+        let mut selectors = [self.device, self.alt_device].into_iter().flatten();
+        if !self.allows(path) {
+            return Err(Reason::NotAllowed.into());
+        }
+        if self.device.is_some() && !selectors.any(|selector| selector.admits(path)) {
+            return Err(Reason::WrongPort.into());
+        }
+        match self.path.pkey {
+            Some(pkey) if !pkey.is_same_partition(path.pkey()) => {
+                Err(Refusal::new(Reason::WrongPartition, pkey.get().into()))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn connect_timeout(&self) -> Option<Delta> {
@@ -360,17 +377,12 @@ impl fmt::Display for Settings {
             value.map_or(Ok(()), |value| write!(f, " {key}={value}"))
         }
         write!(f, "role={}", self.role.map_or("", Role::name))?;
-        optional(f, "peer", self.peer.map(Bare))?;
+        optional(f, "peer", self.peer)?;
         for (index, address) in self.allowed().iter().enumerate() {
-            write!(
-                f,
-                "{}{}",
-                if index == 0 { " allow=" } else { "," },
-                Bare(*address)
-            )?;
+            write!(f, "{}{}", if index == 0 { " allow=" } else { "," }, address)?;
         }
         optional(f, "device", self.device)?;
-        optional(f, "alt_peer", self.alt_peer.map(Bare))?;
+        optional(f, "alt_peer", self.alt_peer)?;
         optional(f, "alt_device", self.alt_device)?;
         optional(f, "connect", self.is_manual.then_some(connect_word(true)))?;
         write!(f, " service={} mode={}", self.service, self.mode.name())?;
@@ -393,18 +405,5 @@ impl fmt::Display for Settings {
             self.retry_count
         )?;
         write!(f, " rnr_retry={}", self.rnr_retry)
-    }
-}
-
-/// An address as it would be typed.
-struct Bare(Address);
-
-impl fmt::Display for Bare {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0 {
-            Address::Lid(lid) => lid.fmt(f),
-            Address::Guid(guid) => guid.fmt(f),
-            Address::Gid(gid) => gid.fmt(f),
-        }
     }
 }

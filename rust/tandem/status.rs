@@ -15,11 +15,14 @@ use kernel::{
     new_mutex,
     prelude::*,
     str::CString,
-    sync::{Arc, Mutex},
+    sync::{
+        atomic::{Acquire, Atomic, Full, Relaxed},
+        Arc, Mutex,
+    },
 };
 use rdma::{
     qp::{Attributes, QueuePair},
-    Path,
+    PKey, Path, Text,
 };
 use rdma_support::{sysfs, trace, worker::Waker};
 use tandem_protocol::hello::Name;
@@ -78,6 +81,8 @@ struct Adapter {
 pub(crate) struct View {
     /// The path that it connected on.
     pub(crate) path: Path,
+    /// Our port's own, whichever membership the path was asked for with.
+    pub(crate) pkey: PKey,
     pub(crate) meter: Arc<Meter>,
     #[pin]
     adapter: Mutex<Adapter>,
@@ -85,13 +90,14 @@ pub(crate) struct View {
 
 impl View {
     pub(crate) fn new(path: Path, meter: Arc<Meter>) -> Result<Arc<Self>> {
+        let pkey = path.port().membership(path.pkey()).unwrap_or(path.pkey());
         let adapter = Adapter {
             qp: None,
             attributes: None,
             moved: None,
         };
         Arc::pin_init(
-            pin_init!(Self { path, meter, adapter <- new_mutex!(adapter) }),
+            pin_init!(Self { path, pkey, meter, adapter <- new_mutex!(adapter) }),
             GFP_KERNEL,
         )
     }
@@ -112,6 +118,14 @@ impl View {
             .as_ref()
             .unwrap_or(&self.path)
             .clone()
+    }
+
+    /// The VLAN or partition that it is on.
+    pub(crate) fn network(&self) -> Text<32> {
+        match self.path.source().netdev {
+            Some(netdev) => Text::new(format_args!("over {netdev}")),
+            None => Text::new(format_args!("with P_Key {}", self.pkey)),
+        }
     }
 
     pub(crate) fn remember(&self, attributes: Option<Attributes>) {
@@ -182,12 +196,26 @@ impl Status {
     }
 }
 
+/// Counts one queue pair of an endpoint. Dropping it wakes the worker, which may be waiting for that.
+pub(crate) struct QpTicket {
+    count: Arc<Atomic<usize>>,
+    pub(crate) waker: Waker,
+}
+
+impl Drop for QpTicket {
+    fn drop(&mut self) {
+        self.count.fetch_sub(1, Full);
+        self.waker.wake();
+    }
+}
+
 #[pin_data]
 pub(crate) struct Shared {
     pub(crate) name: Name,
     #[pin]
     pub(crate) log: Log,
     pub(crate) waker: Waker,
+    queue_pairs: Arc<Atomic<usize>>,
     /// With `mode=channel`.
     pub(crate) hub: Option<Arc<Hub>>,
     #[pin]
@@ -216,8 +244,29 @@ impl Shared {
             latency: None,
             device: None,
         };
-        let shared = pin_init!(Self { name, log <- Log::new(text), waker, hub, status <- new_mutex!(status) });
+        let queue_pairs = Arc::new(Atomic::new(0), GFP_KERNEL)?;
+        let shared = pin_init!(Self {
+            name,
+            log <- Log::new(text),
+            waker,
+            queue_pairs,
+            hub,
+            status <- new_mutex!(status),
+        });
         Arc::pin_init(shared, GFP_KERNEL)
+    }
+
+    pub(crate) fn qp_ticket(&self) -> QpTicket {
+        self.queue_pairs.add(1, Relaxed);
+        QpTicket {
+            count: self.queue_pairs.clone(),
+            waker: self.waker.clone(),
+        }
+    }
+
+    /// How many queue pairs it has, with those that it has dropped and the library has yet to destroy.
+    pub(crate) fn queue_pairs(&self) -> usize {
+        self.queue_pairs.load(Acquire)
     }
 
     pub(crate) fn set_state(&self, state: State) {
@@ -260,11 +309,13 @@ impl Shared {
         }
     }
 
-    /// Counts every connection of a channel after its first as a reconnect.
-    pub(crate) fn channel_connected(&self) {
-        if self.hub.as_ref().is_some_and(|hub| hub.note_connection()) {
+    /// Counts every connection of a channel after its first as a reconnect, and says whether this is one.
+    pub(crate) fn channel_connected(&self) -> bool {
+        let is_reconnect = self.hub.as_ref().is_some_and(|hub| hub.note_connection());
+        if is_reconnect {
             self.status.lock().count(Counter::Reconnects);
         }
+        is_reconnect
     }
 
     /// Ends the channel, and starts a fresh one.

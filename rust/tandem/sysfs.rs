@@ -4,6 +4,7 @@
 
 use crate::{
     channel::Hub,
+    endpoint::check_namespace,
     manual, qp_files,
     settings::{refuse, Shown},
     stats::{Totals, COUNTERS},
@@ -112,7 +113,7 @@ struct PathFiles(Subject);
 
 impl PathFiles {
     const NAMES: &[&CStr] = &[
-        c"device", c"port", c"sgid", c"dgid", c"slid", c"dlid", c"pkey", c"mtu",
+        c"device", c"port", c"netdev", c"sgid", c"dgid", c"slid", c"dlid", c"pkey", c"mtu",
     ];
 }
 
@@ -126,11 +127,12 @@ impl Files for PathFiles {
         Ok(match file {
             "device" => write!(out, "{}", path.port().device()),
             "port" => write!(out, "{}", path.port().number()),
+            "netdev" => write!(out, "{}", path.source().netdev.unwrap_or(rdma::Text::EMPTY)),
             "sgid" => write!(out, "{}", qp_files::FullGid(path.source().gid)),
             "dgid" => write!(out, "{}", qp_files::FullGid(path.dgid())),
             "slid" => write!(out, "{:#x}", lid(path.slid())),
             "dlid" => write!(out, "{:#x}", lid(path.dlid())),
-            "pkey" => write!(out, "{}", path.pkey()),
+            "pkey" => write!(out, "{}", view.pkey),
             _ => write!(out, "{}", path.mtu()),
         }?)
     }
@@ -149,16 +151,13 @@ struct ChannelFiles(Arc<Hub>);
 
 impl Files for ChannelFiles {
     fn show(&self, file: &str, out: &mut dyn Write) -> Result {
-        let (generation, unacknowledged) = self.0.history();
-        Ok(write!(
-            out,
-            "{}",
-            if file == "generation" {
-                generation
-            } else {
-                unacknowledged
-            }
-        )?)
+        let value = match file {
+            "generation" => self.0.history().0,
+            "unacknowledged" => self.0.history().1,
+            "unread" => self.0.backlog().0,
+            _ => self.0.backlog().1,
+        };
+        Ok(write!(out, "{value}")?)
     }
 }
 
@@ -181,6 +180,7 @@ impl EndpointFiles {
                 "run=1: a secondary starts no check; write it on the primary",
             )),
             (true, false) => {
+                check_namespace(name)?;
                 shared.order_start()?;
                 // So that `local_info` is there when the write returns.
                 if shared.status.lock().settings.is_manual {
@@ -275,7 +275,7 @@ pub(crate) fn endpoint(shared: &Arc<Shared>) -> Result<KVec<Group>> {
     if let Some(hub) = &shared.hub {
         let files = group(
             c"channel",
-            &[c"generation", c"unacknowledged"],
+            &[c"generation", c"unacknowledged", c"unread", c"undelivered"],
             ChannelFiles(hub.clone()),
         )?;
         groups.push(files, GFP_KERNEL)?;

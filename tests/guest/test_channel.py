@@ -7,7 +7,7 @@ import time
 import pytest
 from channel import MIB, Traffic, both_fabrics, connect, counts, device, open_both, towards, users
 from endpoint import Endpoint
-from situations import netem
+from situations import assert_qp1_works, netem
 
 
 def touchy(lab):
@@ -52,8 +52,7 @@ def test_cat_copies_files_both_ways_while_the_cable_is_pulled(lab, pulls):
     assert [job.wait().output for job in readers] == [job.wait().output for job in reversed(writers)]
     assert primary.stat("tx_bytes") == secondary.stat("rx_bytes") == int(writers[0].output.split()[1]) > 0
     assert_never_reset(*ends)
-    # Soft-RoCE loses QP1 if a DREQ is sent just as the link falls.
-    assert not any("GSI state ERR" in node.run(["rdma", "resource", "show", "qp"]).output for node in lab.nodes)
+    assert_qp1_works(*lab.nodes)
 
 
 @pytest.mark.debug_too

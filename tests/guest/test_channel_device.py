@@ -71,7 +71,7 @@ def test_only_a_channel_has_a_device_and_only_root_may_use_it(node1):
     channel = Endpoint.create(node1, "channel", role="secondary", mode="channel", service=1)
     assert node1.listdir("/dev/tandem") == ["channel"]
     assert node1.run(["stat", "-c", "%F %a %U", device(channel)]).output == "character special file 600 root\n"
-    assert channel.files("channel") == {"generation": "1", "unacknowledged": "0"}
+    assert channel.files("channel") == {"generation": "1", "unacknowledged": "0", "unread": "0", "undelivered": "0"}
     assert not node1.exists(f"{check.folder}/channel")
     channel.remove()
     assert not node1.exists(device(channel))

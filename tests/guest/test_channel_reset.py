@@ -65,7 +65,7 @@ def test_a_reloaded_peer_resets_the_channel(lab, role):
         syncing.result()
     assert (file.read(), file.read()) == (b"arrived\n", b"")
     assert_reset(file)
-    assert stays.files("channel") == {"generation": "2", "unacknowledged": "3"}
+    assert (stays.read("channel/generation"), stays.read("channel/unacknowledged")) == ("2", "3")
     stays.node.wait_for_log(f"channel_reset: the {role} restarted or was reset; 3 messages were never acknowledged")
     # The old file stays open, and disturbs nothing.
     assert_it_works(stays, goes)
@@ -86,13 +86,14 @@ def test_a_message_that_a_reset_cuts_off_is_never_delivered_in_part(lab):
     assert reader.call("fionread") == 0
     for file in (reader, writer):
         assert_reset(file)
-    assert primary.files("channel") == {"generation": "2", "unacknowledged": "1"}
+    assert (primary.read("channel/generation"), primary.read("channel/unacknowledged")) == ("2", "1")
     assert_it_works(primary, secondary)
 
 
 @pytest.mark.soak
+@pytest.mark.lab(page_pool=True)
 def test_resets_under_traffic_hang_nothing(lab):
-    """On a card with a page pool, Soft-RoCE locks up within about 100."""
+    """On these cards, Soft-RoCE can lock up if a QP enters the error state under traffic."""
     primary, secondary = ends = connect(lab)
     both, chance = users(lab), random.Random(1)
     for generation in range(2, 402):

@@ -147,6 +147,7 @@ def test_path_and_qp_show_the_connection(lab, node1, each_fabric):
     for endpoint, (near, far) in ((primary, (0, 1)), (secondary, (1, 0))):
         path = endpoint.files("path")
         assert [IPv6Address(path.pop(name)) for name in ("sgid", "dgid")] == [gids[near], gids[far]]
+        assert path.pop("netdev") == ("eth0" if device == "rxe0" else "")
         assert path == dict(device=device, port="1", slid=lids[near], dlid=lids[far], pkey="0xffff", mtu=mtu)
     gid_table = f"/sys/class/infiniband/{device}/ports/1/gids"
     assert primary.read("path/sgid") == node1.read(f"{gid_table}/{primary.read('qp/sgid_index') or 0}")

@@ -88,10 +88,15 @@ impl<B: DerefMut<Target = [u8]>> Inbox<B> {
         }
     }
 
-    /// Whether a message, and not only end marks, is unread.
-    pub fn has_unread(&self) -> bool {
-        let mut prefixes = (self.oldest..self.whole).step_by(PREFIX as usize);
-        prefixes.any(|position| self.ring.len_at(position) != 0)
+    /// How many messages, not counting end marks, are unread.
+    pub fn unread(&self) -> u64 {
+        let (mut position, mut count) = (self.oldest, 0);
+        while position < self.whole {
+            let len = self.ring.len_at(position);
+            count += u64::from(len != 0);
+            position += footprint(len);
+        }
+        count
     }
 
     /// Has the peer told soon of messages that it does not know to have arrived.

@@ -222,3 +222,51 @@ fn nearly_right_frames_do_no_harm() {
         .sum();
     assert!(read > 10_000 && verified > 500, "{read} {verified}");
 }
+
+#[test]
+fn a_long_frame_is_in_doubt_until_its_credit_returns() {
+    let request = Hello {
+        size: 200,
+        count: 1,
+        ..hello(Mode::Ping)
+    };
+    let mut ends = [Side::Primary, Side::Secondary]
+        .map(|side| (Check::new(side, &request), Wire::new(&request, &request)));
+    let [(ping, primary), (echo, secondary)] = &mut ends;
+    assert!(primary.send(ping));
+    let frame = primary.frames.pop_front().unwrap();
+    let doubt = primary.link.longest_in_doubt().unwrap();
+    assert_eq!(
+        (doubt.len, doubt.longest_arrived, doubt.is_peer_heard),
+        (frame.len(), 0, false)
+    );
+
+    secondary.link.beat();
+    assert!(secondary.send(echo));
+    primary
+        .link
+        .receive(&secondary.frames.pop_front().unwrap(), ping)
+        .unwrap();
+    assert!(primary.link.longest_in_doubt().unwrap().is_peer_heard);
+    assert_eq!(
+        (
+            primary.link.credits_spent(),
+            primary.link.credits_returned()
+        ),
+        (1, 0)
+    );
+
+    secondary.link.receive(&frame, echo).unwrap();
+    assert!(secondary.send(echo));
+    primary
+        .link
+        .receive(&secondary.frames.pop_front().unwrap(), ping)
+        .unwrap();
+    assert_eq!(
+        (
+            primary.link.longest_in_doubt(),
+            primary.link.credits_returned()
+        ),
+        (None, 1)
+    );
+}

@@ -131,6 +131,14 @@ impl Hub {
         }
     }
 
+    /// How many messages await a reader here, and how many the peer has yet to acknowledge.
+    pub(crate) fn backlog(&self) -> (u64, u64) {
+        self.succession.lock().pipe.as_ref().map_or((0, 0), |pipe| {
+            let wire = &pipe.state.lock().wire;
+            (wire.inbox.unread(), wire.outbox.unacknowledged())
+        })
+    }
+
     /// The present generation's number, and what the one before left unacknowledged.
     pub(crate) fn history(&self) -> (u64, u64) {
         let succession = self.succession.lock();

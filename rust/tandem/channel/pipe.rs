@@ -91,7 +91,7 @@ impl Pipe {
         let unacknowledged = state.wire.outbox.unacknowledged();
         (
             unacknowledged,
-            state.users == 0 && (unacknowledged != 0 || state.wire.inbox.has_unread()),
+            state.users == 0 && (unacknowledged != 0 || state.wire.inbox.unread() != 0),
         )
     }
 
@@ -162,6 +162,11 @@ impl Attachment {
             state.qp = qp;
             Pipe::unlock_and_send(state);
         }
+    }
+
+    /// How many of the channel's messages the peer has acknowledged.
+    pub(crate) fn acknowledged(&self) -> u64 {
+        self.pipe.state.lock().wire.outbox.acknowledged()
     }
 
     /// Fills in the channel's part of our hello.
