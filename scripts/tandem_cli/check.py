@@ -159,7 +159,8 @@ class Sweep:
             if len(self.steps) == 1:
                 path = self.path()
                 peer = options.peer if options.peer == self.address else f"{options.peer} ({self.address})"
-                self.say(f"{peer} through {path['device']}/{path['port']}, MTU {path['mtu']}")
+                network = f"netdev {path['netdev']}" if path["netdev"] else f"P_Key {path['pkey']}"
+                self.say(f"{peer} through {path['device']}/{path['port']}, {network}, MTU {path['mtu']}")
                 self.say(ROW.format(*HEADINGS))
             self.say(row(self.steps[-1]))
 

@@ -27,6 +27,9 @@ class End:
     def __str__(self) -> str:
         return f"{self.source}:{self.folder}"
 
+    def describe(self) -> str:
+        return " to ".join(f"QP {qpn:#x} at {gid.ipv4_mapped or gid}" for qpn, gid in (self.own, self.other))
+
     def text(self, file: str) -> str:
         if (value := self._files.get(f"{self.folder}/{file}")) is None:
             raise CannotRun(f"{self.source} lacks {self.folder}/{file}", "copy the whole dump again")
@@ -80,10 +83,16 @@ def pair_up(ours: list[End], theirs: list[End]) -> list[tuple[End, End]]:
     pairs: list[tuple[End, End]] = []
     taken: set[End] = set()
     for a, b in candidates:
-        # A fault may spoil any of the four, so the likeliest pair is compared however it looks.
-        if (likeness(a, b) >= 3 or not pairs) and not {a, b} & taken:
+        # A fault may spoil any one of the four.
+        if likeness(a, b) >= 3 and not {a, b} & taken:
             pairs.append((a, b))
             taken |= {a, b}
+    if not pairs:
+        a, b = candidates[0]
+        raise CannotRun(
+            f"these are not the same connection: {a} is {a.describe()}, and {b} is {b.describe()}",
+            "dump both ends again; a secondary keeps only its latest connection, so let no other check come between",
+        )
     return pairs
 
 
@@ -164,8 +173,6 @@ def run(options: Namespace) -> Report:
         connections.append({"a": a.folder, "b": b.folder, "findings": [finding._asdict() for finding in findings]})
         lines.append(f"{a} and {b} {f'disagree on {topics}' if topics else 'agree'}")
         lines += [f"  {'' if each.disagrees else 'note: '}{each.topic}: {each.text}" for each in findings]
-        if likeness(a, b) < 3:
-            lines.append("  note: these may be ends of different connections")
     unpaired = [str(end) for end in ours + theirs if not any(end in pair for pair in pairs)]
     lines += [f"{end} has no other end in these dumps" for end in unpaired]
     return Report(

@@ -2,17 +2,20 @@
 """tandem doctor"""
 
 import contextlib
+import errno
+import json
 import os
 import re
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from . import kernel, programs
+from . import kernel, page_pools, programs
 from .report import ADVICE, FAILED, PASSED, Report
 
 OLDEST = (7, 3)
 DEVICES = "/sys/class/infiniband"
+LOCK_UP = "Soft-RoCE can lock the machine up on a card that has a page pool, so keep it to test machines"
 
 
 class Finding(NamedTuple):
@@ -47,6 +50,19 @@ class Machine:
         status, output = programs.run("modinfo", "-F", field, name)
         return "" if status else output
 
+    def queue_pairs(self, device: str) -> list[dict[str, object]] | None:
+        """What the `rdma` tool says of QP1, if it is installed."""
+        status, output = programs.run("rdma", "-j", "resource", "show", "qp", "link", f"{device}/1", "type", "GSI")
+        return None if status else list(json.loads(output or "[]"))
+
+    def page_pools(self) -> set[str]:
+        return page_pools.netdevs()
+
+    def lower_netdevs(self, netdev: str) -> set[str]:
+        """It, and the cards under it if it is a VLAN, a bond or the like."""
+        lower = [name[6:] for name in self.names(f"/sys/class/net/{netdev}") if name.startswith("lower_")]
+        return {netdev}.union(*map(self.lower_netdevs, lower))
+
     def configuration(self) -> str:
         if self.has("/proc/config.gz"):
             import gzip
@@ -58,7 +74,7 @@ class Machine:
 
 def examine_kernel(machine: Machine) -> Iterator[Finding]:
     title, fix = f"Linux {machine.release}", "boot Linux 7.3 or later with CONFIG_RUST=y, such as Debian 13's backports"
-    if tuple(map(int, re.findall(r"\d+", machine.release)[:2])) < OLDEST:
+    if kernel.parse_release(machine.release) < OLDEST:
         yield Finding("fail", "kernel", f"{title} is too old", fix)
     elif machine.has("/sys/module/ib_tandem") or "CONFIG_RUST=y" in (options := machine.configuration().split()):
         yield Finding("ok", "kernel", f"{title}, with Rust")
@@ -66,6 +82,11 @@ def examine_kernel(machine: Machine) -> Iterator[Finding]:
         yield Finding("fail", "kernel", f"{title} was built without CONFIG_RUST", fix)
     else:
         yield Finding("warn", "kernel", f"{title}; its configuration was not found", "make sure it has CONFIG_RUST=y")
+
+
+def examine_namespace(machine: Machine) -> Iterator[Finding]:
+    if kernel.in_network_namespace(machine.root):
+        yield Finding("fail", "namespace", kernel.NAMESPACE, kernel.NAMESPACE_FIX)
 
 
 def examine_core(machine: Machine) -> Iterator[Finding]:
@@ -119,6 +140,26 @@ def examine_manager(machine: Machine, device: str, number: str) -> Finding:
     return Finding("ok", subject, f"the master answers at LID {lid}")
 
 
+def examine_soft_roce(machine: Machine, device: str, netdev: str) -> Iterator[Finding]:
+    """Two faults of Linux 7.3's driver."""
+    if (queue_pairs := machine.queue_pairs(device)) is None:
+        yield Finding("warn", f"QP1 of {device}", "not examined", "install iproute2, for rdma")
+    elif any(each.get("state") == "ERR" for each in queue_pairs):
+        text = "Soft-RoCE has stopped it, so no connection to or from this node can be made"
+        fix = f"rdma link delete {device} && rdma link add {device} type rxe netdev {netdev}"
+        yield Finding("fail", f"QP1 of {device}", text, fix)
+    try:
+        exposed = sorted(machine.page_pools() & machine.lower_netdevs(netdev))
+    except OSError as error:
+        # A kernel without CONFIG_PAGE_POOL does not know the request.
+        if error.errno != errno.EOPNOTSUPP:
+            yield Finding("warn", device, f"page pools were not examined ({error.strerror or error})", LOCK_UP)
+        return
+    if exposed:
+        text = f"{', '.join(exposed)} has a page pool, so a QP that fails under traffic can lock the machine up"
+        yield Finding("warn", device, text, "keep Soft-RoCE to test machines, or use a card without a page pool")
+
+
 def examine_port(machine: Machine, device: str, number: str) -> Iterator[Finding]:
     folder, subject = f"{DEVICES}/{device}/ports/{number}", f"{device}/{number}"
     state, physical = (machine.read(f"{folder}/{file}").partition(": ")[2] for file in ("state", "phys_state"))
@@ -137,6 +178,9 @@ def examine_port(machine: Machine, device: str, number: str) -> Iterator[Finding
         yield Finding("ok", subject, f"RoCE, active, on {netdev}")
     else:
         yield Finding("ok", subject, "RoCE, active")
+    # Only Soft-RoCE's devices have this file.
+    if netdev := machine.read(f"{DEVICES}/{device}/parent"):
+        yield from examine_soft_roce(machine, device, netdev)
 
 
 def examine_ports(machine: Machine) -> Iterator[Finding]:
@@ -146,7 +190,7 @@ def examine_ports(machine: Machine) -> Iterator[Finding]:
         for number in machine.names(f"{DEVICES}/{device}/ports")
     ]
     if not ports:
-        fix = "load the adapter's driver, or without one: rdma link add rxe0 type rxe netdev NETDEV"
+        fix = f"load the adapter's driver, or without one: rdma link add rxe0 type rxe netdev NETDEV. {LOCK_UP}"
         yield Finding("fail", "ports", "there is no RDMA device", fix)
     # One good port is enough, and most adapters have an idle one.
     one_works = any(all(finding.level != "fail" for finding in port) for port in ports)
@@ -162,7 +206,7 @@ def examine_endpoints(machine: Machine) -> Iterator[Finding]:
 
 
 def examine(machine: Machine) -> Report:
-    parts = (examine_kernel, examine_core, examine_module, examine_ports, examine_endpoints)
+    parts = (examine_kernel, examine_namespace, examine_core, examine_module, examine_ports, examine_endpoints)
     findings = [finding for part in parts for finding in part(machine)]
     is_ready = all(finding.level != "fail" for finding in findings)
     lines = []

@@ -4,6 +4,7 @@
 import contextlib
 import errno
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,10 @@ SYSFS = "/sys/class/tandem"
 CONFIGFS = "/sys/kernel/config/tandem"
 GONE = (errno.ENOENT, errno.ENODEV)
 DRIVER_CORE = {"dev", "power", "subsystem", "uevent"}
+INITIAL_NETNS = 0xEFFFFFF9
+"""NET_NS_INIT_INO: the inode of the initial network namespace, since Linux 6.18."""
+NAMESPACE = "this runs in a network namespace, and Tandem does not support those"
+NAMESPACE_FIX = "run it in the host's network namespace"
 
 Tree = dict[str, Any]
 """A folder: each file's text, and each folder's tree."""
@@ -59,7 +64,20 @@ def endpoints(names: list[str], without: frozenset[str] = frozenset()) -> dict[s
     return read_each(SYSFS, without, names)
 
 
+def parse_release(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text)[:2]))
+
+
+def in_network_namespace(root: str = "") -> bool:
+    """Process 1 is no guide, since a container has its own."""
+    if parse_release(read(f"{root}/proc/sys/kernel/osrelease")) < (6, 18):
+        return False
+    return os.readlink(f"{root}/proc/self/ns/net") != f"net:[{INITIAL_NETNS}]"
+
+
 def prepare_configfs() -> None:
+    if in_network_namespace():
+        raise CannotRun(NAMESPACE, NAMESPACE_FIX)
     if os.geteuid():
         raise CannotRun("only root can make or remove an endpoint", "run this with sudo")
     if not os.path.isdir(SYSFS):

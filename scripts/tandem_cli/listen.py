@@ -10,10 +10,24 @@ from .report import ADVICE, FAILED, PASSED, CannotRun, Report
 HOPELESS = ("no_device", "service_in_use")
 
 
-def stop(endpoint: Endpoint) -> Report:
+def check_empty(endpoint: Endpoint) -> None:
+    """Removing an endpoint discards what its channel holds."""
+    if not os.path.isdir(f"{endpoint.folder}/channel"):
+        return
+    counts = {kind: int(endpoint.read(f"channel/{kind}")) for kind in ("unread", "undelivered")}
+    if held := " and ".join(f"{count} {kind}" for kind, count in counts.items() if count):
+        raise CannotRun(
+            f"{endpoint.name} holds {held} message(s), which stopping would discard",
+            f"read /dev/tandem/{endpoint.name} and let the peer read, or give --force",
+        )
+
+
+def stop(endpoint: Endpoint, force: bool) -> Report:
     if not endpoint.exists():
         existing = ", ".join(sorted(os.listdir(CONFIGFS))) or "none"
         raise CannotRun(f"configfs has no endpoint '{endpoint.name}'; those that it has: {existing}", "give --name")
+    if not force:
+        check_empty(endpoint)
     endpoint.remove()
     return Report(PASSED, {"endpoint": endpoint.name, "state": "removed"}, [f"{endpoint.name} is removed"])
 
@@ -31,7 +45,7 @@ def start(endpoint: Endpoint, settings: dict[str, str]) -> None:
 
 def confirm(endpoint: Endpoint, settings: dict[str, str]) -> None:
     """Asking again for what is there is no error. A wider or narrower `allow` is not the same."""
-    for key, value in ({"allow": "", "device": "", "enable": "1"} | settings).items():
+    for key, value in ({"allow": "", "device": "", "pkey": "", "enable": "1"} | settings).items():
         if (present := endpoint.setting(key)) != value.strip():
             raise CannotRun(
                 f"{endpoint.name} exists, with {key}={present}",
@@ -42,9 +56,11 @@ def confirm(endpoint: Endpoint, settings: dict[str, str]) -> None:
 def run(options: Namespace) -> Report:
     settings = options.settings | {"role": "secondary"}
     endpoint = Endpoint(options.name or f"listen-{options.service}")
+    if options.force and not options.stop:
+        raise CannotRun("--force goes only with --stop")
     prepare_configfs()
     if options.stop:
-        return stop(endpoint)
+        return stop(endpoint, options.force)
     (confirm if endpoint.exists() else start)(endpoint, settings)
 
     files = {name: endpoint.read(name) for name in ("state", "error_code", "last_error")}

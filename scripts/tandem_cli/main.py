@@ -3,18 +3,28 @@
 
 import argparse
 import importlib
+import itertools
 import json
 import os
+import re
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from .report import COULD_NOT_RUN, CannotRun, Report, integer, printable
+from .report import COULD_NOT_RUN, PASSED, CannotRun, Report, integer, printable
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 RESERVED = ("role", "peer", "enable", "service", "mode", "count", "size", "connect_timeout_ms")
 """Settings that the commands or their own options decide."""
+LARGEST_SIZE = 1 << 20
+
+
+class Version(argparse.Action):
+    def __call__(self, *_: object) -> NoReturn:
+        with open(os.path.join(os.path.dirname(__file__), "version")) as file:
+            version = file.read().strip()
+        sys.exit(show(Report(PASSED, {"version": version}, [f"tandem {version}"]), "--json" in sys.argv))
 
 
 class Parser(argparse.ArgumentParser):
@@ -38,17 +48,52 @@ def items(text: str) -> list[str]:
     return found
 
 
+def sizes(text: str) -> list[str]:
+    """Commas part the sizes, so one that separates thousands would check the wrong ones."""
+    for number in re.findall(r"(?<!\w)\d+(?:,\d+)+", text):
+        groups = number.split(",")
+        for run in (groups, *itertools.pairwise(groups)):
+            if is_grouped(run, alone=run is groups):
+                choice = f"write {''.join(run)} for one size, or '{', '.join(run)}' for several"
+                raise argparse.ArgumentTypeError(f"'{','.join(run)}' is ambiguous: {choice}")
+    return items(text)
+
+
+def is_grouped(groups: Sequence[str], alone: bool) -> bool:
+    """Whether these could be one size in groups of three digits. `alone` means that no number adjoins them."""
+    if not re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", ",".join(groups)):
+        return False
+    if any(group.startswith("0") for group in groups):
+        return True
+    # 64,512 is a list as everybody reads it.
+    if all(int(group).bit_count() == 1 for group in groups):
+        return False
+    whole = int("".join(groups))
+    return whole <= LARGEST_SIZE and (alone or whole.bit_count() == 1)
+
+
+def filled(text: str) -> str:
+    """The module reads an empty value as "all", which an unset shell variable must not ask for."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the value is empty; to mean all, leave the option out")
+    return text
+
+
 def setting(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not '{text}'")
-    if key.strip() in RESERVED:
+    key = key.strip().lower()
+    if not value.strip():
+        raise argparse.ArgumentTypeError(f"{key} is empty; for its default, leave it out")
+    if key in RESERVED:
         raise argparse.ArgumentTypeError(f"{key} is decided by the command or by an option of its own")
-    return key.strip(), value
+    return key, value
 
 
 def parser() -> Parser:
     top = Parser("tandem", description="Check kernel RDMA between two nodes.", epilog="See tandem(8).")
+    top.add_argument("--version", action=Version, nargs=0, help="print the version")
     commands = top.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
     def command(name: str, purpose: str) -> Parser:
@@ -67,8 +112,11 @@ def parser() -> Parser:
         diff.add_argument(name, help="a dump, as text or JSON; - is standard input")
 
     listen.add_argument("--stop", action="store_true", help="remove the secondary")
+    listen.add_argument("--force", action="store_true", help="with --stop: discard messages that its channel holds")
     listen.add_argument("--name", help="the endpoint's name (default listen-SERVICE)")
-    listen.add_argument("--allow", metavar="LIST", help="the addresses that may connect (default all)")
+    listen.add_argument(
+        "--allow", metavar="LIST", type=filled, help="the addresses or subnets that may connect (default all)"
+    )
     listen.add_argument("--mode", type=str.lower, help="'channel' also serves a channel")
 
     option = check.add_argument
@@ -79,7 +127,7 @@ def parser() -> Parser:
         "--sizes",
         dest="sizes",
         metavar="LIST",
-        type=items,
+        type=sizes,
         default="64,1k,16k,256k,1M",
         help="default %(default)s",
     )
@@ -103,7 +151,7 @@ def parser() -> Parser:
     length("--count", metavar="N", type=between(integer, 1, 2**64 - 1), help="send exactly N messages of each size")
 
     for each in (listen, check):
-        each.add_argument("--device", help="RDMA device, device/port or netdev")
+        each.add_argument("--device", type=filled, help="RDMA device, device/port, or a netdev to stay on")
         each.add_argument("--service", metavar="N", type=between(integer, 1, 65535), default=7470, help="default 7470")
         each.add_argument(
             "--set",

@@ -42,6 +42,7 @@ ADVICE = {
     "no_sm": "start a subnet manager, such as opensm, on one node of the subnet",
     "no_pkey": "add the port to that partition in the subnet manager",
     "no_address": "give the port's netdev an IP address",
+    "qp1_failed": "make the Soft-RoCE device anew with 'rdma link delete' and 'rdma link add'; see 'tandem doctor'",
     "no_path": "check the address, and run 'tandem doctor' on both nodes",
     "no_answer": "run 'tandem doctor' on the peer; on RoCE, let UDP port 4791 through",
     "no_listener": "run 'tandem listen' on the peer, with the same --service",

@@ -6,8 +6,10 @@ import re
 import shlex
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
+from channel import device
 from endpoint import PATIENT_MS, Endpoint
 from shared_lab import CONFIGFS
 from situations import INFINIBAND_IN_SOAK
@@ -63,6 +65,38 @@ def test_listen_check_dump_and_diff(lab, node1, node2, loaded):
 
     theirs.write_text(tandem(node2, "dump --json"))
     assert [connection["b"] for connection in diff(ours, theirs)["connections"]] == ["listen-99"]
+
+
+@pytest.mark.parametrize("fabric", ["roce", INFINIBAND_IN_SOAK])
+def test_the_readmes_commands_work_as_written(lab, node1, node2):
+    listen, check = re.findall(r"^sudo tandem .*", Path("/src/README.md").read_text(), re.MULTILINE)
+    assert "listens" in node2.run(listen).output
+    output = node1.run(check).output
+    assert (
+        output.splitlines()[0]
+        == {
+            "roce": "node2 (192.0.2.2) through rxe0/1, netdev eth0, MTU 1024",
+            "ib": "node2 (fe80::5254:0:2:1) through softhca0/1, P_Key 0xffff, MTU 4096",
+        }[lab.config.fabric]
+    )
+    assert output.endswith("\npass\n")
+
+
+def test_a_listener_that_holds_messages_is_stopped_only_by_force(lab, node1, node2):
+    primary = Endpoint.load(node1, role="primary", peer="192.0.2.2", mode="channel")
+    secondary = Endpoint.create(node2, "listen-7470", role="secondary", mode="channel")
+    node1.run(f"echo precious >{device(primary)}")
+    assert (secondary.read("channel/unread"), primary.read("channel/undelivered")) == ("1", "0")
+    assert "holds 1 unread message(s)" in tandem(node2, "listen --stop", status=2)
+    assert secondary.read("channel/unread") == "1"
+    tandem(node2, "listen --stop --force")
+    assert node2.listdir(CONFIGFS) == []
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("is_exposed", [False, pytest.param(True, marks=pytest.mark.lab(page_pool=True))])
+def test_the_doctor_finds_a_page_pool_under_soft_roce(node1, is_exposed):
+    assert ("warn  rxe0: eth0 has a page pool" in tandem(node1, "doctor")) == is_exposed
 
 
 @pytest.mark.soak

@@ -117,6 +117,7 @@ def test_a_dump_pasted_with_its_prompts_reads_the_same(tmp_path, original, encod
         (changed(PRIMARY, {"qp/path_mtu": "big"}), "path_mtu is 'big', which is no number"),
         (changed(PRIMARY, {"path/sgid": "fe80"}), "sgid is 'fe80', which is no GID"),
         (SECONDARY.read_text(), "the same end"),
+        (changed(PRIMARY, {"qp/qpn": "0x98", "qp/dest_qpn": "0x99"}), "not the same connection: .*QP 0x98 at"),
     ],
     ids=lambda value: repr(value[:20]),
 )

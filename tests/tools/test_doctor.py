@@ -19,6 +19,7 @@ SOUND = {
     f"{PORT}/link_layer": "Ethernet",
     "modinfo/ib_tandem/filename": "ib_tandem.ko",
 }
+SOFT_ROCE = {"sys/class/infiniband/mlx5_0/parent": "bond0", "sys/class/net/bond0/lower_eth1": "", "qp1": "RTS"}
 LOCKED = {"sys/kernel/security/lockdown": "none [integrity] confidentiality"}
 
 
@@ -26,8 +27,16 @@ class Described(doctor.Machine):
     def module(self, name, field):
         return self.read(f"/modinfo/{name}/{field}")
 
+    def queue_pairs(self, device):
+        return [{"state": self.read("/qp1")}]
 
-def examine(folder, changes):
+    def page_pools(self):
+        return set(self.read("/page_pools").split())
+
+
+def examine(folder, changes, namespace=0xEFFFFFF9):
+    (folder / "proc/self/ns").mkdir(parents=True)
+    (folder / "proc/self/ns/net").symlink_to(f"net:[{namespace}]")
     for name, text in (SOUND | changes).items():
         if text is not None:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -63,12 +72,25 @@ def test_a_fit_machine_is_ready(tmp_path, changes):
         ({f"{PORT}/state": "1: DOWN", f"{PORT}/phys_state": "2: Polling"}, "down (Polling)", "cable"),
         ({f"{PORT}/state": "2: INIT", f"{PORT}/link_layer": "InfiniBand"}, "no subnet manager", "opensm"),
         ({"sys/class/infiniband/mlx5_0/node_type": "4: RNIC"}, "iWARP", "RoCE"),
+        ({name: None for name in SOUND if name.startswith(PORT)}, "no RDMA device", "lock the machine up"),
+        (SOFT_ROCE | {"qp1": "ERR"}, "Soft-RoCE has stopped it", "rdma link add mlx5_0 type rxe netdev bond0"),
     ],
 )
 def test_each_fault_is_named_with_its_fix(tmp_path, changes, cause, fix):
     report = examine(tmp_path, changes)
     (finding,) = [each for each in report.data["findings"] if each["level"] == "fail"]
     assert (report.status, cause in finding["text"], fix in finding["fix"]) == (1, True, True), finding
+
+
+def test_a_network_namespace_is_not_ready(tmp_path):
+    report = examine(tmp_path, {}, namespace=4026532300)
+    assert [each["subject"] for each in report.data["findings"] if each["level"] == "fail"] == ["namespace"]
+
+
+@pytest.mark.parametrize(("pools", "is_exposed"), [("eth1", True), ("eth0", False)])
+def test_a_page_pool_under_soft_roce_is_found(tmp_path, pools, is_exposed):
+    report = examine(tmp_path, SOFT_ROCE | {"page_pools": pools})
+    assert (report.status, "eth1 has a page pool" in "".join(report.lines)) == (0, is_exposed)
 
 
 @pytest.mark.parametrize(
