@@ -6,7 +6,7 @@ export KDIR KSRC K FABRIC PREFIX DESTDIR SIGN_KEY SIGN_CERT
 
 pytest = scripts/in-root pytest $${K:+-k "$$K"}
 
-.PHONY: modules metadata install uninstall deb doc demo test test-host test-debug soak fuzz bench lint clean help
+.PHONY: modules metadata install uninstall deb doc demo test test-host test-debug test-release soak fuzz bench lint clean help
 .NOTPARALLEL:
 
 modules: ## Build the modules for the running kernel, or for KDIR=, into build/<release>/
@@ -39,6 +39,9 @@ test-host: ## Test the crates that need no kernel; K=name selects
 
 test-debug: ## Guest tests under KASAN, lockdep and kmemleak; K=name selects
 	@$(pytest) --kernel debug
+
+test-release: ## The last release's samples on today's library, and checks between its ib_tandem and today's
+	@$(pytest) --release --kernel stock
 
 soak: ## The long tests; K=name selects
 	@$(pytest) --soak --kernel stock

@@ -14,4 +14,4 @@ MO ?= $(M)
 modules modules_install clean:
 	$(MAKE) -C $(CURDIR)/headers/ $(addprefix O=,$(wildcard $(CURDIR)/kernel)) M=$(M) MO=$(MO) \
 		KBUILD_EXTRA_SYMBOLS="$(CURDIR)/Module.symvers $(KBUILD_EXTRA_SYMBOLS)" \
-		KRUSTFLAGS="-L $(CURDIR)/crates --extern rdma --extern tandem $(KRUSTFLAGS)" $@
+		KRUSTFLAGS="-L $(CURDIR)/crates --extern rdma --extern rdma_support --extern tandem $(KRUSTFLAGS)" $@

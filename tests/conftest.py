@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Which tests run: it depends on the kernel and on --soak. Those that do not are deselected, never skipped."""
+"""Which tests run: it depends on the kernel, --soak and --release. Those that do not are deselected, never skipped."""
 
 import pytest
 
@@ -9,12 +9,15 @@ from tandem_lab.config import KERNELS, Config
 def pytest_addoption(parser):
     parser.addoption("--kernel", choices=KERNELS, default="stock", help="the guests' kernel")
     parser.addoption("--soak", action="store_true", help="run the tests marked `soak`, and no others")
+    parser.addoption("--release", action="store_true", help="run the tests marked `release`, and no others")
     parser.addoption("--fabric", choices=["roce", "ib", "none"], help="run only the tests in those labs, or in none")
     parser.addoption("--scan-each", action="store_true", help="scan for leaks after every test, not once a lab")
 
 
 def is_wanted(item):
     marks = {mark.name for mark in item.iter_markers()}
+    if ("release" in marks) != item.config.getoption("release"):
+        return False
     is_stock = item.config.getoption("kernel") == "stock"
     is_long = "soak" in marks or ("debug_soak" in marks and not is_stock)
     if is_long != item.config.getoption("soak"):
