@@ -106,7 +106,8 @@ pub(crate) fn locate_offer([theirs, ours]: Alternate, path: &Path) -> Option<(Po
 /// One connection's progress towards being armed.
 #[derive(Default)]
 pub(crate) struct Spare {
-    query: Option<PathQuery>,
+    /// On the heap, since every connection would otherwise carry room for it over the stack.
+    query: Option<KBox<PathQuery>>,
     tried: Option<Time>,
     turn: usize,
     /// Since when a loaded path has waited for the peer.
@@ -173,7 +174,8 @@ impl Spare {
             None => {
                 let started = find(&path, self.turn)?;
                 (self.tried, self.turn) = (Some(Time::now()), self.turn.wrapping_add(1));
-                started.map(|query| self.query = Some(query)).map(|()| None)
+                let boxed = started.and_then(|query| Ok(KBox::new(query, GFP_KERNEL)?));
+                boxed.map(|query| self.query = Some(query)).map(|()| None)
             }
         };
         outcome.map_err(|fault| self.report(shared, fault)).ok()?

@@ -98,6 +98,7 @@ pub(crate) struct Peer {
 }
 
 impl Peer {
+    #[inline(never)]
     pub(crate) fn new(connection: Transport, path: &Path, parts: Parts) -> Result<Self, Fault> {
         let activity = || Activity {
             count: 0,

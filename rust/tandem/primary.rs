@@ -311,6 +311,7 @@ impl Primary {
         })
     }
 
+    #[inline(never)]
     fn request(&mut self, path: &Path) -> Result<Step, Fault> {
         let source = path.source();
         self.trace(&format_args!(
@@ -350,6 +351,7 @@ impl Primary {
         Peer::new(Transport::Cm(connection), path, prepared.parts).map(Step::Talk)
     }
 
+    #[inline(never)]
     fn talk(&mut self, mut peer: Peer) -> Step {
         let (ending, fault) = loop {
             match peer.poll() {

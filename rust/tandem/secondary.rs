@@ -386,6 +386,7 @@ impl Secondary {
         )
     }
 
+    #[inline(never)]
     fn welcome(&mut self, peer: Peer, hello: Hello) -> Result<(), Fault> {
         let number = self.accepted;
         Ok(self.guests.push(

@@ -231,7 +231,8 @@ impl Shared {
         waker: Waker,
         hub: Option<Arc<Hub>>,
     ) -> Result<Arc<Self>> {
-        let status = Status {
+        // In place, since it is large.
+        let status = init!(Status {
             settings: settings.clone(),
             state: State::Closed,
             outcome: Outcome::None,
@@ -243,7 +244,7 @@ impl Shared {
             latest: None,
             latency: None,
             device: None,
-        };
+        });
         let queue_pairs = Arc::new(Atomic::new(0), GFP_KERNEL)?;
         let shared = pin_init!(Self {
             name,

@@ -50,7 +50,7 @@ def items(text: str) -> list[str]:
 
 def sizes(text: str) -> list[str]:
     """Commas part the sizes, so one that separates thousands would check the wrong ones."""
-    for number in re.findall(r"(?<!\w)\d+(?:,\d+)+", text):
+    for number in re.findall(r"(?<!\w)\d+(?:,\d+\b)+", text):
         groups = number.split(",")
         for run in (groups, *itertools.pairwise(groups)):
             if is_grouped(run, alone=run is groups):

@@ -60,10 +60,10 @@ impl<H: Handler> Engine<H> {
         }
     }
 
-    /// Drops the handler, and keeps all that the adapter can reach for ever.
-    pub(super) fn leak(self) {
+    /// Keeps all that the adapter can reach for ever. Afterwards the engine is only to be dropped.
+    pub(super) fn leak(&mut self) {
         self.send.leak();
-        core::mem::forget(self.receive);
+        self.receive.leak();
     }
 
     /// From now on the listener is to hear of the end, even if that has come already.

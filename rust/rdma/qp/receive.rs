@@ -96,6 +96,11 @@ impl ReceiveRing {
         super::send::wrap(self.first + offset, self.slots.len())
     }
 
+    /// Keeps the buffers for ever. Afterwards the ring is only to be dropped.
+    pub(super) fn leak(&mut self) {
+        core::mem::forget(core::mem::take(&mut self.slots));
+    }
+
     /// The oldest posted receive has completed.
     #[inline]
     pub(super) fn complete(&mut self, len: usize, notice: Option<Notice>) {

@@ -219,8 +219,8 @@ impl SendRing {
         true
     }
 
-    /// Keeps the buffers, and all memory that is posted, for ever.
-    pub(super) fn leak(self) {
+    /// Keeps the buffers, and all memory that is posted, for ever. Afterwards the ring is only to be dropped.
+    pub(super) fn leak(&mut self) {
         for loan in self.entries.iter().filter_map(|entry| entry.loan.as_ref()) {
             match loan {
                 Loan::Buffer(buffer) => buffer.leak(),
@@ -228,8 +228,7 @@ impl SendRing {
                 Loan::Held(memory) => memory.leak(),
             }
         }
-        self.pd.leak();
-        core::mem::forget(self);
+        core::mem::forget(core::mem::take(&mut self.entries));
     }
 
     /// Posts the staged entries as one chain. After a failure, nothing more is to be staged.

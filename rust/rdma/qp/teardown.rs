@@ -134,7 +134,7 @@ impl<H: Handler> Object for RawQp<H> {
             let _ = self.engine(|engine| engine.close(reason));
         }
         // INVARIANT: The engine goes before the C objects.
-        let (engine, pd) = {
+        let (mut engine, pd) = {
             let mut contents = self.contents.lock();
             (contents.engine.take(), contents.pd.take())
         };
@@ -147,7 +147,7 @@ impl<H: Handler> Object for RawQp<H> {
                 errno
             );
             pd.leak();
-            engine.into_iter().for_each(super::Engine::leak);
+            engine.iter_mut().for_each(super::Engine::leak);
         }
     }
 }
