@@ -22,7 +22,10 @@ use kernel::{
     time::Delta,
     types::{ForeignOwnable, Opaque},
 };
-use rdma_support::worker::{Job, Waker};
+use rdma_support::{
+    new_worker,
+    worker::{Job, Waker},
+};
 use rdma_sys as sys;
 
 /// Hears of devices. The calls may sleep; those for one device come one at a time, in order.
@@ -59,8 +62,9 @@ struct Registration {
     /// The module that the caller named, and an address in the one that holds these callbacks.
     module: usize,
     code: usize,
-    /// The work items of the client itself. Its worker is the reaper.
+    /// The work items of the client itself, and the worker that destroys them.
     scope: Arc<Scope>,
+    _worker: CallbackWorker,
     abandoned: Arc<Atomic<bool>>,
     /// The outcome of `ib_register_client`, once it has returned.
     registered: Atomic<bool>,
@@ -88,8 +92,7 @@ impl Client {
         let handler: Arc<dyn ClientHandler> = Arc::new(handler, GFP_KERNEL).during(STEP)?;
         let abandoned = Arc::new(Atomic::new(false), GFP_KERNEL).during(STEP)?;
         let name = CString::try_from(name).during(STEP)?;
-        // SAFETY: There is no device.
-        let scope = unsafe { Scope::new(None, clients.reaper.clone()) }.during(STEP)?;
+        let (scope, worker) = ScopeWorker::start(&abandoned).during(STEP)?;
         let (flag, own_scope) = (abandoned.clone(), scope.clone());
         let registration = pin_init!(Registration {
             raw: Opaque::new(sys::ib_client {
@@ -105,6 +108,7 @@ impl Client {
             module: module.as_ptr().addr(),
             code: code_of::<H>(),
             scope: own_scope,
+            _worker: worker,
             abandoned: flag,
             registered: Atomic::new(false),
         });
@@ -207,14 +211,19 @@ impl Clients {
 
     /// As [`Device::evict`], for the clients' own work items.
     fn evict(&self, is_going: impl Fn(usize) -> bool + Copy) -> bool {
-        let Some(client) = self.find(|it| it.scope.take_callers(is_going)) else {
+        // Not the registration itself: its handler must not be dropped here, after its own module has gone.
+        let list = self.list.lock();
+        let found = list.iter().find(|it| it.scope.take_callers(is_going));
+        let Some((scope, abandoned)) = found.map(|it| (it.scope.clone(), it.abandoned.clone()))
+        else {
             return false;
         };
-        if client.scope.outwait_callers(is_going) {
+        drop(list);
+        if scope.outwait_callers(is_going) {
             pr_err!(
                 "a module is unloading with a work item on another's client; unregistering that\n"
             );
-            client.abandoned.store(true, Release);
+            abandoned.store(true, Release);
             self.reaper.wake_and_wait();
         }
         true
@@ -229,6 +238,39 @@ impl Clients {
     }
 }
 
+/// The worker of a client's own scope.
+struct ScopeWorker {
+    scope: Arc<Scope>,
+    abandoned: Arc<Atomic<bool>>,
+}
+
+impl ScopeWorker {
+    fn start(abandoned: &Arc<Atomic<bool>>) -> Result<(Arc<Scope>, CallbackWorker)> {
+        let mut worker = CallbackWorker::new(new_worker!("rdma::client")?)?;
+        // SAFETY: There is no device.
+        let scope = unsafe { Scope::new(None, worker.0.waker()) }?;
+        worker.0.assign(Self {
+            scope: scope.clone(),
+            abandoned: abandoned.clone(),
+        })?;
+        Ok((scope, worker))
+    }
+}
+
+impl Job for ScopeWorker {
+    fn run(&mut self) -> Option<Delta> {
+        // SAFETY: This is the scope's worker.
+        unsafe {
+            if self.abandoned.load(Acquire) {
+                self.scope.revoke();
+            } else {
+                self.scope.tend();
+            }
+        }
+        None
+    }
+}
+
 struct Unregister;
 
 impl Job for Unregister {
@@ -239,14 +281,8 @@ impl Job for Unregister {
                 // SAFETY: It is registered, and leaves the list below, so this happens once.
                 unsafe { sys::ib_unregister_client(client.raw.get()) };
             }
-            // SAFETY: This is the scope's worker.
-            unsafe { client.scope.revoke() };
+            client.scope.settle();
             clients.list.lock().retain(|it| !Arc::ptr_eq(it, &client));
-        }
-        // Only this job removes clients, so the indices hold.
-        for client in (0..).map_while(|index| clients.list.lock().get(index).cloned()) {
-            // SAFETY: This is the scope's worker.
-            unsafe { client.scope.tend() };
         }
         None
     }

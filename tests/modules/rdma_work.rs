@@ -132,7 +132,7 @@ impl Drop for WorkModule {
     /// Dropping the waiter while it runs must not hold up the scope's worker.
     fn drop(&mut self) {
         drop(self.waiter.lock().take());
-        // This goes through the reaper, which gives the scope's worker time to meet the waiter.
+        // This goes through another worker, which gives the device's time to meet the waiter.
         let _ = Work::for_client(&self.client, Idle).map(Work::close);
     }
 }

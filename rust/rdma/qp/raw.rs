@@ -279,6 +279,12 @@ impl<H: Handler> RawQp<H> {
         if !unsafe { sys::may_enter_handler() } {
             return Err(Cause::AtomicContext);
         }
+        self.lock_engine(run)
+    }
+
+    /// For a caller that has interrupts on, and is in no handler.
+    #[inline]
+    fn lock_engine<R>(&self, run: impl FnOnce(&mut Engine<H>) -> R) -> Outcome<R> {
         let mut contents = self.contents.lock();
         let engine = contents.engine.as_mut().ok_or(Cause::Revoked)?;
         let was_settled = engine.is_settled();
@@ -314,7 +320,7 @@ impl<H: Handler> RawQp<H> {
         // SAFETY: The context is that `RawQp`, whose release waits for the poller. `wc` is valid.
         let (this, wc) = unsafe { (&*(*cq).cq_context.cast::<Self>(), &*wc) };
         // Without an engine, the release is under way and nobody is listening.
-        let _ = this.engine(|engine| match wc.status {
+        let _ = this.lock_engine(|engine| match wc.status {
             sys::IB_WC_SUCCESS if SEND => engine.sent(),
             sys::IB_WC_SUCCESS => {
                 let notice = notice_of(wc);
