@@ -66,8 +66,12 @@ struct Registration {
     scope: Arc<Scope>,
     _worker: CallbackWorker,
     abandoned: Arc<Atomic<bool>>,
-    /// The outcome of `ib_register_client`, once it has returned.
+    /// Set until `ib_register_client` has returned. The reaper leaves such a client alone.
+    pending: Atomic<bool>,
+    /// Whether that call succeeded.
     registered: Atomic<bool>,
+    /// Tells the worker to revoke. It is set after the last `removed`, which may use work items.
+    unregistered: Arc<Atomic<bool>>,
 }
 
 // SAFETY: `ib_core` locks the `ib_client` itself, and the handler is `Send` and `Sync`.
@@ -92,7 +96,8 @@ impl Client {
         let handler: Arc<dyn ClientHandler> = Arc::new(handler, GFP_KERNEL).during(STEP)?;
         let abandoned = Arc::new(Atomic::new(false), GFP_KERNEL).during(STEP)?;
         let name = CString::try_from(name).during(STEP)?;
-        let (scope, worker) = ScopeWorker::start(&abandoned).during(STEP)?;
+        let unregistered = Arc::new(Atomic::new(false), GFP_KERNEL).during(STEP)?;
+        let (scope, worker) = ScopeWorker::start(&unregistered).during(STEP)?;
         let (flag, own_scope) = (abandoned.clone(), scope.clone());
         let registration = pin_init!(Registration {
             raw: Opaque::new(sys::ib_client {
@@ -110,7 +115,9 @@ impl Client {
             scope: own_scope,
             _worker: worker,
             abandoned: flag,
+            pending: Atomic::new(true),
             registered: Atomic::new(false),
+            unregistered,
         });
         let registration = Arc::pin_init(registration, GFP_KERNEL).during(STEP)?;
 
@@ -118,10 +125,13 @@ impl Client {
         clients.reaper.wake_and_wait();
         clients.insert(registration.clone()).during(STEP)?;
         let client = Self { abandoned, scope };
-        // SAFETY: The `ib_client` is pinned, and the list keeps it until it has been unregistered.
-        to_result(unsafe { sys::ib_register_client(registration.raw.get()) }).during(STEP)?;
-        registration.registered.store(true, Release);
-        Ok(client)
+        // SAFETY: The `ib_client` is pinned, and the list keeps it while it is pending or registered.
+        let outcome = to_result(unsafe { sys::ib_register_client(registration.raw.get()) });
+        registration.registered.store(outcome.is_ok(), Release);
+        registration.pending.store(false, Release);
+        // `module` may have unloaded meanwhile.
+        clients.reaper.wake();
+        outcome.during(STEP).map(|()| client)
     }
 
     pub(crate) fn scope(&self) -> &Arc<Scope> {
@@ -241,17 +251,17 @@ impl Clients {
 /// The worker of a client's own scope.
 struct ScopeWorker {
     scope: Arc<Scope>,
-    abandoned: Arc<Atomic<bool>>,
+    unregistered: Arc<Atomic<bool>>,
 }
 
 impl ScopeWorker {
-    fn start(abandoned: &Arc<Atomic<bool>>) -> Result<(Arc<Scope>, CallbackWorker)> {
+    fn start(unregistered: &Arc<Atomic<bool>>) -> Result<(Arc<Scope>, CallbackWorker)> {
         let mut worker = CallbackWorker::new(new_worker!("rdma::client")?)?;
         // SAFETY: There is no device.
         let scope = unsafe { Scope::new(None, worker.0.waker()) }?;
         worker.0.assign(Self {
             scope: scope.clone(),
-            abandoned: abandoned.clone(),
+            unregistered: unregistered.clone(),
         })?;
         Ok((scope, worker))
     }
@@ -261,7 +271,7 @@ impl Job for ScopeWorker {
     fn run(&mut self) -> Option<Delta> {
         // SAFETY: This is the scope's worker.
         unsafe {
-            if self.abandoned.load(Acquire) {
+            if self.unregistered.load(Acquire) {
                 self.scope.revoke();
             } else {
                 self.scope.tend();
@@ -276,11 +286,13 @@ struct Unregister;
 impl Job for Unregister {
     fn run(&mut self) -> Option<Delta> {
         let clients = &library().clients;
-        while let Some(client) = clients.find(|it| it.abandoned.load(Acquire)) {
+        let is_due = |it: &Registration| it.abandoned.load(Acquire) && !it.pending.load(Acquire);
+        while let Some(client) = clients.find(is_due) {
             if client.registered.load(Acquire) {
                 // SAFETY: It is registered, and leaves the list below, so this happens once.
                 unsafe { sys::ib_unregister_client(client.raw.get()) };
             }
+            client.unregistered.store(true, Release);
             client.scope.settle();
             clients.list.lock().retain(|it| !Arc::ptr_eq(it, &client));
         }

@@ -96,6 +96,7 @@ def test_work_items_end_with_their_device_or_client(lab, node1):
     node1.rmmod("rdma_work")
     assert node1.dmesg(since).count("ended after") == 6
     assert ended()["of the client"] > 1
+    assert "the client's work ran during removal" in node1.dmesg(since)
 
     # This run lasts until the device is removed, although its work item is dropped before that.
     since = node1.mark()

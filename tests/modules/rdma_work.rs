@@ -76,20 +76,58 @@ impl work::Handler for Waiter {
     }
 }
 
+struct Signal(Arc<Completion>);
+
+impl work::Handler for Signal {
+    fn run(&mut self, _scheduler: &Scheduler) {
+        self.0.complete_all();
+    }
+}
+
+/// The client's own work items, which must still run while it is being unregistered.
+struct Farewell {
+    dropped: Work,
+    signal: Work,
+    done: Arc<Completion>,
+}
+
+impl Farewell {
+    fn new(client: &Client) -> Result<Self> {
+        let done = Arc::pin_init(Completion::new(), GFP_KERNEL)?;
+        Ok(Self {
+            dropped: Work::for_client(client, Idle)?,
+            signal: Work::for_client(client, Signal(done.clone()))?,
+            done,
+        })
+    }
+
+    fn run(self) {
+        // This wakes the client's worker, which must not end the other item yet.
+        drop(self.dropped);
+        self.signal.schedule_after(Delta::from_millis(100));
+        self.done.wait_for_completion();
+        pr_info!("the client's work ran during removal\n");
+    }
+}
+
 struct Idle;
 
 impl work::Handler for Idle {
     fn run(&mut self, _scheduler: &Scheduler) {}
 }
 
-/// The waiter, and what ends its wait.
-struct Devices(Arc<Mutex<Option<Work>>>, Arc<Completion>);
+struct Devices {
+    waiter: Arc<Mutex<Option<Work>>>,
+    /// Ends the waiter's wait.
+    removed: Arc<Completion>,
+    farewell: Arc<Mutex<Option<Farewell>>>,
+}
 
 impl Devices {
     fn start(&self, device: &Device) -> rdma::Result {
-        let waiter = Work::new(device, Waiter(self.1.clone()))?;
+        let waiter = Work::new(device, Waiter(self.removed.clone()))?;
         waiter.schedule();
-        *self.0.lock() = Some(waiter);
+        *self.waiter.lock() = Some(waiter);
 
         let new = |name, nap_ms| Work::new(device, Job::new(name, nap_ms, Some(device)));
         let (pending, busy) = (new("pending", None)?, new("busy", Some(50))?);
@@ -119,12 +157,17 @@ impl ClientHandler for Devices {
     }
 
     fn removed(&self, _device: &Device) {
-        self.1.complete_all();
+        self.removed.complete_all();
+        let farewell = self.farewell.lock().take();
+        if let Some(farewell) = farewell {
+            farewell.run();
+        }
     }
 }
 
 struct WorkModule {
     waiter: Arc<Mutex<Option<Work>>>,
+    farewell: Arc<Mutex<Option<Farewell>>>,
     client: Client,
 }
 
@@ -134,20 +177,28 @@ impl Drop for WorkModule {
         drop(self.waiter.lock().take());
         // This goes through another worker, which gives the device's time to meet the waiter.
         let _ = Work::for_client(&self.client, Idle).map(Work::close);
+        let farewell = Farewell::new(&self.client).ok();
+        *self.farewell.lock() = farewell;
     }
 }
 
 impl kernel::Module for WorkModule {
     fn init(module: &'static ThisModule) -> Result<Self> {
         let waiter = Arc::pin_init(new_mutex!(None), GFP_KERNEL)?;
-        let devices = Devices(
-            waiter.clone(),
-            Arc::pin_init(Completion::new(), GFP_KERNEL)?,
-        );
+        let farewell = Arc::pin_init(new_mutex!(None), GFP_KERNEL)?;
+        let devices = Devices {
+            waiter: waiter.clone(),
+            removed: Arc::pin_init(Completion::new(), GFP_KERNEL)?,
+            farewell: farewell.clone(),
+        };
         let client = Client::register(module, c"rdma_work", devices)?;
         let work = Work::for_client(&client, Job::new("of the client", Some(50), None))?;
         work.schedule();
         forget(work);
-        Ok(Self { waiter, client })
+        Ok(Self {
+            waiter,
+            farewell,
+            client,
+        })
     }
 }

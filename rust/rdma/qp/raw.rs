@@ -316,6 +316,7 @@ impl<H: Handler> RawQp<H> {
     /// # Safety
     ///
     /// Only the poller of a `RawQp<H>`'s completion queue calls this, or [`Self::flush`] in its place.
+    /// Both have interrupts on, and are in no handler.
     unsafe extern "C" fn completed<const SEND: bool>(cq: *mut sys::ib_cq, wc: *mut sys::ib_wc) {
         // SAFETY: The context is that `RawQp`, whose release waits for the poller. `wc` is valid.
         let (this, wc) = unsafe { (&*(*cq).cq_context.cast::<Self>(), &*wc) };
