@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """Each allocation and each verb of load, connect and accept fails in turn. kmemleak judges the unwinding."""
 
+import contextlib
 import random
 import re
 
@@ -20,7 +21,8 @@ class Allocator:
         node.allocations_may_fail = True
         # Loading ib_tandem again puts it in the same place.
         node.insmod("ib_tandem")
-        code = [line.split() for line in node.read("/proc/modules").splitlines() if line.split()[0] in OUR_MODULES]
+        modules = [line.split() for line in node.read("/proc/modules").splitlines()]
+        self._code = {fields[0]: (int(fields[5], 16), int(fields[5], 16) + int(fields[1])) for fields in modules}
         node.rmmod("ib_tandem")
         # When this fails, the kernel's Rust `Subsystem` unregisters what it never registered, and oopses.
         symbols = (node.config.kernel_dir / "build/System.map").read_text()
@@ -29,8 +31,6 @@ class Allocator:
             {
                 "reject-start": int(spared[1], 16),
                 "reject-end": int(spared[2], 16),
-                "require-start": min(int(fields[5], 16) for fields in code),
-                "require-end": max(int(fields[5], 16) + int(fields[1]) for fields in code),
                 "ignore-gfp-wait": "N",
                 "verbose": 0,
             }
@@ -41,18 +41,38 @@ class Allocator:
         for name, value in values.items():
             self._node.write(f"{self._folder}/{name}", value)
 
+    @contextlib.contextmanager
+    def _failing(self, modules, interval, times):
+        bounds = [address for name in modules for address in self._code[name]]
+        self._set({"require-start": min(bounds), "require-end": max(bounds), "interval": interval, "times": times})
+        self._set({"probability": 100})
+        try:
+            yield
+        finally:
+            self._set({"probability": 0})
+
+    @contextlib.contextmanager
+    def exhausted(self, *modules):
+        """Every allocation with one of `modules` on its stack fails.
+
+        A single failure need not reach Tandem: vmalloc and the slab allocator ask again for fewer pages.
+        """
+        interval = self._node.read(f"{self._folder}/interval")
+        try:
+            with self._failing(modules, interval=1, times=-1):
+                yield
+        finally:
+            self._set({"interval": interval})
+
     def fail(self, nth, attempt):
         """Call `attempt` until the failure has come. Return whether the first call met it."""
         # The kernel's count cannot be reset. It stands at the interval, unless that is 1.
         interval = int(self._node.read(f"{self._folder}/interval"))
-        self._set({"interval": nth + (interval if interval > 1 else 0), "times": 1, "probability": 100})
-        try:
+        with self._failing(OUR_MODULES, interval=nth + (interval if interval > 1 else 0), times=1):
             for calls in range(1, 20):
                 attempt()
                 if self._node.read(f"{self._folder}/times") == "0":
                     return calls == 1
-        finally:
-            self._set({"probability": 0})
         pytest.fail(f"allocation {nth} never came")
 
 
@@ -75,7 +95,7 @@ def strides(slab, pages):
 @pytest.mark.debug_only
 @strides(slab=100, pages=8)
 def test_allocations_fail_while_loading(node1, allocator, stride):
-    refusals = []
+    allocator, refusals = Allocator(node1, allocator), []
 
     def attempt():
         job = node1.insmod("ib_tandem", check=False, **SETTINGS)
@@ -85,9 +105,12 @@ def test_allocations_fail_while_loading(node1, allocator, stride):
         else:
             node1.rmmod("ib_tandem")
 
-    # Each attempt after the first shows that the one before has left nothing in the way.
-    assert sweep(Allocator(node1, allocator), attempt, stride, recover=lambda: None)
-    assert refusals and all("Cannot allocate memory" in output for output in refusals)
+    with allocator.exhausted(*OUR_MODULES):
+        attempt()
+    assert refusals
+    # Each attempt shows that the one before has left nothing in the way.
+    assert sweep(allocator, attempt, stride, recover=lambda: None)
+    assert all("Cannot allocate memory" in output for output in refusals)
     Endpoint.load(node1, **SETTINGS).wait_for_state("listening")
 
 
@@ -110,8 +133,13 @@ def test_allocations_fail_while_connecting_and_accepting(node1, allocator, strid
         wait_until_idle(secondary)
         errors.update(end.read("error_code") for end in (primary, secondary) if end.stat("errors"))
 
+    with allocator.exhausted("rust_rdma"):
+        primary.start()
+        primary.wait_for_error("no_memory")
+    # The same check goes on once there is memory again.
+    primary.wait_for_pass()
     assert sweep(allocator, attempt, stride, recover=primary.check) > 1
-    assert errors and not errors & {"corrupt", "protocol"}
+    assert not errors & {"corrupt", "protocol"}
     assert_no_qp_is_left(node1)
 
 
