@@ -16,6 +16,8 @@ ERRORS = "/sys/class/infiniband/softhca0/ports/1/counters/port_rcv_errors"
 FIRST_PSN = 0xFFFFFE
 SEND_ONLY, WRITE_ONLY, READ, READ_RESPONSE_ONLY, ACKNOWLEDGE, DATAGRAM = 0x04, 0x0A, 0x0C, 0x10, 0x11, 0x64
 ACK, RNR_NAK, SEQUENCE_NAK, ACCESS_NAK = 0x1F, 0x20 | 14, 0x60, 0x62
+# The low byte of CounterSelect in a performance MAD, and its bit for PortRcvErrors.
+COUNTER_SELECT, SELECT_RCV_ERRORS = 67, 1 << 3
 
 
 def serve(node, count=1):
@@ -106,7 +108,10 @@ def junk(rng, qps):
     attribute = rng.choice([0x01, 0x10, 0x11, 0x12, 0x14, 0x16, 0x1D, rng.getrandbits(16)])
     modifier = rng.choice([1, 2, 3, 2**32 - 1])
     mad = struct.pack(">BBBB12xH2xI", 1, management_class, 1, rng.choice([1, 2, 7]), attribute, modifier)
-    mad += rng.randbytes(rng.choice([232, 232, 232, 0, 1000]))
+    mad = bytearray(mad + rng.randbytes(rng.choice([232, 232, 232, 0, 1000])))
+    if management_class == 0x04 and len(mad) > COUNTER_SELECT:
+        # A valid Set(PortCounters) would clear the count by which the test knows that the junk has arrived.
+        mad[COUNTER_SELECT] &= ~SELECT_RCV_ERRORS
     management = packet(DATAGRAM, number, 0, struct.pack(">II", 0x80010000, number) + mad, lane=lane)
 
     anything = packet(rng.getrandbits(8), rng.choice([0, 1, 0x10, qp, 0xFFFFFF]), 0, rng.randbytes(size))
