@@ -18,6 +18,8 @@ class Allocator:
 
     def __init__(self, node, name):
         self._node, self._folder = node, f"/sys/kernel/debug/{name}"
+        # vmalloc and the slab allocator ask again for fewer pages, so one failure need not reach Tandem.
+        self.is_retried = name == "fail_page_alloc"
         node.allocations_may_fail = True
         # Loading ib_tandem again puts it in the same place.
         node.insmod("ib_tandem")
@@ -53,10 +55,7 @@ class Allocator:
 
     @contextlib.contextmanager
     def exhausted(self, *modules):
-        """Every allocation with one of `modules` on its stack fails.
-
-        A single failure need not reach Tandem: vmalloc and the slab allocator ask again for fewer pages.
-        """
+        """Every allocation with one of `modules` on its stack fails."""
         interval = self._node.read(f"{self._folder}/interval")
         try:
             with self._failing(modules, interval=1, times=-1):
@@ -107,9 +106,10 @@ def test_allocations_fail_while_loading(node1, allocator, stride):
 
     with allocator.exhausted(*OUR_MODULES):
         attempt()
-    assert refusals
+    assert len(refusals) == 1
     # Each attempt shows that the one before has left nothing in the way.
     assert sweep(allocator, attempt, stride, recover=lambda: None)
+    assert len(refusals) > 1 or allocator.is_retried
     assert all("Cannot allocate memory" in output for output in refusals)
     Endpoint.load(node1, **SETTINGS).wait_for_state("listening")
 
@@ -139,6 +139,7 @@ def test_allocations_fail_while_connecting_and_accepting(node1, allocator, strid
     # The same check goes on once there is memory again.
     primary.wait_for_pass()
     assert sweep(allocator, attempt, stride, recover=primary.check) > 1
+    assert errors or allocator.is_retried
     assert not errors & {"corrupt", "protocol"}
     assert_no_qp_is_left(node1)
 
