@@ -14,7 +14,7 @@ $(call library,rdma,rust/rdma/lib,rdma_sys rdma_support rdma_address)
 $(call module,rust_rdma,rust/address/lib rust/rdma/lib)
 
 obj-m += ib_tandem.o
-$(call library,tandem_protocol,rust/protocol/lib)
+$(call library,tandem_protocol,rust/protocol/lib,rdma_address)
 $(call library,tandem,rust/tandem/lib,rdma rdma_support tandem_protocol)
 $(call module,ib_tandem,rust/protocol/lib rust/tandem/lib)
 
@@ -43,4 +43,5 @@ softhca_probe-y := $(addprefix tests/modules/softhca_probe/,main.o end.o scenari
 obj-m += verbs_peer.o
 verbs_peer-y := $(addprefix tests/bench/verbs_peer/,main.o connect.o traffic.o)
 $(call simple-module,library_peer,tests/bench/library_peer,rdma)
+$(call simple-module,idle_qps,tests/bench/idle_qps,rdma)
 endif
