@@ -4,7 +4,7 @@
 //!
 //! After a [`hello::Hello`] each way, a [`link::Link`] exchanges [`frame`]s under credits, on behalf of
 //! a [`link::Payload`]: a [`check::Check`], a [`transfer::Transfer`] or a [`channel::Channel`].
-//! `Documentation/protocol.rst` gives the formats.
+//! `Documentation/developer/protocol.rst` gives the formats.
 
 #![cfg_attr(not(CONFIG_RUST), no_std)]
 #![forbid(unsafe_code)]

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A software InfiniBand adapter whose cables are Ethernet links. See `Documentation/softhca.rst`.
+//! A software InfiniBand adapter whose cables are Ethernet links. See `Documentation/developer/softhca.rst`.
 //!
 //! [`adapter`] is the hardware, in safe Rust. [`edge`] connects it to `ib_core` and the network
 //! stack, and holds all that is unsafe.

@@ -1,2 +1,2 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The `tandem` command. Documentation/tandem.rst is its manual page."""
+"""The `tandem` command. Documentation/user/tandem.rst is its manual page."""

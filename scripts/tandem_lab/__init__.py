@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""QEMU guests joined by an RDMA fabric. Runs inside scripts/in-root; see Documentation/lab.rst."""
+"""QEMU guests joined by an RDMA fabric. Runs inside scripts/in-root; see Documentation/developer/lab.rst."""
 
 from .config import Config
 from .errors import CommandFailed, LabError, NodeDown, Timeout

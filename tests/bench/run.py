@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""make bench: instructions a message, against a C module and RDS. See Documentation/benchmark.rst."""
+"""make bench: instructions a message, against a C module and RDS. See Documentation/developer/benchmark.rst."""
 
 import argparse
 import json

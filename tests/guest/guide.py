@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Building a module as Documentation/writing-a-ulp.rst says, in a folder outside the checkout."""
+"""Building a module as Documentation/developer/writing-a-ulp.rst says, in a folder outside the checkout."""
 
 import os
 import re
@@ -7,7 +7,7 @@ import subprocess
 import textwrap
 from pathlib import Path
 
-TEXT = Path("/src/Documentation/writing-a-ulp.rst").read_text()
+TEXT = Path("/src/Documentation/developer/writing-a-ulp.rst").read_text()
 FOLDER = "/cache/sum"
 
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Documentation/writing-a-ulp.rst, followed to the letter in a folder outside the checkout."""
+"""Documentation/developer/writing-a-ulp.rst, followed to the letter in a folder outside the checkout."""
 
 import re
 

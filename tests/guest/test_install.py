@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Installing on a clean Debian 13, as Documentation/install.rst says to, and then using the result.
+"""Installing on a clean Debian 13, as Documentation/user/install.rst says to, and then using the result.
 
 Packages are installed and modules built in a chroot on the host. A guest then loads them from that root.
 """

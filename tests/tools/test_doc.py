@@ -36,7 +36,7 @@ def test_every_link_leads_somewhere(reference):
 
 @pytest.mark.parametrize("page", ["writing-a-ulp", "architecture"])
 def test_the_manual_names_only_what_exists(reference, page):
-    names = re.findall(r"``([A-Z]\w+)::(\w+)``", (ROOT / f"Documentation/{page}.rst").read_text())
+    names = re.findall(r"``([A-Z]\w+)::(\w+)``", (ROOT / f"Documentation/developer/{page}.rst").read_text())
     assert names
     for owner, member in names:
         text = "".join(path.read_text() for path in reference.glob(f"rdma/**/*.{owner}.html"))
