@@ -10,11 +10,19 @@ use rdma_sys as sys;
 
 /// Declares text parameters, each as a `static` [`TextParam`] of the same name.
 ///
-/// ```ignore
-/// text_params! {
-///     peer = "", "Whom to reach";
+/// # Examples
+///
+/// ```
+/// use kernel::prelude::*;
+/// use rdma::Address;
+///
+/// rdma::text_params! {
+///     peer = "", "The server's address";
 /// }
-/// let peer = peer.value()?;
+///
+/// fn server() -> Result<Address> {
+///     peer.parse()?.ok_or(EINVAL)
+/// }
 /// ```
 #[macro_export]
 #[allow(clippy::crate_in_macro_def)] // The parameters belong to the calling module.

@@ -3,7 +3,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -44,8 +43,9 @@ def test_the_manual_names_only_what_exists(reference, page):
 
 
 def test_a_warning_fails_it(modules, tmp_path):
-    source = shutil.copytree(ROOT / "rust/rdma", tmp_path / "rust/rdma") / "lib.rs"
-    source.write_text("//! See [`Absent`].\n" + source.read_text())
+    source = tmp_path / "rust/rdma/lib.rs"
+    source.parent.mkdir(parents=True)
+    source.write_text("//! See [`Absent`].\n")
     done = subprocess.run([ROOT / "scripts/doc"], cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode != 0
     assert "error: unresolved link to `Absent`" in done.stderr
