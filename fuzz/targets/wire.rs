@@ -4,7 +4,7 @@
 
 #![no_main]
 
-use tandem_protocol::{
+use tandem_protocol::wire::{
     frame::{self, HEADER, RECORD_HEADER},
     hello::Hello,
     refusal::Refusal,

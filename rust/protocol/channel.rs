@@ -8,9 +8,11 @@
 //! writer while frames, credits and heartbeats keep flowing.
 
 use crate::{
-    frame::{Header, Records, Writer, ACKNOWLEDGE_NOW},
-    link::{Demand, Payload, Traffic},
-    Violation, MAX_MESSAGE,
+    flow::{Demand, Payload, Traffic},
+    wire::{
+        frame::{Header, Records, Writer, ACKNOWLEDGE_NOW},
+        Violation, MAX_MESSAGE,
+    },
 };
 use core::ops::DerefMut;
 

@@ -3,36 +3,22 @@
 //! The checks `ping` and `stream`. Messages are made and verified in the frames, piece by piece, so a
 //! check holds no message and needs the same memory at every size.
 
+pub mod pattern;
+pub mod transfer;
+
 use crate::{
-    frame::{Header, Kind, Record, Records, Writer},
-    hello::{Hello, Mode},
-    link::{Demand, Payload, Traffic},
-    pattern::{self, Corruption},
-    require, Violation,
+    check::pattern::Corruption,
+    flow::{Demand, Payload, Traffic},
+    wire::{
+        frame::{Header, Kind, Record, Records, Writer},
+        hello::{Hello, Mode},
+        require, Side, Violation,
+    },
 };
 use zerocopy::{
     little_endian::{U32, U64},
     FromBytes, IntoBytes,
 };
-
-/// Which end this is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Side {
-    /// It connects, and sends first.
-    Primary,
-    /// It listens.
-    Secondary,
-}
-
-impl Side {
-    /// Its name in settings.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Primary => "primary",
-            Self::Secondary => "secondary",
-        }
-    }
-}
 
 /// How a check ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

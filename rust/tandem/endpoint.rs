@@ -2,14 +2,18 @@
 
 //! Making and removing endpoints.
 
+pub(crate) mod log;
+pub(crate) mod manual;
+pub(crate) mod primary;
+pub(crate) mod secondary;
+pub(crate) mod status;
+
 use crate::{
-    channel::Hub,
+    channel::Generations,
+    config::{refuse, Role, Settings},
+    control::sysfs,
+    endpoint::{primary::Primary, secondary::Secondary, status::Shared},
     fabric::{Fabric, Observer, Qp1Monitor, Watch},
-    primary::Primary,
-    secondary::Secondary,
-    settings::{refuse, Role, Settings},
-    status::Shared,
-    sysfs,
 };
 use kernel::{
     new_mutex,
@@ -25,7 +29,7 @@ use rdma_support::{
     sysfs::{Class, Device},
     worker::Worker,
 };
-use tandem_protocol::hello::{Mode, Name};
+use tandem_protocol::wire::hello::{Mode, Name};
 
 const MAX_ENDPOINTS: usize = 1024;
 
@@ -71,14 +75,14 @@ impl Registration {
 }
 
 /// The channel of the endpoint called `name`.
-pub(crate) fn find_channel(name: &CStr) -> Result<Arc<Hub>> {
+pub(crate) fn find_channel(name: &CStr) -> Result<Arc<Generations>> {
     let services = SERVICES.get().ok_or(ENODEV)?;
     let endpoints = services.endpoints.lock();
     let shared = endpoints
         .iter()
         .find(|shared| *shared.log.name == *name)
         .ok_or(ENOENT)?;
-    shared.hub.clone().ok_or(EOPNOTSUPP)
+    shared.generations.clone().ok_or(EOPNOTSUPP)
 }
 
 /// Checks a name that a user chose.
@@ -128,8 +132,8 @@ impl Drop for Listing {
         // The device's files hold `shared`, and removing them waits for calls that take its lock.
         let device = shared.status.lock().device.take();
         drop(device);
-        if let Some(hub) = &shared.hub {
-            hub.remove();
+        if let Some(generations) = &shared.generations {
+            generations.remove();
         }
         self.0
             .endpoints
@@ -170,15 +174,15 @@ impl Endpoint {
     fn single(name: &CStr, settings: &Settings) -> Result<Self> {
         let services = SERVICES.get().ok_or(ENODEV)?;
         let mut worker = new_worker!("tandem::endpoint")?;
-        let hub = (settings.mode == Mode::Channel)
-            .then(|| Hub::new(settings.peer_timeout()))
+        let generations = (settings.mode == Mode::Channel)
+            .then(|| Generations::new(settings.peer_timeout()))
             .transpose()?;
         let shared = Shared::new(
             check_name(name)?,
             name.try_into()?,
             settings,
             worker.waker(),
-            hub.clone(),
+            generations.clone(),
         )?;
         let listing = Listing::new(services.clone(), shared.clone())?;
         shared.log.outcome(settings);
@@ -186,7 +190,9 @@ impl Endpoint {
             shared.order_start()?;
         }
 
-        let node = hub.map(|hub| Node::new(&services.major, hub)).transpose()?;
+        let node = generations
+            .map(|generations| Node::new(&services.major, generations))
+            .transpose()?;
         let device = Device::new(
             &services.class,
             name,

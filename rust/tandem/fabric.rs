@@ -2,10 +2,12 @@
 
 //! The devices that exist, and which of their ports an endpoint uses.
 
+pub(crate) mod candidate;
+pub(crate) mod fault;
+
 use crate::{
-    fault::{Code, Fault},
-    names::Selector,
-    settings::Settings,
+    config::{Selector, Settings},
+    fabric::fault::{Code, Fault},
 };
 use core::fmt;
 use kernel::{

@@ -10,34 +10,17 @@
 use kernel::prelude::*;
 
 #[macro_use]
-mod keys;
+mod config;
 
-mod alternate;
-mod candidate;
 mod channel;
-mod configfs;
-mod diagnosis;
+mod check;
+mod connection;
+mod control;
 mod endpoint;
 mod fabric;
-mod fault;
-mod log;
-mod manual;
-mod names;
-mod one_sided;
-mod peer;
-mod prepare;
-mod primary;
-mod progress;
-mod qp_files;
-mod secondary;
-mod session;
-mod settings;
-mod stats;
-mod status;
-mod sysfs;
 
 pub use channel::Channel;
-pub use tandem_protocol::MAX_MESSAGE;
+pub use tandem_protocol::wire::MAX_MESSAGE;
 
 module! {
     type: Tandem,
@@ -50,7 +33,7 @@ module! {
 #[pin_data]
 struct Tandem {
     #[pin]
-    _configfs: kernel::configfs::Subsystem<configfs::Root>,
+    _configfs: kernel::configfs::Subsystem<control::configfs::Root>,
     _endpoint: Option<endpoint::Endpoint>,
     _services: endpoint::Registration,
 }
@@ -58,7 +41,7 @@ struct Tandem {
 impl kernel::InPlaceModule for Tandem {
     fn init(module: &'static ThisModule) -> impl PinInit<Self, Error> {
         pin_init::pin_init_scope(move || {
-            let settings = settings::Settings::from_parameters()?;
+            let settings = config::Settings::from_parameters()?;
             let services = endpoint::Registration::new(module)?;
             let endpoint = match settings {
                 Some(settings) => Some(endpoint::Endpoint::new(c"tandem0", &settings)?),
@@ -72,7 +55,7 @@ impl kernel::InPlaceModule for Tandem {
             Ok(try_pin_init!(Self {
                 _services: services,
                 _endpoint: endpoint,
-                _configfs <- configfs::subsystem(),
+                _configfs <- control::configfs::subsystem(),
             }))
         })
     }

@@ -24,7 +24,7 @@ use rdma::{
 mod write;
 
 #[allow(unreachable_pub)]
-#[path = "../../rust/protocol/pattern.rs"]
+#[path = "../../rust/protocol/check/pattern.rs"]
 mod pattern;
 
 module! {

@@ -15,7 +15,7 @@ def section(page, title):
 
 
 def test_every_error_code_is_explained():
-    words = re.findall(r'Self::\w+ => "(\w+)",', (ROOT / "rust/tandem/fault.rs").read_text())
+    words = re.findall(r'Self::\w+ => "(\w+)",', (ROOT / "rust/tandem/fabric/fault.rs").read_text())
     explained = re.findall(r"^``(\w+)``\n  \S", section("user/troubleshooting.rst", "Error codes"), re.M)
     assert sorted(explained) == sorted(["none", *words])
 

@@ -4,9 +4,11 @@
 
 use super::ring::{footprint, Ring, PREFIX};
 use crate::{
-    frame::{Header, Kind, Record, Records, ACKNOWLEDGE_NOW},
-    link::Traffic,
-    require, Violation,
+    flow::Traffic,
+    wire::{
+        frame::{Header, Kind, Record, Records, ACKNOWLEDGE_NOW},
+        require, Violation,
+    },
 };
 use core::ops::DerefMut;
 

@@ -4,9 +4,11 @@
 
 use super::ring::{footprint, Ring, PREFIX};
 use crate::{
-    frame::{padded, record_len, Header, Kind, Writer},
-    link::Traffic,
-    require, Violation,
+    flow::Traffic,
+    wire::{
+        frame::{padded, record_len, Header, Kind, Writer},
+        require, Violation,
+    },
 };
 use core::ops::DerefMut;
 

@@ -2,7 +2,7 @@
 
 //! Which two ends a channel belongs to.
 
-use crate::{
+use crate::wire::{
     hello::{Hello, Identity},
     refusal::Reason,
 };

@@ -2,7 +2,7 @@
 
 //! A window onto a stream of messages.
 
-use crate::frame::{data_header, padded, record_len};
+use crate::wire::frame::{data_header, padded, record_len};
 use core::ops::DerefMut;
 
 /// The bytes of stream before each message. They hold its length, which is 0 for an end mark, as the

@@ -11,11 +11,14 @@ use proptest::{
     test_runner::{Config, RngAlgorithm, TestRng, TestRunner},
 };
 use tandem_protocol::{
-    frame::{self, Kind, Writer},
-    hello::{Hello, Identity, Mode, Name, VERSION},
-    number, pattern,
-    refusal::{Reason, Refusal},
-    MAX_MESSAGE,
+    check::pattern,
+    wire::{
+        frame::{self, Kind, Writer},
+        hello::{Hello, Identity, Mode, Name, VERSION},
+        number,
+        refusal::{Reason, Refusal},
+        MAX_MESSAGE,
+    },
 };
 
 fn for_all<S: Strategy>(values: S, check: impl Fn(S::Value)) {

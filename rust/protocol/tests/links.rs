@@ -7,10 +7,13 @@ mod common;
 use common::{hello, hostile, wire::Wire, Dice, Seed};
 use tandem_protocol::{
     channel::Channel,
-    check::{Check, Side, Verdict},
-    frame::{self, Header, Kind, Writer, FREE},
-    hello::{Hello, Mode},
-    link::{Link, Payload},
+    check::{Check, Verdict},
+    flow::{Link, Payload},
+    wire::{
+        frame::{self, Header, Kind, Writer, FREE},
+        hello::{Hello, Mode},
+        Side,
+    },
 };
 
 /// Runs a check until both ends are silent, in a random order of arrivals. `tamper` sees each frame

@@ -6,10 +6,13 @@ mod common;
 
 use common::{hello, simulation::Simulation, wire::Wire, Dice, Seed};
 use tandem_protocol::{
-    check::{Check, Side, Verdict},
-    frame::{self, Kind, Writer, ALTERNATE, FREE},
-    hello::{Hello, Mode},
-    link::{Alternate, Link},
+    check::{Check, Verdict},
+    flow::{Alternate, Link},
+    wire::{
+        frame::{self, Kind, Writer, ALTERNATE, FREE},
+        hello::{Hello, Mode},
+        Side,
+    },
 };
 
 fn alternate(number: u8) -> Alternate {

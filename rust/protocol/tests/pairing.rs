@@ -9,8 +9,10 @@ use tandem_protocol::{
         Admission::{Join, Refuse, Reset},
         Pairing,
     },
-    hello::{Hello, Mode},
-    refusal::Reason,
+    wire::{
+        hello::{Hello, Mode},
+        refusal::Reason,
+    },
 };
 
 const OURS: u64 = 100;

@@ -2,7 +2,7 @@
 
 //! Each way in which a faulty retransmission can harm a frame breaks its seal.
 
-use tandem_protocol::seal::{Seals, SEAL};
+use tandem_protocol::wire::seal::{Seals, SEAL};
 
 const PACKET: usize = 16;
 const FRAME: usize = 4 * PACKET - SEAL;

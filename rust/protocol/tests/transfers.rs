@@ -6,13 +6,17 @@ mod common;
 
 use common::{hello, wire::Wire, Dice, Seed};
 use tandem_protocol::{
-    check::{Side, Verdict},
-    frame::{Kind, Writer},
-    hello::{Hello, Mode},
-    link::{Link, Traffic},
-    pattern,
-    transfer::{Grant, Transfer},
-    MAX_MESSAGE,
+    check::{
+        pattern,
+        transfer::{Grant, Transfer},
+        Verdict,
+    },
+    flow::{Link, Traffic},
+    wire::{
+        frame::{Kind, Writer},
+        hello::{Hello, Mode},
+        Side, MAX_MESSAGE,
+    },
 };
 
 const GRANT: Grant = *b"address,key,size";

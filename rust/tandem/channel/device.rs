@@ -2,7 +2,7 @@
 
 //! `/dev/tandem/<endpoint>`.
 
-use super::{user::User, Hub};
+use super::{user::User, Generations};
 use kernel::{
     fs::File,
     iov::{IovIterDest, IovIterSource},
@@ -11,9 +11,9 @@ use kernel::{
 };
 use rdma_support::chardev::{Opener, Patience, Readiness, Stream};
 
-impl Opener for Hub {
+impl Opener for Generations {
     fn open(&self) -> Result<KBox<dyn Stream>> {
-        Ok(KBox::new(Hub::open(self)?, GFP_KERNEL)?)
+        Ok(KBox::new(Generations::open(self)?, GFP_KERNEL)?)
     }
 }
 

@@ -2,10 +2,10 @@
 
 //! Reading and writing a channel, for a file or a module.
 //!
-//! Copies happen under the pipe's spin lock, a bounded piece at a time, and never fault there.
+//! Copies happen under the generation's spin lock, a bounded piece at a time, and never fault there.
 
-use super::pipe::{Guard, Pipe, State};
-use crate::stats::Time;
+use super::generation::{Generation, Guard, State};
+use crate::connection::stats::Time;
 use kernel::{
     fs::File,
     prelude::*,
@@ -20,14 +20,14 @@ use rdma_support::{
     chardev::{Patience, Readiness},
     usercopy::{Destination, Source},
 };
-use tandem_protocol::{channel::Next, MAX_MESSAGE};
+use tandem_protocol::{channel::Next, wire::MAX_MESSAGE};
 
 /// The most bytes to copy without letting softirqs run.
 const PIECE: usize = 64 << 10;
 
-/// One user's hold on one generation. The flags change only under the pipe's lock.
+/// One user's hold on one generation. The flags change only under the generation's lock.
 pub(super) struct User {
-    pipe: Arc<Pipe>,
+    generation: Arc<Generation>,
     linger: Delta,
     is_writer: Atomic<bool>,
     is_reader: Atomic<bool>,
@@ -37,11 +37,11 @@ pub(super) struct User {
 }
 
 impl User {
-    pub(super) fn new(pipe: Arc<Pipe>, linger: Delta) -> Self {
-        pipe.state.lock().users += 1;
+    pub(super) fn new(generation: Arc<Generation>, linger: Delta) -> Self {
+        generation.state.lock().users += 1;
         let unset = || Atomic::new(false);
         Self {
-            pipe,
+            generation,
             linger,
             is_writer: unset(),
             is_reader: unset(),
@@ -72,9 +72,9 @@ impl User {
 
     /// Has the peer asked to acknowledge soon what has been accepted.
     fn hurry<'a>(&'a self, mut state: Guard<'a>) -> Guard<'a> {
-        state.wire.outbox.await_acknowledgement();
-        Pipe::unlock_and_send(state);
-        self.pipe.state.lock()
+        state.protocol.outbox.await_acknowledgement();
+        Generation::unlock_and_send(state);
+        self.generation.state.lock()
     }
 
     /// Takes all of `source` as one message, or none of it.
@@ -84,9 +84,9 @@ impl User {
         if len > MAX_MESSAGE {
             return Err(EMSGSIZE);
         }
-        let mut state = self.pipe.state.lock();
+        let mut state = self.generation.state.lock();
         while state.writing {
-            self.wait(&self.pipe.writable, &mut state, nonblocking)?;
+            self.wait(&self.generation.writable, &mut state, nonblocking)?;
         }
         self.check(&state)?;
         if len == 0 {
@@ -97,9 +97,9 @@ impl User {
             state.writers += 1;
         }
 
-        let fits = state.pairing.is_paired() && state.wire.outbox.has_room(len);
+        let fits = state.pairing.is_paired() && state.protocol.outbox.has_room(len);
         let copied = if fits {
-            source.copy_to(state.wire.outbox.draft(0, len.min(PIECE)))
+            source.copy_to(state.protocol.outbox.draft(0, len.min(PIECE)))
         } else {
             0
         };
@@ -108,12 +108,12 @@ impl User {
             let drafted;
             (state, drafted) = self.draft_slowly(state, source, copied, len, nonblocking);
             state.writing = false;
-            self.pipe.writable.notify_all();
+            self.generation.writable.notify_all();
             drafted?;
         }
-        state.wire.outbox.commit(len);
+        state.protocol.outbox.commit(len);
         (state.mark_due, state.wanted) = (true, 1);
-        Pipe::unlock_and_send(state);
+        Generation::unlock_and_send(state);
         Ok(len)
     }
 
@@ -126,13 +126,13 @@ impl User {
         len: usize,
         nonblocking: bool,
     ) -> (Guard<'a>, Result) {
-        let fits = |state: &State| state.pairing.is_paired() && state.wire.outbox.has_room(len);
+        let fits = |state: &State| state.pairing.is_paired() && state.protocol.outbox.has_room(len);
         if !fits(&state) {
             state.wanted = len;
             state = self.hurry(state);
         }
         while !fits(&state) {
-            if let Err(error) = self.wait(&self.pipe.writable, &mut state, nonblocking) {
+            if let Err(error) = self.wait(&self.generation.writable, &mut state, nonblocking) {
                 return (state, Err(error));
             }
         }
@@ -140,7 +140,7 @@ impl User {
             if let Err(error) = self.check(&state) {
                 return (state, Err(error));
             }
-            let piece = state.wire.outbox.draft(copied, PIECE.min(len - copied));
+            let piece = state.protocol.outbox.draft(copied, PIECE.min(len - copied));
             let (wanted, got) = (piece.len(), source.copy_to(piece));
             copied += got;
             if copied == len {
@@ -152,7 +152,7 @@ impl User {
             } else {
                 Ok(())
             };
-            state = self.pipe.state.lock();
+            state = self.generation.state.lock();
             if present.is_err() {
                 return (state, present);
             }
@@ -168,7 +168,7 @@ impl User {
         whole: bool,
     ) -> Result<usize> {
         let room = destination.remaining();
-        let mut state = self.pipe.state.lock();
+        let mut state = self.generation.state.lock();
         if !self.is_reader.load(Relaxed) {
             if core::mem::replace(&mut state.has_reader, true) {
                 return Err(EBUSY);
@@ -182,37 +182,37 @@ impl User {
             return Ok(0);
         }
         let len = loop {
-            match state.wire.inbox.peek() {
+            match state.protocol.inbox.peek() {
                 Some(_) if state.reading => self.wait_for_other_read(&mut state, nonblocking)?,
                 Some(Next::Bytes(len)) if whole && len > room => return Err(EMSGSIZE),
                 Some(Next::Bytes(len)) => break len.min(room),
                 Some(Next::End) => break 0,
-                None => self.wait(&self.pipe.readable, &mut state, nonblocking)?,
+                None => self.wait(&self.generation.readable, &mut state, nonblocking)?,
             }
         };
 
-        let mut copied = destination.copy_from(state.wire.inbox.bytes(0, len.min(PIECE)));
+        let mut copied = destination.copy_from(state.protocol.inbox.bytes(0, len.min(PIECE)));
         if copied < len {
             state.reading = true;
             let mut result = Ok(());
             while copied < len && result.is_ok() {
-                let piece = state.wire.inbox.bytes(copied, PIECE.min(len - copied));
+                let piece = state.protocol.inbox.bytes(copied, PIECE.min(len - copied));
                 let (wanted, got) = (piece.len(), destination.copy_from(piece));
                 copied += got;
                 drop(state);
                 if got < wanted {
                     result = destination.fault_in(wanted - got);
                 }
-                state = self.pipe.state.lock();
+                state = self.generation.state.lock();
             }
             state.reading = false;
-            self.pipe.readable.notify_all();
+            self.generation.readable.notify_all();
             // Nothing is consumed, so a bad buffer loses nothing.
             result?;
         }
-        state.wire.inbox.consume(len);
-        if state.wire.inbox.has_news() {
-            Pipe::unlock_and_send(state);
+        state.protocol.inbox.consume(len);
+        if state.protocol.inbox.has_news() {
+            Generation::unlock_and_send(state);
         }
         Ok(len)
     }
@@ -221,25 +221,25 @@ impl User {
     fn wait_for_other_read(&self, state: &mut Guard<'_>, nonblocking: bool) -> Result {
         match nonblocking {
             true => Err(EAGAIN),
-            false if self.pipe.readable.wait_interruptible(state) => Err(ERESTARTSYS),
+            false if self.generation.readable.wait_interruptible(state) => Err(ERESTARTSYS),
             false => Ok(()),
         }
     }
 
     /// How many bytes the next read can give.
     pub(super) fn readable_bytes(&self) -> usize {
-        match self.pipe.state.lock().wire.inbox.peek() {
+        match self.generation.state.lock().protocol.inbox.peek() {
             Some(Next::Bytes(len)) => len,
             _ => 0,
         }
     }
 
     pub(super) fn poll(&self, file: &File, table: &PollTable<'_>) -> Readiness {
-        table.register_wait(file, &self.pipe.readable);
-        table.register_wait(file, &self.pipe.writable);
-        let state = self.pipe.state.lock();
-        let (readable, broken) = (state.wire.inbox.peek().is_some(), state.ended.is_some());
-        let has_room = state.pairing.is_paired() && state.wire.outbox.has_room(state.wanted);
+        table.register_wait(file, &self.generation.readable);
+        table.register_wait(file, &self.generation.writable);
+        let state = self.generation.state.lock();
+        let (readable, broken) = (state.protocol.inbox.peek().is_some(), state.ended.is_some());
+        let has_room = state.pairing.is_paired() && state.protocol.outbox.has_room(state.wanted);
         Readiness {
             readable: readable || broken,
             writable: (has_room && !state.writing) || broken,
@@ -249,23 +249,25 @@ impl User {
 
     /// Waits until the peer has all that was accepted so far.
     pub(super) fn sync(&self) -> Result {
-        self.check(&self.pipe.state.lock())?;
+        self.check(&self.generation.state.lock())?;
         self.drain(Patience::Interruptible)
     }
 
     fn drain(&self, patience: Patience) -> Result {
-        let (started, state) = (Time::now(), self.pipe.state.lock());
-        let target = state.wire.outbox.accepted();
+        let (started, state) = (Time::now(), self.generation.state.lock());
+        let target = state.protocol.outbox.accepted();
         let mut state = self.hurry(state);
-        while state.wire.outbox.acknowledged() < target {
+        while state.protocol.outbox.acknowledged() < target {
             self.check(&state)?;
             match patience {
                 Patience::None => break,
-                Patience::Interruptible => self.wait(&self.pipe.writable, &mut state, false)?,
+                Patience::Interruptible => {
+                    self.wait(&self.generation.writable, &mut state, false)?
+                }
                 Patience::Bounded => {
                     let left = (self.linger - started.elapsed()).as_millis().max(0) as u32;
                     let woken = self
-                        .pipe
+                        .generation
                         .writable
                         .wait_interruptible_timeout(&mut state, msecs_to_jiffies(left));
                     if !matches!(woken, CondVarTimeoutResult::Woken { .. }) {
@@ -288,14 +290,14 @@ impl User {
 
     /// Stops being a writer. The last to do so queues an end mark, and waits for that.
     pub(super) fn finish(&self, patience: Patience) {
-        let mut state = self.pipe.state.lock();
+        let mut state = self.generation.state.lock();
         if !self.is_writer.xchg(false, Relaxed) {
             return;
         }
         state.writers -= 1;
         // Every write leaves room for the mark, and nobody is drafting, since that is a writer's work.
         if state.writers == 0 && state.ended.is_none() && core::mem::take(&mut state.mark_due) {
-            state.wire.outbox.commit(0);
+            state.protocol.outbox.commit(0);
             drop(state);
             // Nobody is left to hear of a failure.
             let _ = self.drain(if self.gave_up.load(Relaxed) {
@@ -308,16 +310,16 @@ impl User {
 
     /// Makes this user's calls fail, also those that are waiting.
     pub(super) fn shut_down(&self) {
-        let _locked = self.pipe.state.lock();
+        let _locked = self.generation.state.lock();
         self.is_shut_down.store(true, Relaxed);
-        self.pipe.wake_all();
+        self.generation.wake_all();
     }
 }
 
 impl Drop for User {
     fn drop(&mut self) {
         self.finish(Patience::None);
-        let mut state = self.pipe.state.lock();
+        let mut state = self.generation.state.lock();
         state.users -= 1;
         state.has_reader &= !self.is_reader.load(Relaxed);
     }

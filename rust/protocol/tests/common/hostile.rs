@@ -6,11 +6,13 @@
 use super::{hello, wire::Wire, Dice};
 use tandem_protocol::{
     channel::{Channel, Next},
-    check::{Check, Side},
-    frame::{self, Header, Kind, Writer},
-    hello::{Hello, Mode},
-    link::Payload,
-    pattern,
+    check::{pattern, Check},
+    flow::Payload,
+    wire::{
+        frame::{self, Header, Kind, Writer},
+        hello::{Hello, Mode},
+        Side,
+    },
 };
 
 const BUFFER: usize = 1152;

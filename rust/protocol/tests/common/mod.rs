@@ -9,7 +9,7 @@ pub mod hostile;
 pub mod simulation;
 pub mod wire;
 
-use tandem_protocol::{
+use tandem_protocol::wire::{
     frame::MIN_FRAME,
     hello::{Hello, Identity, Mode, Name},
 };

@@ -7,8 +7,8 @@
 use super::{hello, wire::Wire, Dice};
 use tandem_protocol::{
     channel::{Channel, Next},
-    hello::{Hello, Mode},
-    link::Traffic,
+    flow::Traffic,
+    wire::hello::{Hello, Mode},
 };
 
 #[derive(Clone, Copy, Debug)]

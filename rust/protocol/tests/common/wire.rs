@@ -4,8 +4,8 @@
 
 use std::collections::VecDeque;
 use tandem_protocol::{
-    hello::Hello,
-    link::{Link, Payload, FREE_FRAMES},
+    flow::{Link, Payload, FREE_FRAMES},
+    wire::hello::Hello,
 };
 
 pub struct Wire {

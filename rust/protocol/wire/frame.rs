@@ -1,0 +1,241 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A frame: a header, and then records that each carry all or part of a message.
+
+use crate::wire::{require, Violation};
+use zerocopy::{
+    little_endian::{U16, U32, U64},
+    FromBytes, IntoBytes,
+};
+
+/// The length of a [`Header`].
+pub const HEADER: usize = core::mem::size_of::<Header>();
+/// The length of what precedes a record's bytes.
+pub const RECORD_HEADER: usize = core::mem::size_of::<RecordHeader>();
+/// Every end can receive frames of this size.
+pub const MIN_FRAME: usize = 256;
+
+/// In [`Header::flags`]: the frame spends no credit. It has no records, and returns many credits.
+pub const FREE: u16 = 1 << 0;
+/// In [`Header::flags`]: the sender is waiting for an acknowledgement.
+pub const ACKNOWLEDGE_NOW: u16 = 1 << 1;
+/// In [`Header::flags`]: the frame's only record is a [`Kind::Alternate`].
+pub const ALTERNATE: u16 = 1 << 2;
+
+/// In a record's flags: the message goes on in the next record.
+const MORE: u8 = 1 << 0;
+
+/// `len` rounded up to the 8 bytes on which records are aligned.
+#[inline]
+pub const fn padded(len: usize) -> usize {
+    (len + 7) & !7
+}
+
+/// The start of every frame.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    zerocopy_derive::FromBytes,
+    zerocopy_derive::IntoBytes,
+    zerocopy_derive::Immutable,
+)]
+#[repr(C)]
+pub struct Header {
+    /// Credits returned.
+    pub credits: U16,
+    /// [`FREE`], [`ACKNOWLEDGE_NOW`] and [`ALTERNATE`].
+    pub flags: U16,
+    /// On a channel: the low bits of the stream position up to which the sender has room.
+    pub limit: U32,
+    /// The number of the message to which the first record belongs.
+    pub sequence: U64,
+    /// How many whole messages the sender has received.
+    pub acknowledged: U64,
+}
+
+/// What a record holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Bytes of a message.
+    Data = 1,
+    /// On a channel: the last writer has closed. It is empty, and numbered like a message.
+    End = 2,
+    /// In a check: the secondary found a wrong byte.
+    Corrupt = 3,
+    /// In a `read` or `write` check: the address, key and length of the secondary's region.
+    Grant = 4,
+    /// The primary has loaded an alternate path: its GID there, and then the secondary's.
+    Alternate = 5,
+}
+
+#[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes, zerocopy_derive::Immutable)]
+#[repr(C)]
+struct RecordHeader {
+    len: U32,
+    kind: u8,
+    flags: u8,
+    reserved: U16,
+}
+
+/// The header of a record that holds a whole message of `len` bytes.
+#[inline]
+pub(crate) fn data_header(len: usize) -> [u8; RECORD_HEADER] {
+    (len as u64 | ((Kind::Data as u64) << 32)).to_le_bytes()
+}
+
+/// The length in a record's header.
+#[inline]
+pub(crate) fn record_len(header: &[u8; RECORD_HEADER]) -> usize {
+    u64::from_le_bytes(*header) as u32 as usize
+}
+
+/// A record in a received frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Record<'a> {
+    /// What it holds.
+    pub kind: Kind,
+    /// Whether its message ends here. If not, it is data and a non-zero multiple of 8 bytes.
+    pub last: bool,
+    /// Its content.
+    pub bytes: &'a [u8],
+}
+
+/// The unread records of a frame.
+pub struct Records<'a>(&'a [u8]);
+
+/// Splits a received frame.
+#[inline]
+pub fn parse(frame: &[u8]) -> Result<(Header, Records<'_>), Violation> {
+    let parts = Header::read_from_prefix(frame).ok();
+    let (header, records) = parts.ok_or(Violation("a frame is shorter than its header"))?;
+    require(
+        header.flags.get() & !(FREE | ACKNOWLEDGE_NOW | ALTERNATE) == 0,
+        "a frame has unknown flags",
+    )?;
+    Ok((header, Records(records)))
+}
+
+impl<'a> Records<'a> {
+    /// Whether none is left.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The next record, if there is one.
+    #[inline(always)]
+    pub fn take(&mut self) -> Result<Option<Record<'a>>, Violation> {
+        const CUT_OFF: Violation = Violation("a record is longer than its frame");
+        if self.is_empty() {
+            return Ok(None);
+        }
+        let (header, rest) = RecordHeader::read_from_prefix(self.0).ok().ok_or(CUT_OFF)?;
+        let bytes = rest.get(..header.len.get() as usize).ok_or(CUT_OFF)?;
+        self.0 = rest.get(padded(bytes.len())..).ok_or(CUT_OFF)?;
+        let (kind, last) = match (header.kind, header.flags) {
+            (1, 0) => (Kind::Data, true),
+            (1, MORE) => (Kind::Data, false),
+            (2, 0) => (Kind::End, true),
+            (3, 0) => (Kind::Corrupt, true),
+            (4, 0) => (Kind::Grant, true),
+            (5, 0) => (Kind::Alternate, true),
+            _ => return Err(Violation("a record is of an unknown kind")),
+        };
+        let aligned = !bytes.is_empty() && bytes.len() % 8 == 0;
+        require(last || aligned, "a message is split at an unaligned place")?;
+        Ok(Some(Record { kind, last, bytes }))
+    }
+}
+
+/// Builds a frame in a buffer.
+pub struct Writer<'a> {
+    /// What the frame will start with.
+    pub header: Header,
+    start: &'a mut [u8; HEADER],
+    rest: &'a mut [u8],
+    len: usize,
+}
+
+impl<'a> Writer<'a> {
+    /// It needs room for a header.
+    #[inline]
+    pub fn new(buffer: &'a mut [u8]) -> Option<Self> {
+        let (start, rest) = buffer.split_first_chunk_mut()?;
+        let aligned = rest.len() & !7;
+        Some(Self {
+            header: Header::default(),
+            start,
+            rest: &mut rest[..aligned],
+            len: HEADER,
+        })
+    }
+
+    /// Whether it has no record yet.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == HEADER
+    }
+
+    /// Adds a record for as much of the `remaining` bytes of a message as fits in the frame and in
+    /// `limit`, a multiple of 8. The caller fills the result.
+    #[inline]
+    pub fn record(&mut self, kind: Kind, remaining: usize, limit: usize) -> Option<&'a mut [u8]> {
+        let len = self
+            .rest
+            .len()
+            .checked_sub(RECORD_HEADER)?
+            .min(limit)
+            .min(remaining);
+        if len == 0 && remaining != 0 {
+            return None;
+        }
+        let header = RecordHeader {
+            len: (len as u32).into(),
+            kind: kind as u8,
+            flags: if len < remaining { MORE } else { 0 },
+            reserved: 0.into(),
+        };
+        let (record, rest) =
+            core::mem::take(&mut self.rest).split_at_mut(RECORD_HEADER + padded(len));
+        (self.rest, self.len) = (rest, self.len + record.len());
+        // The padding would otherwise repeat bytes of an earlier frame.
+        *record.last_chunk_mut()? = [0; 8];
+        let (start, body) = record.split_at_mut(RECORD_HEADER);
+        start.copy_from_slice(header.as_bytes());
+        body.get_mut(..len)
+    }
+
+    /// How many bytes of records still fit.
+    #[inline]
+    pub(crate) fn room(&self) -> usize {
+        self.rest.len()
+    }
+
+    /// Adds finished records, for which there is room.
+    #[inline]
+    pub(crate) fn append(&mut self, records: &[u8]) {
+        let (room, rest) = core::mem::take(&mut self.rest).split_at_mut(records.len());
+        room.copy_from_slice(records);
+        (self.rest, self.len) = (rest, self.len + records.len());
+    }
+
+    /// Adds a short record, which fits in any empty frame.
+    pub(crate) fn put(&mut self, kind: Kind, bytes: &[u8]) {
+        if let Some(room) = self.record(kind, bytes.len(), usize::MAX) {
+            room.iter_mut()
+                .zip(bytes)
+                .for_each(|(to, from)| *to = *from);
+        }
+    }
+
+    /// Writes the header, and gives it and the frame's length.
+    #[inline]
+    pub fn finish(self) -> (Header, usize) {
+        self.start.copy_from_slice(self.header.as_bytes());
+        (self.header, self.len)
+    }
+}

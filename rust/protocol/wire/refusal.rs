@@ -1,0 +1,143 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Why an end will not connect. The format is the same in every version, so that both logs can say.
+
+use crate::wire::hello::{MAGIC, VERSION};
+use core::fmt;
+use zerocopy::{
+    little_endian::{U16, U32},
+    FromBytes, IntoBytes,
+};
+
+/// A reason. A newer peer may send one that is not listed here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reason(u16);
+
+#[allow(non_upper_case_globals)]
+impl Reason {
+    /// The hello does not start like one.
+    pub const NotTandem: Self = Self(1);
+    /// The hello is of another version, which is the detail.
+    pub const Version: Self = Self(2);
+    /// A field of the hello is out of range.
+    pub const Malformed: Self = Self(3);
+    /// The mode is unknown.
+    pub const UnknownMode: Self = Self(4);
+    /// The primary's address is not in `allow`.
+    pub const NotAllowed: Self = Self(5);
+    /// The request came in on a port or network that `device` excludes.
+    pub const WrongPort: Self = Self(6);
+    /// The secondary has as many connections as the detail says, and takes no more.
+    pub const Full: Self = Self(7);
+    /// The secondary lacks memory or adapter resources.
+    pub const Resources: Self = Self(8);
+    /// The secondary has no channel.
+    pub const NoChannel: Self = Self(9);
+    /// Its channel belongs to another primary.
+    pub const InUse: Self = Self(10);
+    /// The channel that the primary wants to resume no longer exists.
+    pub const Restarted: Self = Self(11);
+    /// The secondary's adapter has no fast registration.
+    pub const NoRegions: Self = Self(12);
+    /// The request is not in the partition of the secondary's `pkey`, which is the detail.
+    pub const WrongPartition: Self = Self(13);
+
+    /// Whether the same request may succeed later with nobody changing a setting.
+    pub fn is_temporary(self) -> bool {
+        matches!(
+            self,
+            Self::Full | Self::Resources | Self::InUse | Self::Restarted
+        )
+    }
+}
+
+/// A reason with its numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    /// Why.
+    pub reason: Reason,
+    /// A number whose meaning depends on the reason.
+    pub detail: u32,
+    /// The protocol version of the end that refuses.
+    pub version: u16,
+}
+
+#[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes, zerocopy_derive::Immutable)]
+#[repr(C)]
+struct Encoded {
+    magic: [u8; 4],
+    version: U16,
+    reason: U16,
+    detail: U32,
+}
+
+impl Refusal {
+    /// The length on the wire.
+    pub const SIZE: usize = core::mem::size_of::<Encoded>();
+
+    /// A refusal of ours.
+    pub fn new(reason: Reason, detail: u32) -> Self {
+        Self {
+            reason,
+            detail,
+            version: VERSION,
+        }
+    }
+
+    /// The bytes to send.
+    pub fn encode(&self) -> [u8; Self::SIZE] {
+        let wire = Encoded {
+            magic: MAGIC,
+            version: self.version.into(),
+            reason: self.reason.0.into(),
+            detail: self.detail.into(),
+        };
+        wire.as_bytes().try_into().unwrap_or_default()
+    }
+
+    /// Reads a REJ's private data, if it is Tandem's.
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let (wire, _) = Encoded::read_from_prefix(bytes).ok()?;
+        (wire.magic == MAGIC).then_some(Self {
+            reason: Reason(wire.reason.get()),
+            detail: wire.detail.get(),
+            version: wire.version.get(),
+        })
+    }
+}
+
+impl From<Reason> for Refusal {
+    fn from(reason: Reason) -> Self {
+        Self::new(reason, 0)
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            reason,
+            detail,
+            version,
+        } = *self;
+        f.write_str(match reason {
+            Reason::NotTandem => "the handshake is not Tandem's; another program uses this service",
+            Reason::Version => {
+                return write!(f, "protocol version {detail} was offered, but version {version} is needed")
+            }
+            Reason::Malformed => "a field of the handshake is out of range",
+            Reason::UnknownMode => "the secondary does not know this mode; update it",
+            Reason::NotAllowed => "the primary's address is not in the secondary's allow list",
+            Reason::WrongPort => "the secondary's device setting excludes this port, VLAN or partition",
+            Reason::WrongPartition => return write!(f, "the secondary serves only the partition of P_Key {detail:#06x}"),
+            Reason::Full => return write!(f, "the secondary is at its limit of {detail} connections"),
+            Reason::Resources => "the secondary lacks memory or adapter resources",
+            Reason::NoChannel => "the secondary has no channel; give it mode=channel",
+            Reason::InUse => {
+                "the channel is in use by another primary; write 0 to the secondary's run to release it"
+            }
+            Reason::Restarted => "the secondary restarted or was reset, so the channel cannot resume",
+            Reason::NoRegions => "the secondary's adapter has no fast registration, which read and write need",
+            Reason(other) => return write!(f, "reason {other} of protocol version {version}"),
+        })
+    }
+}
