@@ -1,0 +1,18 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Storage that the caller provides, since this crate does not allocate.
+
+use core::ops::Deref;
+
+/// A [`List`] could not grow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OutOfMemory;
+
+/// A vector whose allocations can fail. The default one is empty.
+pub trait List<T>: Default + Deref<Target = [T]> {
+    /// Appends `item`.
+    fn push(&mut self, item: T) -> Result<(), OutOfMemory>;
+
+    /// Removes the items for which `keep` is false. The rest stay in order.
+    fn retain(&mut self, keep: impl FnMut(&T) -> bool);
+}

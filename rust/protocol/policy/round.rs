@@ -1,0 +1,74 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The order in which a primary tries its candidates, and which failure it reports.
+
+use super::{Candidate, List, OutOfMemory};
+
+/// How far a failed attempt got. The failure that got furthest says most about the peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    /// No path to the peer was found.
+    NoPath,
+    /// The peer did not answer.
+    NoAnswer,
+    /// The peer answered, but a later attempt may get another answer.
+    Answered,
+    /// The peer will refuse until somebody changes a setting.
+    RefusedPermanently,
+}
+
+/// One pass over the candidates. Each gets one turn before any gets a second, even if candidates
+/// appear and disappear meanwhile.
+pub(super) struct Round<C, L, F> {
+    tried: L,
+    /// The candidate that last carried a connection. It goes first in every round.
+    preferred: Option<C>,
+    furthest: Option<(Stage, F)>,
+}
+
+fn is_same<C: Candidate>(a: &C, b: &C) -> bool {
+    a.route() == b.route() && a.port() == b.port()
+}
+
+impl<C: Candidate, L: List<C>, F> Round<C, L, F> {
+    pub(super) fn new() -> Self {
+        Self {
+            tried: L::default(),
+            preferred: None,
+            furthest: None,
+        }
+    }
+
+    /// The candidate whose turn it is, or `None` if all of `candidates` have been tried.
+    pub(super) fn next<'a>(&self, candidates: &'a [C]) -> Option<&'a C> {
+        let is_tried = |it: &C| self.tried.iter().any(|tried| is_same(it, tried));
+        let is_preferred = |it: &C| self.preferred.iter().any(|other| is_same(it, other));
+        let untried = candidates.iter().filter(|it| !is_tried(it));
+        untried.min_by_key(|it| !is_preferred(it))
+    }
+
+    pub(super) fn mark_tried(&mut self, candidate: C) -> Result<(), OutOfMemory> {
+        self.tried.push(candidate)
+    }
+
+    pub(super) fn prefer(&mut self, candidate: C) {
+        self.preferred = Some(candidate);
+    }
+
+    /// Keeps `fault`, unless an earlier attempt of this round got at least as far.
+    pub(super) fn record(&mut self, stage: Stage, fault: F) {
+        if self.furthest.as_ref().is_none_or(|(best, _)| stage > *best) {
+            self.furthest = Some((stage, fault));
+        }
+    }
+
+    /// Removes the failure that got furthest in this round.
+    pub(super) fn take_furthest(&mut self) -> Option<(Stage, F)> {
+        self.furthest.take()
+    }
+
+    pub(super) fn restart(&mut self) {
+        self.tried.retain(|_| false);
+        self.furthest = None;
+    }
+}
