@@ -3,11 +3,12 @@
 //! Registration with `ib_core`, and its end when a module unloads.
 
 use crate::{
-    device::Attachment,
-    error::{During, Phrase},
-    library::{library, may_wait, CallbackWorker},
-    scope::{code_of, Scope},
-    Device, Event, Port,
+    device::{Device, Port},
+    runtime::{
+        self, code_of, may_wait,
+        work::{self, Work},
+        CallbackWorker, Cause, CauseResult, During, Event, Phrase, Scope, Singleton,
+    },
 };
 use core::ptr::NonNull;
 use kernel::{
@@ -27,6 +28,11 @@ use rdma_support::{
     worker::{Job, Waker},
 };
 use rdma_sys as sys;
+
+mod binding;
+
+use binding::DeviceBinding;
+pub(crate) use binding::{BoundDevice, DEVICES};
 
 /// Hears of devices. The calls may sleep; those for one device come one at a time, in order.
 pub trait ClientHandler: Send + Sync + 'static {
@@ -87,12 +93,12 @@ impl Client {
         module: &'static ThisModule,
         name: &'static CStr,
         handler: H,
-    ) -> crate::Result<Self> {
+    ) -> runtime::Result<Self> {
         const STEP: Phrase = phrase!("registering the client");
         if !may_wait() {
-            return Err(crate::Cause::AtomicContext.during(STEP));
+            return Err(Cause::AtomicContext.during(STEP));
         }
-        let clients = &library().clients;
+        let clients = &*CLIENTS;
         let handler: Arc<dyn ClientHandler> = Arc::new(handler, GFP_KERNEL).during(STEP)?;
         let abandoned = Arc::new(Atomic::new(false), GFP_KERNEL).during(STEP)?;
         let name = CString::try_from(name).during(STEP)?;
@@ -143,15 +149,22 @@ impl Client {
     pub fn close(self) {
         drop(self);
         if may_wait() {
-            library().clients.reaper.wake_and_wait();
+            CLIENTS.reaper.wake_and_wait();
         }
+    }
+}
+
+impl Work {
+    /// As [`Work::new`], for a work item that outlives devices and ends with `client`.
+    pub fn for_client(client: &Client, handler: impl work::Handler) -> runtime::Result<Self> {
+        Self::in_scope(client.scope(), handler)
     }
 }
 
 impl Drop for Client {
     fn drop(&mut self) {
         self.abandoned.store(true, Release);
-        library().clients.reaper.wake();
+        CLIENTS.reaper.wake();
     }
 }
 
@@ -167,7 +180,7 @@ unsafe extern "C" fn add<H: ClientHandler>(device: *mut sys::ib_device) -> c_int
 ///
 /// The caller is the `add` callback of the client for `handler_type`.
 unsafe fn attach(handler_type: core::any::TypeId, device: *mut sys::ib_device) -> Result {
-    let registration = library().clients.find(|it| it.handler_type == handler_type);
+    let registration = CLIENTS.find(|it| it.handler_type == handler_type);
     let registration = registration.ok_or(ENODEV)?;
     let raw = NonNull::new(device).ok_or(ENODEV)?;
     // Moving a device to another namespace removes it from every client, and adds it again.
@@ -176,13 +189,13 @@ unsafe fn attach(handler_type: core::any::TypeId, device: *mut sys::ib_device) -
         return Err(EOPNOTSUPP);
     }
     // SAFETY: After a successful `add`, the device stays registered until `remove` drops this.
-    let attachment = unsafe { Attachment::new(raw, registration.handler.clone()) };
-    let attachment = attachment.inspect_err(|error| {
+    let binding = unsafe { DeviceBinding::new(raw, registration.handler.clone()) };
+    let binding = binding.inspect_err(|error| {
         // `ib_core` swallows the error.
         pr_err!("a client will not see a new device: {:?}\n", error);
     })?;
     // SAFETY: Both are registered, and we are in `add`.
-    unsafe { sys::ib_set_client_data(device, registration.raw.get(), attachment.into_foreign()) };
+    unsafe { sys::ib_set_client_data(device, registration.raw.get(), binding.into_foreign()) };
     Ok(())
 }
 
@@ -191,7 +204,7 @@ unsafe fn attach(handler_type: core::any::TypeId, device: *mut sys::ib_device) -
 /// Only `ib_core` calls this, once, with the data that `attach` set.
 unsafe extern "C" fn remove(_device: *mut sys::ib_device, data: *mut c_void) {
     // SAFETY: `data` came from `into_foreign`, and `rename` is not called from now on.
-    drop(unsafe { Pin::<KBox<Attachment>>::from_foreign(data) });
+    drop(unsafe { Pin::<KBox<DeviceBinding>>::from_foreign(data) });
 }
 
 /// # Safety
@@ -199,10 +212,13 @@ unsafe extern "C" fn remove(_device: *mut sys::ib_device, data: *mut c_void) {
 /// Only `ib_core` calls this, between `add` and `remove`, with the data that `attach` set.
 unsafe extern "C" fn rename(_device: *mut sys::ib_device, data: *mut c_void) {
     // SAFETY: `data` came from `into_foreign`, and `remove` has not taken it back.
-    unsafe { Pin::<KBox<Attachment>>::borrow(data) }.renamed();
+    unsafe { Pin::<KBox<DeviceBinding>>::borrow(data) }.renamed();
 }
 
 /// Every client that is registered, or on its way in or out.
+// SAFETY: `Module` initialises it, and outlives every user of the library.
+pub(crate) static CLIENTS: Singleton<Clients> = unsafe { Singleton::new() };
+
 #[pin_data]
 pub(crate) struct Clients {
     #[pin]
@@ -219,7 +235,7 @@ impl Clients {
         self.list.lock().iter().find(|it| wanted(it)).cloned()
     }
 
-    /// As [`Device::evict`], for the clients' own work items.
+    /// As [`BoundDevice::evict`], for the clients' own work items.
     fn evict(&self, is_going: impl Fn(usize) -> bool + Copy) -> bool {
         // Not the registration itself: its handler must not be dropped here, after its own module has gone.
         let list = self.list.lock();
@@ -239,7 +255,7 @@ impl Clients {
         true
     }
 
-    fn insert(&self, new: Arc<Registration>) -> crate::error::Outcome {
+    fn insert(&self, new: Arc<Registration>) -> CauseResult {
         let mut list = self.list.lock();
         if list.iter().any(|old| old.handler_type == new.handler_type) {
             return Err(mismatch!("this handler type already has a client"));
@@ -274,7 +290,7 @@ impl Job for ScopeWorker {
             if self.unregistered.load(Acquire) {
                 self.scope.revoke();
             } else {
-                self.scope.tend();
+                self.scope.run_pending();
             }
         }
         None
@@ -285,7 +301,7 @@ struct Unregister;
 
 impl Job for Unregister {
     fn run(&mut self) -> Option<Delta> {
-        let clients = &library().clients;
+        let clients = &*CLIENTS;
         let is_due = |it: &Registration| it.abandoned.load(Acquire) && !it.pending.load(Acquire);
         while let Some(client) = clients.find(is_due) {
             if client.registered.load(Acquire) {
@@ -293,7 +309,7 @@ impl Job for Unregister {
                 unsafe { sys::ib_unregister_client(client.raw.get()) };
             }
             client.unregistered.store(true, Release);
-            client.scope.settle();
+            client.scope.flush();
             clients.list.lock().retain(|it| !Arc::ptr_eq(it, &client));
         }
         None
@@ -344,7 +360,7 @@ impl Reaper {
         module: *mut c_void,
     ) -> c_int {
         if state == sys::module_state_MODULE_STATE_GOING as c_ulong {
-            let clients = &library().clients;
+            let clients = &*CLIENTS;
             // SAFETY: The notifier chain gives a module, which is valid during the call.
             let is_going = |code| unsafe { sys::within_module(code, module.cast()) };
             for client in clients.list.lock().iter() {
@@ -354,7 +370,7 @@ impl Reaper {
             }
             clients.reaper.wake_and_wait();
             // Its callbacks and destructors can make more objects meanwhile, in any scope.
-            while clients.evict(is_going) || Device::evict(is_going) {}
+            while clients.evict(is_going) || BoundDevice::evict(is_going) {}
         }
         sys::NOTIFY_DONE as c_int
     }

@@ -21,8 +21,9 @@ mod link;
 mod listener;
 mod request;
 
+pub use crate::runtime::ServiceId;
 pub use connection::Connection;
-pub(crate) use id::IdTable;
+pub(crate) use id::{IdTable, ID_TABLE};
 pub use ip::IpHeader;
 pub use listener::{ListenHandler, Listener};
 pub use request::Request;
@@ -44,29 +45,3 @@ pub trait Handler: qp::Handler {
     /// The peer's program refused. [`qp::Handler::closed`] follows.
     fn rejected(&mut self, _private_data: &[u8; REJ_PRIVATE_DATA]) {}
 }
-
-/// What a listener listens on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ServiceId(u64);
-
-impl ServiceId {
-    /// Takes any ID but those that start with the byte 0x02, which the CM assigns itself.
-    pub const fn new(id: u64) -> Option<Self> {
-        match id >> 56 {
-            0x02 => None,
-            _ => Some(Self(id)),
-        }
-    }
-
-    /// The ID that `rdma_cm` uses for a port number, so that the two cannot collide unnoticed.
-    pub const fn from_port(port: u16) -> Self {
-        Self(0x0106_0000 + port as u64)
-    }
-
-    /// The number.
-    pub const fn get(self) -> u64 {
-        self.0
-    }
-}
-
-display!(for ServiceId, |service, f| write!(f, "{:#x}", service.0));

@@ -31,7 +31,12 @@
 //!
 //! C headers: [`include/rdma/`](srctree/include/rdma/)
 
-use kernel::prelude::*;
+use kernel::{
+    new_mutex,
+    prelude::*,
+    sync::{Arc, Mutex},
+};
+use rdma_support::worker::Waker;
 
 /// Implements `Display`, and the kernel's trait of that name, which `pr_info!` wants.
 macro_rules! display {
@@ -56,50 +61,68 @@ macro_rules! display {
 macro_rules! phrase {
     ($text:literal) => {{
         static TEXT: &str = $text;
-        $crate::error::Phrase(&TEXT)
+        $crate::runtime::Phrase(&TEXT)
     }};
 }
 
 /// A [`Cause::Mismatch`] whose text is a `phrase!`.
 macro_rules! mismatch {
     ($text:literal) => {
-        $crate::Cause::Mismatch(phrase!($text).0)
+        $crate::runtime::Cause::Mismatch(phrase!($text).0)
     };
 }
 
 mod client;
 pub mod cm;
-mod codes;
 mod device;
-mod dma;
-mod error;
-mod gid;
-mod library;
 pub mod memory;
-mod netdev;
 mod path;
-mod pd;
-mod port;
 pub mod qp;
-mod scope;
-mod units;
-pub mod work;
+mod runtime;
 
 pub use client::{Client, ClientHandler};
-pub use codes::{CompletionStatus, Event, RejectReason};
-pub use device::{Device, Limits};
-pub use error::{Cause, Error, Result};
-pub use gid::GidEntry;
-pub use netdev::Netdev;
+pub use device::{Device, GidEntry, Limits, LinkLayer, Netdev, Port, PortStatus};
+pub use memory::pd::ProtectionDomain;
 pub use path::{Path, PathOptions, PathQuery};
-pub use pd::ProtectionDomain;
-pub use port::{LinkLayer, Port, PortStatus};
 pub use rdma_address::{split_zone, Address, Gid, Guid, Lid, PKey, ParseError, Subnet};
 pub use rdma_support::{param::TextParam, text::Text, text_params};
-pub use units::{Access, AckTimeout, Mtu, Psn, Qpn, RetryCount, RnrTimer, ServiceLevel};
+pub use runtime::{
+    work, Access, AckTimeout, Cause, CompletionStatus, Error, Event, Mtu, Psn, Qpn, RejectReason,
+    Result, RetryCount, RnrTimer, ServiceLevel,
+};
+
+/// Owns the library's statics. Fields drop in order: the reaper uses the others.
+struct Module {
+    _reaper: client::Reaper,
+    _clients: Pin<KBox<client::Clients>>,
+    _ids: Pin<KBox<cm::IdTable>>,
+    _sa: Pin<KBox<path::SaClient>>,
+    _devices: Pin<KBox<Mutex<KVec<Arc<client::BoundDevice>>>>>,
+    _workers: Pin<KBox<Mutex<KVec<Waker>>>>,
+}
+
+impl kernel::Module for Module {
+    fn init(module: &'static ThisModule) -> kernel::error::Result<Self> {
+        runtime::set_this_module(module);
+        let workers = runtime::WORKERS.init(new_mutex!(KVec::new(), "rdma::WORKERS"))?;
+        let devices = client::DEVICES.init(new_mutex!(KVec::new(), "rdma::DEVICES"))?;
+        let sa = path::SA_CLIENT.init(path::SaClient::new())?;
+        let ids = cm::ID_TABLE.init(cm::IdTable::new())?;
+        let worker = rdma_support::new_worker!("rdma::clients")?;
+        let clients = client::CLIENTS.init(client::Clients::new(worker.waker()))?;
+        Ok(Self {
+            _reaper: client::Reaper::new(runtime::CallbackWorker::new(worker)?)?,
+            _clients: clients,
+            _ids: ids,
+            _sa: sa,
+            _devices: devices,
+            _workers: workers,
+        })
+    }
+}
 
 module! {
-    type: library::Module,
+    type: Module,
     name: "rust_rdma",
     description: "Safe Rust abstractions for ib_core, ib_cm and ib_sa",
     license: "GPL",

@@ -13,11 +13,14 @@
 //! [`SendQueue::write`]: crate::qp::SendQueue::write
 
 mod buffer;
+pub(crate) mod dma;
+pub(crate) mod pd;
 mod raw;
 mod region;
 mod remote;
 
 pub use buffer::Buffer;
+pub(crate) use pd::ProtectionDomain;
 pub(crate) use raw::RawMemory;
 pub use region::{Invalidation, Region};
 pub use remote::Remote;

@@ -5,25 +5,26 @@
 //! C header: [`include/rdma/ib_sa.h`](srctree/include/rdma/ib_sa.h)
 
 use crate::{
-    error::{During, Outcome, Phrase},
-    gid::{self, GidRef},
-    library::check_may_sleep,
-    scope::Gate,
-    Address, Cause, Gid, GidEntry, Lid, LinkLayer, Mtu, Netdev, PKey, Port, Result, ServiceLevel,
+    device::{gid, GidEntry, GidRef, LinkLayer, Netdev, Port},
+    runtime::{
+        check_may_sleep, Cause, CauseResult, During, Gate, Mtu, Phrase, Result, ServiceLevel,
+    },
 };
 use kernel::{
     alloc::flags::GFP_KERNEL,
     error::code::{EHOSTUNREACH, EINVAL, ENETDOWN},
     sync::Arc,
 };
+use rdma_address::{Address, Gid, Lid, PKey};
 use rdma_sys as sys;
 
 mod ip;
 mod query;
+mod route;
 mod sa;
 
 pub use query::PathQuery;
-pub(crate) use sa::SaClient;
+pub(crate) use sa::{SaClient, SA_CLIENT};
 
 /// Wishes for a [`Path`]. Start from `default()`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -112,7 +113,7 @@ impl Path {
     }
 
     /// Ties `record` to the entry of `gids` that it starts from.
-    pub(crate) fn bind(port: &Port, gids: &[GidEntry], mut record: Record) -> Outcome<Self> {
+    pub(crate) fn bind(port: &Port, gids: &[GidEntry], mut record: Record) -> CauseResult<Self> {
         let source = gids.iter().find(|entry| entry.gid == record.sgid);
         let source = *source.ok_or(Cause::StalePath(record.sgid))?;
         if port.link_layer() == LinkLayer::RoceV2 {
@@ -126,12 +127,12 @@ impl Path {
         })
     }
 
-    fn new(ends: Ends) -> Outcome<Self> {
+    fn new(ends: Ends) -> CauseResult<Self> {
         check_may_sleep()?;
         Ok(Self(Arc::new(ends, GFP_KERNEL)?))
     }
 
-    fn with(&self, mtu: Mtu, alternate: Option<Path>) -> Outcome<Self> {
+    fn with(&self, mtu: Mtu, alternate: Option<Path>) -> CauseResult<Self> {
         Self::new(Ends {
             port: self.0.port.clone(),
             source: self.0.source,
@@ -243,7 +244,7 @@ impl Path {
     /// # Safety
     ///
     /// `device` is the path's, and stays registered during the call.
-    pub(crate) unsafe fn check_cm_egress(&self, device: *mut sys::ib_device) -> Outcome {
+    pub(crate) unsafe fn check_cm_egress(&self, device: *mut sys::ib_device) -> CauseResult {
         if !self.0.port.device().is_soft_roce() {
             return Ok(());
         }
@@ -254,7 +255,7 @@ impl Path {
     }
 
     /// On RoCE: what the route from `source`, which is our GID, carries now.
-    fn route_mtu(&self, source: &GidRef<'_>) -> Outcome<Option<Mtu>> {
+    fn route_mtu(&self, source: &GidRef<'_>) -> CauseResult<Option<Mtu>> {
         if self.0.port.link_layer() != LinkLayer::RoceV2 {
             return Ok(None);
         }
@@ -269,7 +270,7 @@ impl Path {
     }
 
     /// This path, with no larger MTU than its route carries.
-    fn fitted_to_route(self, gate: &Gate<'_>) -> Outcome<Self> {
+    fn fitted_to_route(self, gate: &Gate<'_>) -> CauseResult<Self> {
         match self.route_mtu(&self.source_ref(gate)?)? {
             Some(mtu) if mtu < self.mtu() => self.with(mtu, None),
             _ => Ok(self),
@@ -277,7 +278,7 @@ impl Path {
     }
 
     /// Our GID's table entry, if the port still has it.
-    pub(crate) fn source_ref<'a>(&self, gate: &'a Gate<'_>) -> Outcome<GidRef<'a>> {
+    pub(crate) fn source_ref<'a>(&self, gate: &'a Gate<'_>) -> CauseResult<GidRef<'a>> {
         self.unchanged(GidRef::get(
             gate,
             self.0.port.number(),
@@ -286,7 +287,7 @@ impl Path {
     }
 
     /// Checks that the table's `entry` at our GID's index is still that GID.
-    fn unchanged<'a>(&self, entry: Option<GidRef<'a>>) -> Outcome<GidRef<'a>> {
+    fn unchanged<'a>(&self, entry: Option<GidRef<'a>>) -> CauseResult<GidRef<'a>> {
         let source = &self.0.source;
         let is_ours = |entry: GidEntry| (entry.gid, entry.ifindex) == (source.gid, source.ifindex);
         (entry.filter(|gid| gid.entry(&self.0.port).is_some_and(is_ours)))
@@ -327,7 +328,7 @@ impl Path {
     }
 
     /// The path as a queue pair takes it.
-    pub(crate) fn address_vector<'a>(&self, gate: &'a Gate<'_>) -> Outcome<AddressVector<'a>> {
+    pub(crate) fn address_vector<'a>(&self, gate: &'a Gate<'_>) -> CauseResult<AddressVector<'a>> {
         let source = self.source_ref(gate)?;
         let mut attr = sys::rdma_ah_attr::default();
         // SAFETY: The gate keeps the device, and the port and `source` are that device's.
@@ -357,49 +358,6 @@ impl Path {
 pub(crate) struct AddressVector<'a> {
     pub(crate) attr: sys::rdma_ah_attr,
     pub(crate) source: GidRef<'a>,
-}
-
-/// How to look for a peer from some port.
-#[derive(Clone, Copy)]
-pub(crate) enum Route {
-    /// Ask the subnet administrator.
-    Subnet,
-    /// Ask the IP stack first, through this network interface.
-    Interface(i32),
-}
-
-pub(crate) fn ifindex_towards(peer: Gid) -> Option<i32> {
-    ip::interface_towards(peer).map(|link| link.ifindex)
-}
-
-/// The way to `peer`, if it leads through `port`, whose addresses are `gids`.
-pub(crate) fn route(port: &Port, gids: &[GidEntry], peer: Address) -> Option<Route> {
-    match (port.link_layer(), peer) {
-        (LinkLayer::InfiniBand, Address::Lid(_) | Address::Guid(_)) => Some(Route::Subnet),
-        (LinkLayer::InfiniBand, Address::Gid(peer)) => {
-            if gids
-                .iter()
-                .any(|own| own.gid.subnet_prefix() == peer.subnet_prefix())
-            {
-                return Some(Route::Subnet);
-            }
-            let interface = ip::interface_towards(peer)?;
-            let guid = interface.ipoib?.own.guid();
-            let is_ours = gids.iter().any(|own| own.gid.guid() == guid);
-            is_ours.then_some(Route::Interface(interface.ifindex))
-        }
-        (LinkLayer::RoceV2, Address::Gid(peer)) => {
-            // Every interface has a route to link-local addresses.
-            let own = if ip::is_link_local(peer) {
-                gids.iter().find(|own| ip::is_link_local(own.gid))?
-            } else {
-                let ifindex = ip::interface_towards(peer)?.ifindex;
-                gids.iter().find(|own| own.ifindex == ifindex)?
-            };
-            Some(Route::Interface(own.ifindex))
-        }
-        (LinkLayer::RoceV2, _) => None,
-    }
 }
 
 display!(for Path, |path, f| {

@@ -9,10 +9,13 @@
 //! C header: [`include/rdma/ib_verbs.h`](srctree/include/rdma/ib_verbs.h)
 
 use crate::{
-    error::{During, Outcome, Phrase},
-    memory::{Buffer, Invalidation, Region},
-    scope::{code_of, Gate, Handle, Scope},
-    Access, AckTimeout, Cause, Error, Path, Port, ProtectionDomain, Psn, Qpn, Result, RetryCount,
+    device::Port,
+    memory::{Buffer, Invalidation, ProtectionDomain, Region},
+    path::Path,
+    runtime::{
+        code_of, Access, AckTimeout, Cause, CauseResult, During, Error, Gate, Handle, Phrase, Psn,
+        Qpn, Result, RetryCount, Scope,
+    },
 };
 use core::marker::PhantomData;
 use rdma_sys as sys;
@@ -27,6 +30,7 @@ mod receive;
 mod send;
 mod teardown;
 
+pub use crate::memory::dma::MAX_MESSAGE_SIZE;
 pub use attributes::{Attributes, Grh, Migration, PathAttributes, State};
 pub(crate) use engine::Engine;
 use events::Events;
@@ -34,9 +38,6 @@ pub use one_sided::Refused;
 use raw::RawQp;
 pub use raw::Resources;
 pub use send::{SendQueue, Slot};
-
-/// The largest message that a queue pair's own buffers take.
-pub const MAX_MESSAGE_SIZE: usize = 1 << 20;
 
 /// Wait 0.64 ms after "receiver not ready". The CM's default would be 655 ms.
 const MIN_RNR_TIMER: u8 = 12;
@@ -325,23 +326,23 @@ impl<H: Handler, S> QueuePair<H, S> {
     }
 
     #[inline]
-    pub(crate) fn engine<R>(&self, run: impl FnOnce(&mut Engine<H>) -> R) -> Outcome<R> {
+    pub(crate) fn engine<R>(&self, run: impl FnOnce(&mut Engine<H>) -> R) -> CauseResult<R> {
         self.raw.engine(run)
     }
 
     /// Sleeps until the queue pair has opened or closed, the time is up or a signal comes.
-    pub(crate) fn wait_until_settled(&self, limit_ms: u32) -> Outcome {
+    pub(crate) fn wait_until_settled(&self, limit_ms: u32) -> CauseResult {
         self.raw.wait_until_settled(limit_ms)
     }
 
-    pub(crate) fn check_port(&self, path: &Path) -> Outcome {
+    pub(crate) fn check_port(&self, path: &Path) -> CauseResult {
         if *path.port() != self.port {
             return Err(mismatch!("the path starts at another port than the QP's"));
         }
         Ok(())
     }
 
-    fn modify(&self, step: Phrase, change: impl FnOnce(&Gate<'_>) -> Outcome) -> Result {
+    fn modify(&self, step: Phrase, change: impl FnOnce(&Gate<'_>) -> CauseResult) -> Result {
         self.port
             .device()
             .enter()

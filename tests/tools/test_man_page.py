@@ -25,7 +25,7 @@ def test_every_error_code_is_explained():
     [("CompletionStatus", "Completion statuses"), ("RejectReason", "Reject reasons"), ("Event", "Events")],
 )
 def test_every_code_of_the_adapter_and_the_cm_has_its_likely_cause(kind, title):
-    block = re.search(rf"{kind} {{\n(.*?)\n    }}", (ROOT / "rust/rdma/codes.rs").read_text(), re.S)[1]
+    block = re.search(rf"{kind} {{\n(.*?)\n    }}", (ROOT / "rust/rdma/runtime/codes.rs").read_text(), re.S)[1]
     codes = [(number, name, cause.lower()) for name, number, cause in re.findall(r'(\w+) = (\d+), "(.*)";', block)]
     rows = re.findall(r"^(\d+) +``(\w+)`` +(.*(?:\n .*)*)", section("user/troubleshooting.rst", title), re.M)
     assert len(codes) > 20

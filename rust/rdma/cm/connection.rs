@@ -4,10 +4,9 @@
 
 use super::{id::Id, link::Link, listener::SharedHandler, Handler, ServiceId, REQ_PRIVATE_DATA};
 use crate::{
-    error::{During, Outcome, Phrase},
+    path::Path,
     qp::{Attributes, Engine, Init, QueuePair},
-    scope::Scope,
-    Cause, Path, Qpn, Result,
+    runtime::{Cause, CauseResult, During, Phrase, Qpn, Result, Scope},
 };
 use core::ptr;
 use kernel::{error::to_result, prelude::*, sync::Arc};
@@ -35,7 +34,7 @@ impl<H: Handler> Connection<H> {
         qp: QueuePair<H, Init>,
         path: &Path,
         listener: Option<Arc<SharedHandler>>,
-    ) -> Outcome<Self> {
+    ) -> CauseResult<Self> {
         qp.check_port(path)?;
         let connection = Self {
             id,
@@ -76,7 +75,7 @@ impl<H: Handler> Connection<H> {
         Ok(connection)
     }
 
-    fn send_request(&self, service: ServiceId, private_data: &[u8]) -> Outcome {
+    fn send_request(&self, service: ServiceId, private_data: &[u8]) -> CauseResult {
         let config = self.qp.config();
         let to_raw = |path: &Path| {
             let mut record = path.to_raw();

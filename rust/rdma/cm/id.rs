@@ -12,10 +12,11 @@
 
 use super::{REJ_PRIVATE_DATA, REP_PRIVATE_DATA};
 use crate::{
-    error::Outcome,
-    library::library,
-    scope::{code_of, Gate, Handle, Object, Scope},
-    Cause, Device, Event, Path,
+    device::Device,
+    path::Path,
+    runtime::{
+        code_of, Cause, CauseResult, Event, Gate, Handle, Object, RejectReason, Scope, Singleton,
+    },
 };
 use core::ptr;
 use kernel::{
@@ -39,17 +40,17 @@ impl IdRef<'_> {
         self.0
     }
 
-    pub(super) fn send_rtu(self) -> Outcome {
+    pub(super) fn send_rtu(self) -> CauseResult {
         // SAFETY: The ID is valid, and the CM checks its state.
         answered(unsafe { sys::ib_send_cm_rtu(self.0, ptr::null(), 0) })
     }
 
-    pub(super) fn send_drep(self) -> Outcome {
+    pub(super) fn send_drep(self) -> CauseResult {
         // SAFETY: The ID is valid, and the CM checks its state.
         answered(unsafe { sys::ib_send_cm_drep(self.0, ptr::null(), 0) })
     }
 
-    pub(super) fn send_dreq(self) -> Outcome {
+    pub(super) fn send_dreq(self) -> CauseResult {
         // SAFETY: The ID is valid, and the CM checks its state.
         match to_result(unsafe { sys::ib_send_cm_dreq(self.0, ptr::null(), 0) }) {
             Err(EINVAL) => Err(mismatch!("the connection is not established")),
@@ -60,10 +61,10 @@ impl IdRef<'_> {
     /// `info` is the additional reject information; `private_data` fits a REJ.
     pub(super) fn reject(
         self,
-        reason: crate::RejectReason,
+        reason: RejectReason,
         info: &[u8],
         private_data: &[u8],
-    ) -> Outcome {
+    ) -> CauseResult {
         Cause::limit(
             phrase!("bytes of private data"),
             private_data.len(),
@@ -84,7 +85,7 @@ impl IdRef<'_> {
 }
 
 /// The status of an answer to the peer. The CM refuses one once the peer has moved on.
-pub(super) fn answered(status: c_int) -> Outcome {
+pub(super) fn answered(status: c_int) -> CauseResult {
     to_result(status).map_err(|errno| match errno {
         EINVAL => Cause::Withdrawn,
         errno => errno.into(),
@@ -97,7 +98,7 @@ pub(super) enum Message<'a> {
     /// The RTU, or data in its place.
     Established,
     /// The reason, the first byte of additional information, and private data.
-    Reject(crate::RejectReason, Option<u8>, &'a [u8; REJ_PRIVATE_DATA]),
+    Reject(RejectReason, Option<u8>, &'a [u8; REJ_PRIVATE_DATA]),
     DisconnectRequest,
     DisconnectReply,
 }
@@ -133,6 +134,10 @@ pub(super) trait Events: Send + Sync {
     }
 }
 
+/// The owner of every CM ID.
+// SAFETY: `Module` initialises it, and outlives every user of the library.
+pub(crate) static ID_TABLE: Singleton<IdTable> = unsafe { Singleton::new() };
+
 #[pin_data]
 pub(crate) struct IdTable {
     #[pin]
@@ -161,7 +166,7 @@ impl IdTable {
 /// Only the CM calls this. `event` is valid, and so is `id` unless the event is an error.
 unsafe extern "C" fn dispatch(id: *mut sys::ib_cm_id, event: *const sys::ib_cm_event) -> c_int {
     // SAFETY: By this function's requirements.
-    let (ids, event) = (&library().ids, unsafe { &*event });
+    let (ids, event) = (&*ID_TABLE, unsafe { &*event });
     let unanswered = match event.event {
         sys::IB_CM_REQ_ERROR => Some(Unanswered::Request),
         sys::IB_CM_REP_ERROR => Some(Unanswered::Reply),
@@ -195,7 +200,7 @@ unsafe extern "C" fn dispatch(id: *mut sys::ib_cm_id, event: *const sys::ib_cm_e
                 let reject = event.param.rej_rcvd.as_ref();
                 let info = (reject.ari_length != 0).then(|| *reject.ari.cast::<u8>());
                 Message::Reject(
-                    crate::RejectReason(reject.reason),
+                    RejectReason(reject.reason),
                     info,
                     &*event.private_data.cast(),
                 )
@@ -232,7 +237,7 @@ impl RawId {
         if id.is_null() {
             return;
         }
-        library().ids.owners.lock().remove(&id.addr());
+        ID_TABLE.owners.lock().remove(&id.addr());
         // SAFETY: We own the ID, and its device stays while the scope's worker runs. Destroying waits
         // for the callbacks that found the owner in the table, and sends the REJ, DREQ or DREP that
         // the state calls for.
@@ -287,7 +292,7 @@ pub(super) struct Id(Handle<RawId>);
 
 impl Id {
     /// An ID to connect along `path`, or without one to listen.
-    pub(super) fn new(device: &Device, path: Option<&Path>) -> Outcome<Self> {
+    pub(super) fn new(device: &Device, path: Option<&Path>) -> CauseResult<Self> {
         Self::with(device, path, |gate| {
             // SAFETY: The gate keeps the device, and `dispatch` uses no context.
             let id =
@@ -299,15 +304,15 @@ impl Id {
     /// # Safety
     ///
     /// `child` is new and on the device of `path`. If this succeeds, its callback returns 0.
-    pub(super) unsafe fn adopt(path: &Path, child: IdRef<'_>) -> Outcome<Self> {
+    pub(super) unsafe fn adopt(path: &Path, child: IdRef<'_>) -> CauseResult<Self> {
         Self::with(path.port().device(), Some(path), |_| Ok(child.0))
     }
 
     fn with(
         device: &Device,
         path: Option<&Path>,
-        make: impl FnOnce(&Gate<'_>) -> Outcome<*mut sys::ib_cm_id>,
-    ) -> Outcome<Self> {
+        make: impl FnOnce(&Gate<'_>) -> CauseResult<*mut sys::ib_cm_id>,
+    ) -> CauseResult<Self> {
         let raw = pin_init!(RawId {
             id: Atomic::new(ptr::null_mut()),
             path <- new_mutex!(path.cloned(), "rdma::cm::Id::path"),
@@ -327,8 +332,8 @@ impl Id {
     /// not send.
     pub(super) fn enter<T>(
         &self,
-        call: impl FnOnce(&Gate<'_>, IdRef<'_>) -> Outcome<T>,
-    ) -> Outcome<T> {
+        call: impl FnOnce(&Gate<'_>, IdRef<'_>) -> CauseResult<T>,
+    ) -> CauseResult<T> {
         let gate = self.scope().enter()?;
         let id = self.0.id.load(Relaxed);
         if id.is_null() {
@@ -342,13 +347,13 @@ impl Id {
     }
 
     /// Sends the ID's events to `owner` until it is released. Called once.
-    pub(super) fn attach<E: Events + 'static>(&self, owner: E) -> Outcome {
+    pub(super) fn attach<E: Events + 'static>(&self, owner: E) -> CauseResult {
         self.enter(|_, id| {
             // The module that compiles this need not be the one that made the queue pair.
             self.0.set_code(code_of::<E>())?;
             let owner: Arc<dyn Events> = Arc::new(owner, GFP_KERNEL)?;
             *self.0.owner.lock() = Some(owner.clone());
-            let mut owners = library().ids.owners.lock();
+            let mut owners = ID_TABLE.owners.lock();
             owners.try_create_and_insert(id.0.addr(), owner, GFP_KERNEL)?;
             Ok(())
         })

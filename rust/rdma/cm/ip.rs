@@ -4,8 +4,9 @@
 
 use super::REQ_PRIVATE_DATA;
 use crate::{
-    error::{During, Phrase},
-    Cause, LinkLayer, Path, Result,
+    device::LinkLayer,
+    path::Path,
+    runtime::{Cause, During, Phrase, Result},
 };
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 

@@ -8,9 +8,12 @@ use super::{
     Handler, REP_PRIVATE_DATA,
 };
 use crate::{
-    error::{During, Outcome, Phrase},
+    device::LinkLayer,
+    path::Path,
     qp::{Engine, Init, QueuePair},
-    Cause, LinkLayer, Mtu, Path, Psn, Qpn, RejectReason, Result, RetryCount,
+    runtime::{
+        Cause, CauseResult, During, Mtu, Phrase, Psn, Qpn, RejectReason, Result, RetryCount,
+    },
 };
 use kernel::sync::Arc;
 use rdma_sys as sys;
@@ -51,7 +54,7 @@ impl<H: Handler> Link<H> {
     }
 
     /// Calls `send`, unless the CM must not send along the path. The ID's release then decides again.
-    fn send(&self, send: impl FnOnce() -> Outcome) -> Outcome {
+    fn send(&self, send: impl FnOnce() -> CauseResult) -> CauseResult {
         let gate = self.path.port().device().enter()?;
         // SAFETY: The gate keeps the device, which is the path's.
         unsafe { self.path.check_cm_egress(gate.device()) }?;

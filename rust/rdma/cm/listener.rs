@@ -7,10 +7,11 @@ use super::{
     Request, ServiceId,
 };
 use crate::{
-    error::{During, Outcome},
-    library::check_may_sleep,
-    scope::{code_of, Handle, Object, Scope},
-    Cause, Device, Error, Qpn,
+    device::Device,
+    runtime::{
+        self, check_may_sleep, code_of, Cause, CauseResult, During, Error, Handle, Object, Qpn,
+        Scope,
+    },
 };
 use kernel::{
     error::to_result,
@@ -109,11 +110,15 @@ impl Listener {
         device: &Device,
         service: ServiceId,
         handler: impl ListenHandler,
-    ) -> crate::Result<Self> {
+    ) -> runtime::Result<Self> {
         Self::listen(device, service, handler).during(phrase!("listening"))
     }
 
-    fn listen<H: ListenHandler>(device: &Device, service: ServiceId, handler: H) -> Outcome<Self> {
+    fn listen<H: ListenHandler>(
+        device: &Device,
+        service: ServiceId,
+        handler: H,
+    ) -> CauseResult<Self> {
         check_may_sleep()?;
         let handler: KBox<dyn ListenHandler> = KBox::new(handler, GFP_KERNEL)?;
         let shared = pin_init!(SharedHandler {

@@ -8,12 +8,13 @@ use super::{
     Connection, Handler, REP_PRIVATE_DATA, REQ_PRIVATE_DATA,
 };
 use crate::{
-    error::{During, Phrase},
-    path::Record,
+    device::{Device, LinkLayer},
+    path::{Path, Record},
     qp::{Init, QueuePair},
-    Cause, Device, Guid, LinkLayer, Path, Psn, Qpn, RejectReason, Result, RetryCount,
+    runtime::{Cause, During, Phrase, Psn, Qpn, RejectReason, Result, RetryCount},
 };
 use kernel::{error::code::*, sync::Arc};
+use rdma_address::Guid;
 use rdma_sys as sys;
 
 /// A peer's wish to connect. Answer within a few seconds, from any thread. Dropping it rejects it.

@@ -2,13 +2,8 @@
 
 //! The local side of an RDMA READ or WRITE.
 
-use super::RawMemory;
-use crate::{
-    error::{During, Outcome},
-    qp::MAX_MESSAGE_SIZE,
-    scope::Handle,
-    Cause, ProtectionDomain, Result,
-};
+use super::{dma::MAX_MESSAGE_SIZE, ProtectionDomain, RawMemory};
+use crate::runtime::{Cause, CauseResult, During, Handle, Result};
 use kernel::prelude::*;
 use rdma_sys as sys;
 
@@ -40,7 +35,7 @@ impl Buffer {
         Self::allocate(pd, sizes).during(phrase!("allocating a buffer"))
     }
 
-    fn allocate(pd: &ProtectionDomain, sizes: &[usize]) -> Outcome<Self> {
+    fn allocate(pd: &ProtectionDomain, sizes: &[usize]) -> CauseResult<Self> {
         Cause::limit(
             phrase!("segments"),
             sizes.len(),
@@ -95,7 +90,7 @@ impl Buffer {
 
     /// Fails unless a queue pair in `pd`, which takes `segments`, can transfer `len` bytes of it.
     #[inline]
-    pub(crate) fn check(&self, pd: &ProtectionDomain, segments: usize, len: usize) -> Outcome {
+    pub(crate) fn check(&self, pd: &ProtectionDomain, segments: usize, len: usize) -> CauseResult {
         self.raw.check_pd(pd)?;
         Cause::limit(phrase!("segments"), self.entries.len(), 1..=segments)?;
         Cause::limit(phrase!("bytes of the buffer"), len, 0..=self.size)

@@ -2,13 +2,11 @@
 
 //! What buffers and regions are made of: blocks, their mappings, and perhaps a C memory region.
 
-use crate::{
+use super::{
     dma::{Block, Mapping},
-    error::Outcome,
-    library::{check_may_lock, check_may_sleep},
-    scope::{Handle, Object, Scope},
-    Cause, ProtectionDomain,
+    ProtectionDomain,
 };
+use crate::runtime::{check_may_lock, check_may_sleep, Cause, CauseResult, Handle, Object, Scope};
 use core::ptr;
 use kernel::{
     error::to_result,
@@ -49,7 +47,7 @@ impl RawMemory {
     pub(super) fn new(
         pd: &ProtectionDomain,
         sizes: impl Iterator<Item = usize>,
-    ) -> Outcome<Handle<Self>> {
+    ) -> CauseResult<Handle<Self>> {
         check_may_sleep()?;
         let mut blocks = KVec::new();
         for size in sizes {
@@ -95,7 +93,7 @@ impl RawMemory {
 
     /// Fails unless it was made in `pd`, and the caller may use [`Self::with_mappings`].
     #[inline]
-    pub(crate) fn check_pd(&self, pd: &ProtectionDomain) -> Outcome {
+    pub(crate) fn check_pd(&self, pd: &ProtectionDomain) -> CauseResult {
         check_may_lock()?;
         match &self.attached.lock().pd {
             Some(own) if own == pd => Ok(()),

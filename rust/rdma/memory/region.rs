@@ -2,14 +2,8 @@
 
 //! Fast-registered memory that a peer can be given access to.
 
-use super::{RawMemory, Remote};
-use crate::{
-    dma::Mapping,
-    error::{During, Outcome},
-    library::check_may_lock,
-    scope::Handle,
-    Cause, ProtectionDomain, Result,
-};
+use super::{dma::Mapping, ProtectionDomain, RawMemory, Remote};
+use crate::runtime::{check_may_lock, Cause, CauseResult, During, Handle, Result};
 use core::{ops::Range, ptr};
 use kernel::{
     bindings,
@@ -53,7 +47,7 @@ impl Region {
         Self::allocate(pd, size).during(phrase!("allocating a memory region"))
     }
 
-    fn allocate(pd: &ProtectionDomain, size: usize) -> Outcome<Self> {
+    fn allocate(pd: &ProtectionDomain, size: usize) -> CauseResult<Self> {
         let limit = pd.device().limits().region_size;
         if limit == 0 {
             return Err(mismatch!("the adapter has no fast registration"));
@@ -177,7 +171,7 @@ impl Region {
     pub(crate) unsafe fn expose(
         &mut self,
         pd: &ProtectionDomain,
-    ) -> Outcome<(*mut sys::ib_mr, Handle<RawMemory>, Remote)> {
+    ) -> CauseResult<(*mut sys::ib_mr, Handle<RawMemory>, Remote)> {
         self.raw.check_pd(pd)?;
         if core::mem::replace(&mut self.exposed, true) {
             return Err(mismatch!("the region is exposed; revoke it first"));
@@ -202,7 +196,7 @@ impl Region {
     }
 
     /// Counts it as no longer exposed, and gives the key to invalidate.
-    pub(crate) fn withdraw(&mut self, pd: &ProtectionDomain) -> Outcome<u32> {
+    pub(crate) fn withdraw(&mut self, pd: &ProtectionDomain) -> CauseResult<u32> {
         self.raw.check_pd(pd)?;
         let was_exposed = core::mem::replace(&mut self.exposed, false);
         (was_exposed.then_some(self.key)).ok_or(mismatch!("the region is not exposed"))

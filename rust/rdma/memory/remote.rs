@@ -2,7 +2,7 @@
 
 //! Memory as a peer names it.
 
-use crate::{error::During, Cause, Result};
+use crate::runtime::{Cause, During, Result};
 
 /// Address, length and key of exposed memory. It only names that memory: its owner's adapter checks
 /// every access, and ends the connection at a wrong one.

@@ -5,9 +5,10 @@
 //! C header: [`include/rdma/ib_addr.h`](srctree/include/rdma/ib_addr.h)
 
 use super::query::{Answer, Mailbox};
-use crate::{error::Outcome, Address, Cause, Gid, PKey};
+use crate::runtime::{Cause, CauseResult};
 use core::{net::IpAddr, ptr};
 use kernel::{error::to_result, prelude::*, types::Opaque};
+use rdma_address::{Address, Gid, PKey};
 use rdma_sys as sys;
 
 const ARPHRD_INFINIBAND: u16 = 32;
@@ -119,7 +120,7 @@ impl Lookup {
     /// # Safety
     ///
     /// Called once. `self` and `mailbox` stay in place until [`Self::cancel`] returns.
-    pub(super) unsafe fn start(&self, peer: Gid, ifindex: i32, mailbox: &Mailbox) -> Outcome {
+    pub(super) unsafe fn start(&self, peer: Gid, ifindex: i32, mailbox: &Mailbox) -> CauseResult {
         let context = ptr::from_ref(mailbox).cast_mut().cast();
         // SAFETY: By this function's requirements; `resolved` takes a mailbox.
         unsafe { self.submit(peer, ifindex, resolved, context) }

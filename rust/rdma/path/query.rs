@@ -2,17 +2,23 @@
 
 //! The steps from an address to a path: a neighbour look-up, an SA query, or one and then the other.
 
-use super::{ip, route, sa, Path, PathOptions, Record, Route};
+use super::{
+    ip,
+    route::{route, Route},
+    sa, Path, PathOptions, Record,
+};
 use crate::{
-    error::{During, Outcome, Phrase},
-    library::check_may_sleep,
-    scope::{code_of, Gate, Handle, Object, Scope},
-    Address, Cause, Gid, GidEntry, Lid, LinkLayer, PKey, Port, Result, ServiceLevel,
+    device::{GidEntry, LinkLayer, Port},
+    runtime::{
+        check_may_sleep, code_of, Cause, CauseResult, During, Gate, Handle, Object, Phrase, Result,
+        Scope, ServiceLevel,
+    },
 };
 use kernel::{
     prelude::*,
     sync::{Arc, CondVar},
 };
+use rdma_address::{Address, Gid, Lid, PKey};
 use rdma_support::{lock::SpinLockBh, new_shared};
 use rdma_sys as sys;
 
@@ -91,7 +97,7 @@ pub struct PathQuery {
     stage: Stage,
     /// What the subnet administrator was first asked.
     question: Option<sa::Question>,
-    outcome: Option<Outcome<Path>>,
+    outcome: Option<CauseResult<Path>>,
 }
 
 impl PathQuery {
@@ -156,13 +162,13 @@ impl PathQuery {
     }
 
     /// The port's addresses that the options allow.
-    fn sources(&self, gate: &Gate<'_>) -> Outcome<KVec<GidEntry>> {
+    fn sources(&self, gate: &Gate<'_>) -> CauseResult<KVec<GidEntry>> {
         let mut gids = self.port.gids_in(gate)?;
         gids.retain(|own| self.options.netdev.is_none_or(|netdev| netdev.has_gid(own)));
         Ok(gids)
     }
 
-    fn first_step(&mut self) -> Outcome {
+    fn first_step(&mut self) -> CauseResult {
         let port = &self.port.clone();
         let gate = port.device().enter()?;
         if let Some(obstacle) = port.status_in(&gate)?.obstacle {
@@ -191,7 +197,7 @@ impl PathQuery {
     }
 
     /// The caller chose this port, so try it although the routing table prefers another.
-    fn forced_route(&self, gids: &[GidEntry]) -> Outcome<Route> {
+    fn forced_route(&self, gids: &[GidEntry]) -> CauseResult<Route> {
         let Address::Gid(peer) = self.peer else {
             return Err(mismatch!(
                 "a RoCE port reaches IP addresses, not LIDs or GUIDs"
@@ -212,7 +218,7 @@ impl PathQuery {
         }
     }
 
-    fn pkey(&self, gate: &Gate<'_>, of_interface: Option<PKey>) -> Outcome<PKey> {
+    fn pkey(&self, gate: &Gate<'_>, of_interface: Option<PKey>) -> CauseResult<PKey> {
         let of_netdev = self.options.netdev.and_then(|netdev| netdev.pkey());
         if (self.options.pkey.zip(of_netdev)).is_some_and(|(a, b)| !a.is_same_partition(b)) {
             return Err(mismatch!(
@@ -232,7 +238,7 @@ impl PathQuery {
         gids: &[GidEntry],
         peer: Address,
         pkey: Option<PKey>,
-    ) -> Outcome {
+    ) -> CauseResult {
         let question = sa::Question {
             source: gids.first().ok_or(Cause::NoSourceAddress(self.peer))?.gid,
             peer,
@@ -250,7 +256,7 @@ impl PathQuery {
         gate: &Gate<'_>,
         manager: Option<Lid>,
         answer: kernel::error::Result<Record>,
-    ) -> Outcome {
+    ) -> CauseResult {
         let (first, peer) = (self.question.ok_or(Cause::Revoked)?, self.peer);
         // Our entry says which kind of member we are, whichever was asked for.
         let own = |pkey| self.port.membership_in(gate, pkey).unwrap_or(pkey);
@@ -291,7 +297,7 @@ impl PathQuery {
         sa::ask(gate, &self.port, next, self.pending.mailbox.clone())
     }
 
-    fn next_step(&mut self, answer: Answer) -> Outcome<Option<Path>> {
+    fn next_step(&mut self, answer: Answer) -> CauseResult<Option<Path>> {
         let port = &self.port.clone();
         let gate = port.device().enter()?;
         let status = port.status_in(&gate)?;

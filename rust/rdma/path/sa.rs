@@ -10,10 +10,11 @@ use super::{
     Record,
 };
 use crate::{
-    error::Outcome, gid, library::library, scope::Gate, Address, Cause, Gid, PKey, Port,
-    ServiceLevel,
+    device::{gid, Port},
+    runtime::{Cause, CauseResult, Gate, ServiceLevel, Singleton},
 };
 use kernel::{error::to_result, prelude::*, sync::Arc, types::Opaque};
+use rdma_address::{Address, Gid, PKey};
 use rdma_sys as sys;
 
 const TIMEOUT_MS: c_ulong = 2000;
@@ -28,6 +29,10 @@ mod component {
     pub(super) const PKEY: u64 = 1 << 13;
     pub(super) const SL: u64 = 1 << 15;
 }
+
+/// The library's registration with `ib_sa`.
+// SAFETY: `Module` initialises it, and outlives every user of the library.
+pub(crate) static SA_CLIENT: Singleton<SaClient> = unsafe { Singleton::new() };
 
 /// # Invariants
 ///
@@ -76,7 +81,7 @@ pub(super) fn ask(
     port: &Port,
     question: Question,
     mailbox: Arc<Mailbox>,
-) -> Outcome {
+) -> CauseResult {
     let mut record = sys::sa_path_rec {
         rec_type: sys::SA_PATH_REC_TYPE_IB,
         sgid: gid::to_raw(question.source),
@@ -114,7 +119,7 @@ pub(super) fn ask(
     // and `answered` takes over `context`.
     let status = unsafe {
         sys::ib_sa_path_rec_get(
-            library().sa.raw.get(),
+            SA_CLIENT.raw.get(),
             gate.device(),
             port.number(),
             &mut record,

@@ -2,7 +2,11 @@
 
 //! What an adapter reports about a queue pair.
 
-use crate::{gid, Access, AckTimeout, Gid, Lid, Mtu, Psn, Qpn, RetryCount, RnrTimer, ServiceLevel};
+use crate::{
+    device::gid,
+    runtime::{Access, AckTimeout, Mtu, Psn, Qpn, RetryCount, RnrTimer, ServiceLevel},
+};
+use rdma_address::{Gid, Lid};
 use rdma_sys as sys;
 
 /// The state of a queue pair in the adapter. It displays as `RTS` and the like.

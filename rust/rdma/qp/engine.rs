@@ -7,7 +7,10 @@ use super::{
     send::{Loan, SendRing},
     Handler, Notice, SendQueue,
 };
-use crate::{error::During, Access, Cause, Error, Path, Result};
+use crate::{
+    path::Path,
+    runtime::{Access, Cause, During, Error, Result},
+};
 
 #[derive(Clone, Copy)]
 enum Phase {

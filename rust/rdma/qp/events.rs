@@ -4,12 +4,7 @@
 //!
 //! Nothing here is generic: after a failed destroy, the driver may call it for ever.
 
-use crate::{
-    error::Outcome,
-    library::{check_may_sleep, stay_loaded},
-    scope::Scope,
-    Event,
-};
+use crate::runtime::{check_may_sleep, stay_loaded, CauseResult, Event, Scope};
 use kernel::{
     prelude::*,
     sync::{
@@ -29,7 +24,7 @@ pub(super) struct Events {
 }
 
 impl Events {
-    pub(super) fn new(scope: Arc<Scope>) -> Outcome<Arc<Self>> {
+    pub(super) fn new(scope: Arc<Scope>) -> CauseResult<Arc<Self>> {
         check_may_sleep()?;
         let fatal = Atomic::new(NO_EVENT);
         Ok(Arc::new(Self { fatal, scope }, GFP_KERNEL)?)

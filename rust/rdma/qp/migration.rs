@@ -4,9 +4,8 @@
 
 use super::{raw::RawQp, Handler, Migration, QueuePair, State};
 use crate::{
-    error::{During, Outcome, Phrase},
-    scope::Gate,
-    Cause, Path, Result,
+    path::Path,
+    runtime::{Cause, CauseResult, During, Gate, Phrase, Result},
 };
 use rdma_sys as sys;
 
@@ -64,7 +63,7 @@ impl<H: Handler, S> QueuePair<H, S> {
         mut attr: sys::ib_qp_attr,
         mut mask: sys::ib_qp_attr_mask,
         path: &Path,
-    ) -> Outcome {
+    ) -> CauseResult {
         let alternate = path.alternate();
         let mut _source = None;
         if let Some(alternate) = &alternate {
@@ -91,7 +90,7 @@ impl<H: Handler> RawQp<H> {
     /// # Safety
     ///
     /// `gate` is this queue pair's, which has been created and cannot be released during the call.
-    pub(super) unsafe fn force_migration(&self, gate: &Gate<'_>) -> Outcome {
+    pub(super) unsafe fn force_migration(&self, gate: &Gate<'_>) -> CauseResult {
         // SAFETY: By this function's requirements.
         if unsafe { self.query_unchecked() }?.migration != Migration::Armed {
             return Err(mismatch!("the QP is not armed: both ends need an alternate path, and then a message must cross"));
@@ -114,7 +113,7 @@ impl<H: Handler> RawQp<H> {
     /// # Safety
     ///
     /// As for [`Self::force_migration`].
-    pub(super) unsafe fn notice_migration(&self, _gate: &Gate<'_>) -> Outcome {
+    pub(super) unsafe fn notice_migration(&self, _gate: &Gate<'_>) -> CauseResult {
         // SAFETY: By this function's requirements.
         let now = unsafe { self.query_unchecked() }?;
         // "Migrated" is also the state of one that has yet to load its alternate.

@@ -4,9 +4,8 @@
 
 use super::send::{Loan, Request, SendQueue};
 use crate::{
-    error::{During, Outcome, Phrase},
     memory::{Buffer, Region, Remote},
-    Access, Cause, Error, Result,
+    runtime::{Access, Cause, CauseResult, During, Error, Phrase, Result},
 };
 use kernel::ffi::c_int;
 use rdma_sys as sys;
@@ -122,7 +121,7 @@ impl SendQueue<'_> {
     }
 
     #[inline]
-    fn check_room(&self) -> Outcome {
+    fn check_room(&self) -> CauseResult {
         (self.free() != 0).then_some(()).ok_or(Cause::QueueFull)
     }
 }

@@ -7,11 +7,12 @@ use super::{
     Handler, Notice, Polling,
 };
 use crate::{
-    error::{During, Outcome, Phrase},
-    library::check_may_sleep,
-    memory::Invalidation,
-    scope::{Gate, Handle},
-    Cause, CompletionStatus, Port, ProtectionDomain, Qpn, Result,
+    device::Port,
+    memory::{Invalidation, ProtectionDomain},
+    runtime::{
+        check_may_sleep, Cause, CauseResult, CompletionStatus, During, Gate, Handle, Phrase, Qpn,
+        Result,
+    },
 };
 use core::ptr;
 use kernel::{
@@ -217,7 +218,7 @@ impl<H: Handler> RawQp<H> {
         _gate: &Gate<'_>,
         attr: sys::ib_qp_attr,
         mask: sys::ib_qp_attr_mask,
-    ) -> Outcome {
+    ) -> CauseResult {
         // SAFETY: The handle and the gate keep the queue pair.
         unsafe { this.modify_unchecked(attr, mask) }
     }
@@ -230,7 +231,7 @@ impl<H: Handler> RawQp<H> {
         &self,
         mut attr: sys::ib_qp_attr,
         mask: sys::ib_qp_attr_mask,
-    ) -> Outcome {
+    ) -> CauseResult {
         let mask = (mask | sys::IB_QP_STATE) as c_int;
         let qp = self.qp.load(Relaxed);
         if qp.is_null() {
@@ -243,7 +244,7 @@ impl<H: Handler> RawQp<H> {
     }
 
     /// `gate` is that of this queue pair.
-    pub(super) fn query(this: &Handle<Self>, _gate: &Gate<'_>) -> Outcome<Attributes> {
+    pub(super) fn query(this: &Handle<Self>, _gate: &Gate<'_>) -> CauseResult<Attributes> {
         // SAFETY: The handle and the gate keep the queue pair.
         unsafe { this.query_unchecked() }
     }
@@ -251,7 +252,7 @@ impl<H: Handler> RawQp<H> {
     /// # Safety
     ///
     /// As for [`Self::modify_unchecked`].
-    pub(super) unsafe fn query_unchecked(&self) -> Outcome<Attributes> {
+    pub(super) unsafe fn query_unchecked(&self) -> CauseResult<Attributes> {
         // Every bit up to this one.
         let mask = (2 * sys::IB_QP_DEST_QPN - 1) as c_int;
         let (mut attr, mut init) = Default::default();
@@ -272,7 +273,7 @@ impl<H: Handler> RawQp<H> {
     }
 
     #[inline]
-    pub(super) fn engine<R>(&self, run: impl FnOnce(&mut Engine<H>) -> R) -> Outcome<R> {
+    pub(super) fn engine<R>(&self, run: impl FnOnce(&mut Engine<H>) -> R) -> CauseResult<R> {
         // A handler that took its own lock, or another queue pair's, could spin for ever. And the lock
         // needs interrupts on.
         // SAFETY: It only reads this CPU's state.
@@ -284,7 +285,7 @@ impl<H: Handler> RawQp<H> {
 
     /// For a caller that has interrupts on, and is in no handler.
     #[inline]
-    fn lock_engine<R>(&self, run: impl FnOnce(&mut Engine<H>) -> R) -> Outcome<R> {
+    fn lock_engine<R>(&self, run: impl FnOnce(&mut Engine<H>) -> R) -> CauseResult<R> {
         let mut contents = self.contents.lock();
         let engine = contents.engine.as_mut().ok_or(Cause::Revoked)?;
         let was_settled = engine.is_settled();
@@ -299,7 +300,7 @@ impl<H: Handler> RawQp<H> {
         Ok(result)
     }
 
-    pub(super) fn wait_until_settled(&self, limit_ms: u32) -> Outcome {
+    pub(super) fn wait_until_settled(&self, limit_ms: u32) -> CauseResult {
         check_may_sleep()?;
         let mut contents = self.contents.lock();
         let mut left = msecs_to_jiffies(limit_ms);

@@ -3,7 +3,7 @@
 //! The ring of receive buffers.
 
 use super::Notice;
-use crate::{dma::DmaBuffer, error::Outcome};
+use crate::{memory::dma::DmaBuffer, runtime::CauseResult};
 use core::ptr;
 use kernel::{error::to_result, prelude::*};
 use rdma_sys::{self as sys, dma_data_direction as Direction};
@@ -53,7 +53,7 @@ impl ReceiveRing {
         count: usize,
         receives: usize,
         size: usize,
-    ) -> Outcome<Self> {
+    ) -> CauseResult<Self> {
         let mut slots = KVVec::with_capacity(count, GFP_KERNEL)?;
         for _ in 0..count {
             // SAFETY: By this function's requirements.
@@ -127,14 +127,14 @@ impl ReceiveRing {
     /// Posts the spent slots as one chain, once there are enough. After a failure the ring is not to
     /// be used again.
     #[inline(always)]
-    pub(super) fn refill(&mut self) -> Outcome {
+    pub(super) fn refill(&mut self) -> CauseResult {
         if self.spent < self.batch {
             return Ok(());
         }
         self.post_spent()
     }
 
-    fn post_spent(&mut self) -> Outcome {
+    fn post_spent(&mut self) -> CauseResult {
         let (slots, mut chain) = (self.slots.as_mut_ptr(), ptr::null_mut());
         for offset in (0..self.spent).rev() {
             // SAFETY: The index is in bounds, and this is the only reference to that slot.

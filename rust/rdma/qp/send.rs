@@ -4,11 +4,8 @@
 
 use super::Config;
 use crate::{
-    dma::DmaBuffer,
-    error::{During, Outcome},
-    memory::{Buffer, RawMemory, Region, Remote},
-    scope::Handle,
-    Access, Cause, ProtectionDomain, Result,
+    memory::{dma::DmaBuffer, Buffer, ProtectionDomain, RawMemory, Region, Remote},
+    runtime::{Access, Cause, CauseResult, During, Handle, Result},
 };
 use core::{
     mem::ManuallyDrop,
@@ -117,7 +114,7 @@ impl SendRing {
         pd: &ProtectionDomain,
         config: &Config,
         inline_size: usize,
-    ) -> Outcome<Self> {
+    ) -> CauseResult<Self> {
         // INVARIANT: No entry is in use.
         let mut ring = Self {
             qp,
@@ -233,7 +230,7 @@ impl SendRing {
 
     /// Posts the staged entries as one chain. After a failure, nothing more is to be staged.
     #[inline(always)]
-    pub(super) fn flush(&mut self) -> Outcome {
+    pub(super) fn flush(&mut self) -> CauseResult {
         if self.staged == 0 {
             return Ok(());
         }
@@ -241,7 +238,7 @@ impl SendRing {
     }
 
     #[inline]
-    fn post_staged(&mut self) -> Outcome {
+    fn post_staged(&mut self) -> CauseResult {
         let (entries, mut chain) = (self.entries.as_mut_ptr(), ptr::null_mut());
         let staged = self.posted..self.posted + core::mem::take(&mut self.staged);
         for offset in staged.clone().rev() {

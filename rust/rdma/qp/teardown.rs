@@ -7,11 +7,7 @@
 //! Destroying shuts packets out first, so on that driver the library never asks for the error state.
 
 use super::{events::Events, raw::RawQp, Handler, State};
-use crate::{
-    error::Outcome,
-    scope::{Gate, Handle, Object},
-    Cause, Error, Event,
-};
+use crate::runtime::{Cause, CauseResult, Error, Event, Gate, Handle, Object};
 use core::ptr;
 use kernel::{error::to_result, prelude::*, sync::atomic::Relaxed};
 use rdma_sys as sys;
@@ -19,7 +15,7 @@ use rdma_sys as sys;
 impl<H: Handler> RawQp<H> {
     /// Delivers the messages that have arrived, and then closes for `reason`. `gate` is that of this
     /// queue pair, which is draining.
-    pub(super) fn flush(this: &Handle<Self>, _gate: &Gate<'_>, reason: Error) -> Outcome {
+    pub(super) fn flush(this: &Handle<Self>, _gate: &Gate<'_>, reason: Error) -> CauseResult {
         if !this.is_soft_roce {
             // SAFETY: The handle and the gate keep the queue pair.
             return unsafe { this.enter_error_state() };
@@ -39,7 +35,7 @@ impl<H: Handler> RawQp<H> {
     /// # Safety
     ///
     /// As for [`Self::modify_unchecked`].
-    unsafe fn enter_error_state(&self) -> Outcome {
+    unsafe fn enter_error_state(&self) -> CauseResult {
         let attr = sys::ib_qp_attr {
             qp_state: sys::IB_QPS_ERR,
             ..Default::default()
@@ -53,7 +49,7 @@ impl<H: Handler> RawQp<H> {
     /// # Safety
     ///
     /// As for [`Self::modify_unchecked`].
-    unsafe fn stop(&self) -> Outcome {
+    unsafe fn stop(&self) -> CauseResult {
         if !self.is_soft_roce {
             // SAFETY: By this function's requirements.
             return unsafe { self.enter_error_state() };

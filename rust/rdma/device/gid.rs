@@ -4,9 +4,12 @@
 //!
 //! C header: [`include/rdma/ib_cache.h`](srctree/include/rdma/ib_cache.h)
 
-use crate::{scope::Gate, Gid, LinkLayer, Mtu, Port, Text};
+use super::{LinkLayer, Port};
+use crate::runtime::{Gate, Mtu};
 use core::marker::PhantomData;
 use kernel::error::from_err_ptr;
+use rdma_address::Gid;
+use rdma_support::text::Text;
 use rdma_sys as sys;
 
 /// One of a port's addresses.

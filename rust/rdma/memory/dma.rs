@@ -2,10 +2,13 @@
 
 //! Memory that an adapter reads or writes, and its DMA mappings.
 
-use crate::{error::Outcome, Cause};
+use crate::runtime::{Cause, CauseResult};
 use core::ptr::{self, NonNull};
 use kernel::prelude::*;
 use rdma_sys::{self as sys, dma_data_direction};
+
+/// The largest message that a queue pair's own buffers take.
+pub const MAX_MESSAGE_SIZE: usize = 1 << 20;
 
 /// Zeroed memory from the linear map. It hands out only pointers, since an adapter may be using it.
 ///
@@ -19,7 +22,7 @@ pub(crate) struct Block {
 
 impl Block {
     /// Peers can cause many of these, so it fails before it would have a process killed.
-    pub(crate) fn new(len: usize) -> Outcome<Self> {
+    pub(crate) fn new(len: usize) -> CauseResult<Self> {
         // SAFETY: It has no requirements.
         let start = unsafe { sys::kzalloc_mayfail(len) };
         // INVARIANT: Allocated above.
@@ -63,7 +66,7 @@ impl Mapping {
         device: *mut sys::ib_device,
         block: &Block,
         direction: dma_data_direction,
-    ) -> Outcome<Self> {
+    ) -> CauseResult<Self> {
         let (start, len) = (block.start.as_ptr().cast(), block.len);
         // SAFETY: The device is registered.
         let largest = unsafe { sys::ib_dma_max_mapping_size(device) };
@@ -143,7 +146,7 @@ impl DmaBuffer {
         device: *mut sys::ib_device,
         len: usize,
         direction: dma_data_direction,
-    ) -> Outcome<Self> {
+    ) -> CauseResult<Self> {
         let block = Block::new(len)?;
         // SAFETY: By this function's requirements, and the order of the fields.
         let mapping = unsafe { Mapping::new(device, &block, direction) }?;

@@ -2,17 +2,13 @@
 
 //! A device's ports, their state and their partitions.
 
-use crate::{
-    error::{During, Outcome, Phrase},
-    gid::GidRef,
-    path,
-    scope::Gate,
-    Address, Cause, Device, GidEntry, Lid, Mtu, Netdev, PKey, Result,
-};
+use super::{Device, GidEntry, GidRef, Netdev};
+use crate::runtime::{Cause, CauseResult, During, Gate, Mtu, Phrase, Result};
 use kernel::{
     alloc::{flags::GFP_KERNEL, KVec},
     error::{code::*, to_result},
 };
+use rdma_address::{Lid, PKey};
 use rdma_sys as sys;
 
 /// What a port is plugged into.
@@ -137,26 +133,22 @@ impl Port {
         })
     }
 
-    /// Whether `peer` is to be looked for from this port: a LID or GUID on InfiniBand, a GID with the
-    /// port's subnet prefix, or an IP address that is routed through the port.
-    pub fn leads_to(&self, peer: Address) -> Result<bool> {
-        self.query(phrase!("looking up the route"), |gate| {
-            Ok(path::route(self, &self.gids_in(gate)?, peer).is_some())
-        })
-    }
-
-    fn query<T>(&self, step: Phrase, ask: impl FnOnce(&Gate<'_>) -> Outcome<T>) -> Result<T> {
+    pub(crate) fn query<T>(
+        &self,
+        step: Phrase,
+        ask: impl FnOnce(&Gate<'_>) -> CauseResult<T>,
+    ) -> Result<T> {
         self.device.enter().and_then(|gate| ask(&gate)).during(step)
     }
 
-    fn attributes(&self, gate: &Gate<'_>) -> Outcome<sys::ib_port_attr> {
+    fn attributes(&self, gate: &Gate<'_>) -> CauseResult<sys::ib_port_attr> {
         let mut attr = sys::ib_port_attr::default();
         // SAFETY: The gate keeps the device, and the call checks the port number.
         to_result(unsafe { sys::ib_query_port(gate.device(), self.number, &mut attr) })?;
         Ok(attr)
     }
 
-    pub(crate) fn status_in(&self, gate: &Gate<'_>) -> Outcome<PortStatus> {
+    pub(crate) fn status_in(&self, gate: &Gate<'_>) -> CauseResult<PortStatus> {
         let attr = self.attributes(gate)?;
         let on_infiniband = self.link_layer == LinkLayer::InfiniBand;
         let lid = |value: u32| Lid::new(value.try_into().ok()?).filter(|_| on_infiniband);
@@ -178,7 +170,7 @@ impl Port {
         })
     }
 
-    pub(crate) fn gids_in(&self, gate: &Gate<'_>) -> Outcome<KVec<GidEntry>> {
+    pub(crate) fn gids_in(&self, gate: &Gate<'_>) -> CauseResult<KVec<GidEntry>> {
         let mut gids = KVec::new();
         for index in 0..self.attributes(gate)?.gid_tbl_len {
             let entry = GidRef::get(gate, self.number, index).and_then(|gid| gid.entry(self));
@@ -201,7 +193,7 @@ impl Port {
     }
 
     /// As in `ib_find_cached_pkey`, full membership wins.
-    pub(crate) fn membership_in(&self, gate: &Gate<'_>, pkey: PKey) -> Outcome<PKey> {
+    pub(crate) fn membership_in(&self, gate: &Gate<'_>, pkey: PKey) -> CauseResult<PKey> {
         let same = self
             .pkeys_in(gate)
             .filter(|own| own.is_same_partition(pkey));
@@ -209,7 +201,7 @@ impl Port {
             .ok_or(Cause::MissingPKey(pkey))
     }
 
-    pub(crate) fn pkey_index(&self, gate: &Gate<'_>, pkey: PKey) -> Outcome<u16> {
+    pub(crate) fn pkey_index(&self, gate: &Gate<'_>, pkey: PKey) -> CauseResult<u16> {
         let mut index = 0;
         // SAFETY: The gate keeps the device, and the call checks the port number.
         let status =

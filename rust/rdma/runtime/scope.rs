@@ -15,11 +15,7 @@
 //! an older queue pair, so revocation leaves memory and protection domains until last. Work items wait
 //! with them, since a run may be waiting for a connection.
 
-use crate::{
-    error::{Cause, Outcome},
-    library::{check_may_sleep, may_wait},
-    Event,
-};
+use super::{check_may_sleep, may_wait, Cause, CauseResult, Event};
 use core::{ops::Deref, ptr::NonNull};
 use kernel::{
     new_mutex,
@@ -98,7 +94,7 @@ struct Contents {
 
 impl Contents {
     /// Fails if the scope is revoked.
-    fn admit(&mut self, code: usize) -> Outcome {
+    fn admit(&mut self, code: usize) -> CauseResult {
         if self.is_revoked {
             return Err(Cause::Revoked);
         }
@@ -155,7 +151,7 @@ impl Scope {
     }
 
     /// Holds off revocation, and serialises the control path. No user code sleeps under the gate.
-    pub(crate) fn enter(&self) -> Outcome<Gate<'_>> {
+    pub(crate) fn enter(&self) -> CauseResult<Gate<'_>> {
         check_may_sleep()?;
         let guard = self.gate.lock();
         Ok(Gate {
@@ -172,7 +168,7 @@ impl Scope {
     pub(crate) fn adopt<T: Object>(
         this: &Arc<Self>,
         object: impl PinInit<T>,
-    ) -> Outcome<Handle<T>> {
+    ) -> CauseResult<Handle<T>> {
         Self::adopt_calling(this, object, 0)
     }
 
@@ -181,7 +177,7 @@ impl Scope {
         this: &Arc<Self>,
         object: impl PinInit<T>,
         code: usize,
-    ) -> Outcome<Handle<T>> {
+    ) -> CauseResult<Handle<T>> {
         check_may_sleep()?;
         let node =
             pin_init!(Node { handles: Atomic::new(1), code: Atomic::new(code), object <- object });
@@ -212,14 +208,14 @@ impl Scope {
             self.contents.lock().objects.iter().find(is_wanted).cloned()
         };
         loop {
-            self.settle();
+            self.flush();
             if let Some(node) = find(false) {
                 node.object.wait_until_stopped();
             } else if find(true).is_some() {
                 return true;
             } else if find(false).is_none() {
                 // The worker takes an object off the list before it releases it.
-                self.settle();
+                self.flush();
                 return false;
             }
         }
@@ -241,7 +237,7 @@ impl Scope {
     /// # Safety
     ///
     /// Only the scope's worker calls this.
-    pub(crate) unsafe fn tend(&self) {
+    pub(crate) unsafe fn run_pending(&self) {
         while let Some(node) = self.take_youngest(|node| !node.is_owned() && node.object.try_stop())
         {
             // SAFETY: It has no handle and has just left the list. What it needs, it has handles to,
@@ -297,7 +293,7 @@ impl Scope {
     }
 
     /// Has the worker do what is due, and waits for that.
-    pub(crate) fn settle(&self) {
+    pub(crate) fn flush(&self) {
         self.waker.wake_and_wait();
     }
 
@@ -305,7 +301,7 @@ impl Scope {
     pub(crate) fn close<T>(this: Arc<Self>, handle: T) {
         drop(handle);
         if may_wait() {
-            this.settle();
+            this.flush();
         }
     }
 }
@@ -335,7 +331,7 @@ impl<T> Handle<T> {
     }
 
     /// Records that an object which was adopted without a `code` will call the module at that address.
-    pub(crate) fn set_code(&self, code: usize) -> Outcome {
+    pub(crate) fn set_code(&self, code: usize) -> CauseResult {
         let mut contents = self.scope.contents.lock();
         contents.admit(code)?;
         self.node.code.store(code, Relaxed);

@@ -3,9 +3,8 @@
 //! Protection domains.
 
 use crate::{
-    error::{During, Outcome},
-    scope::{Gate, Handle, Object, Scope},
-    Device, Result,
+    device::Device,
+    runtime::{stay_loaded, CauseResult, During, Gate, Handle, Object, Result, Scope},
 };
 use kernel::{
     error::{from_err_ptr, to_result},
@@ -38,7 +37,7 @@ impl Object for RawPd {
             );
         }
         // The core keeps a pointer to the name of the module that allocated it.
-        crate::library::stay_loaded();
+        stay_loaded();
     }
 
     fn outlasts_queue_pairs(&self) -> bool {
@@ -63,7 +62,7 @@ impl ProtectionDomain {
         Self::allocate(device).during(phrase!("allocating a PD"))
     }
 
-    fn allocate(device: &Device) -> Outcome<Self> {
+    fn allocate(device: &Device) -> CauseResult<Self> {
         let raw = RawPd {
             pd: Atomic::new(core::ptr::null_mut()),
             is_leaked: Atomic::new(false),

@@ -2,8 +2,9 @@
 
 //! Errors that say which step failed, why, and what to try.
 
-use crate::{cm::ServiceId, Address, CompletionStatus, Event, Gid, Mtu, PKey, RejectReason};
+use super::{CompletionStatus, Event, Mtu, RejectReason, ServiceId};
 use kernel::{alloc::AllocError, error::code::*};
+use rdma_address::{Address, Gid, PKey};
 
 /// The result of a call into this crate.
 pub type Result<T = ()> = core::result::Result<T, Error>;
@@ -150,7 +151,7 @@ impl From<AllocError> for Cause {
 }
 
 /// A result that does not yet name its step.
-pub(crate) type Outcome<T = ()> = core::result::Result<T, Cause>;
+pub(crate) type CauseResult<T = ()> = core::result::Result<T, Cause>;
 
 /// Names the step of a failure.
 pub(crate) trait During<T> {

@@ -2,8 +2,10 @@
 
 //! Network interfaces, which tell a port's VLANs and partitions apart.
 
-use crate::{library::check_may_sleep, path, Address, GidEntry, Guid, PKey, Path, Text};
+use super::GidEntry;
 use kernel::ffi::c_int;
+use rdma_address::{Guid, PKey};
+use rdma_support::text::Text;
 use rdma_sys as sys;
 
 /// A network interface of the initial network namespace, as it was when it was looked up. It displays
@@ -31,16 +33,7 @@ impl Netdev {
         (found.then(|| Self::from_raw(&raw))).or_else(|| Self::by_index(name.parse().ok()?))
     }
 
-    /// The interface through which the routing table sends packets for `peer`. It sleeps briefly, and
-    /// finds none where it must not.
-    pub fn towards(peer: Address) -> Option<Self> {
-        let (Address::Gid(peer), Ok(())) = (peer, check_may_sleep()) else {
-            return None;
-        };
-        Self::by_index(path::ifindex_towards(peer)?)
-    }
-
-    fn by_index(ifindex: c_int) -> Option<Self> {
+    pub(crate) fn by_index(ifindex: c_int) -> Option<Self> {
         let mut raw = sys::rust_rdma_netdev::default();
         // SAFETY: `raw` is writable.
         unsafe { sys::netdev_by_index(ifindex, &mut raw) }.then(|| Self::from_raw(&raw))
@@ -65,12 +58,6 @@ impl Netdev {
             Some((port, _)) => entry.netdev.is_none() && entry.gid.guid() == port,
             None => entry.ifindex == self.ifindex,
         }
-    }
-
-    /// Whether `path` is on its network: the same VLAN, or the same port and partition.
-    pub fn carries(&self, path: &Path) -> bool {
-        self.has_gid(&path.source())
-            && (self.pkey()).is_none_or(|pkey| pkey.is_same_partition(path.pkey()))
     }
 }
 

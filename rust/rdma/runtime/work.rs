@@ -6,11 +6,9 @@
 //! `kernel` crate's work items cannot be cancelled, so one that is pending when its module unloads
 //! calls into freed code.
 
-use crate::{
-    error::{During, Outcome},
-    library::{check_may_sleep, may_wait, CallbackWorker},
-    scope::{code_of, Handle, Object, Scope},
-    Client, Device, Result,
+use super::{
+    check_may_sleep, code_of, may_wait, CallbackWorker, CauseResult, During, Handle, Object,
+    Result, Scope,
 };
 use core::ops::Deref;
 use kernel::{
@@ -66,17 +64,7 @@ pub struct Work {
 }
 
 impl Work {
-    /// Makes one that ends with `device`. It sleeps, and schedules nothing.
-    pub fn new(device: &Device, handler: impl Handler) -> Result<Self> {
-        Self::in_scope(device.scope(), handler)
-    }
-
-    /// The same, for one that outlives devices and ends with `client`.
-    pub fn for_client(client: &Client, handler: impl Handler) -> Result<Self> {
-        Self::in_scope(client.scope(), handler)
-    }
-
-    fn in_scope<H: Handler>(scope: &Arc<Scope>, handler: H) -> Result<Self> {
+    pub(crate) fn in_scope<H: Handler>(scope: &Arc<Scope>, handler: H) -> Result<Self> {
         let make = || {
             let mut worker = new_worker()?;
             let state = RunState::new()?;
@@ -96,7 +84,7 @@ impl Work {
         worker: CallbackWorker,
         state: Arc<Mutex<RunState>>,
         code: usize,
-    ) -> Outcome<Self> {
+    ) -> CauseResult<Self> {
         let (scheduler, waker) = (Scheduler(worker.0.waker()), worker.0.waker());
         let item = pin_init!(Item { worker <- new_mutex!(Some(worker), "rdma::Work::worker"), waker, state });
         Ok(Self {
@@ -117,9 +105,9 @@ impl Work {
         drop(self);
         if may_wait() {
             // The worker stops it, and releases it once a run in progress is over.
-            scope.settle();
+            scope.flush();
             waker.wake_and_wait();
-            scope.settle();
+            scope.flush();
         }
     }
 }
@@ -133,7 +121,7 @@ impl Deref for Work {
 }
 
 /// Not generic, so that the lock class and its name are this module's.
-fn new_worker() -> Outcome<CallbackWorker> {
+fn new_worker() -> CauseResult<CallbackWorker> {
     check_may_sleep()?;
     Ok(CallbackWorker::new(new_worker!("rdma::Work")?)?)
 }
@@ -146,7 +134,7 @@ struct RunState {
 }
 
 impl RunState {
-    fn new() -> Outcome<Arc<Mutex<Self>>> {
+    fn new() -> CauseResult<Arc<Mutex<Self>>> {
         Ok(Arc::pin_init(
             new_mutex!(Self::default(), "rdma::Work::state"),
             GFP_KERNEL,

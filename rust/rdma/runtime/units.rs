@@ -169,3 +169,29 @@ display!(for Access, |access, f| f.write_str(match access {
     Access::Write => "write",
     Access::ReadWrite => "read,write",
 }));
+
+/// What a listener listens on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ServiceId(u64);
+
+impl ServiceId {
+    /// Takes any ID but those that start with the byte 0x02, which the CM assigns itself.
+    pub const fn new(id: u64) -> Option<Self> {
+        match id >> 56 {
+            0x02 => None,
+            _ => Some(Self(id)),
+        }
+    }
+
+    /// The ID that `rdma_cm` uses for a port number, so that the two cannot collide unnoticed.
+    pub const fn from_port(port: u16) -> Self {
+        Self(0x0106_0000 + port as u64)
+    }
+
+    /// The number.
+    pub const fn get(self) -> u64 {
+        self.0
+    }
+}
+
+display!(for ServiceId, |service, f| write!(f, "{:#x}", service.0));

@@ -1,0 +1,208 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One client's use of one device, and the worker that runs the client's callbacks for it.
+
+use super::ClientHandler;
+use crate::{
+    device::Device,
+    runtime::{CallbackWorker, Event, Singleton},
+};
+use core::ptr::NonNull;
+use kernel::{
+    container_of, new_mutex,
+    prelude::*,
+    sync::{
+        atomic::{Acquire, Atomic, Release},
+        Arc, Mutex,
+    },
+    time::Delta,
+    types::Opaque,
+};
+use rdma_support::{
+    new_worker,
+    worker::{Job, Waker},
+};
+use rdma_sys as sys;
+
+/// Every client's view of every device.
+// SAFETY: `Module` initialises it, and outlives every user of the library.
+pub(crate) static DEVICES: Singleton<Mutex<KVec<Arc<BoundDevice>>>> = unsafe { Singleton::new() };
+
+/// What a [`DeviceBinding`] shares with its worker.
+#[pin_data]
+pub(crate) struct BoundDevice {
+    device: Device,
+    /// Not yet delivered, each with its port number or 0.
+    #[pin]
+    events: Mutex<KVec<(u32, Event)>>,
+    removed: Atomic<bool>,
+}
+
+impl BoundDevice {
+    fn revoke(&self) {
+        self.removed.store(true, Release);
+        self.device.scope().flush();
+    }
+
+    /// Ends the objects of one device that call into a module that is going, and says whether a device
+    /// had any. A client may have lent it a device, so they can be in any scope. If it leaked one
+    /// there, that client loses the device.
+    pub(super) fn evict(is_going: impl Fn(usize) -> bool + Copy) -> bool {
+        let devices = DEVICES.lock();
+        let found = devices
+            .iter()
+            .find(|it| it.device.scope().take_callers(is_going));
+        let Some(bound) = found.cloned() else {
+            return false;
+        };
+        drop(devices);
+        if bound.device.scope().outwait_callers(is_going) {
+            pr_err!(
+                "{}: a module is unloading with objects on another's client; revoking\n",
+                bound.device
+            );
+            bound.revoke();
+        }
+        true
+    }
+}
+
+/// Ties a client to a device, from `add` to `remove`. Dropping it revokes the scope.
+///
+/// # Invariants
+///
+/// `raw` is registered, and so is `event_handler`.
+#[pin_data(PinnedDrop)]
+pub(super) struct DeviceBinding {
+    raw: NonNull<sys::ib_device>,
+    bound: Arc<BoundDevice>,
+    waker: Waker,
+    worker: CallbackWorker,
+    #[pin]
+    event_handler: Opaque<sys::ib_event_handler>,
+}
+
+impl DeviceBinding {
+    /// # Safety
+    ///
+    /// The caller is a client's `add`, and `raw` stays registered until the result is dropped.
+    pub(super) unsafe fn new(
+        raw: NonNull<sys::ib_device>,
+        handler: Arc<dyn ClientHandler>,
+    ) -> Result<Pin<KBox<Self>>> {
+        let worker = CallbackWorker::new(new_worker!("rdma::device")?)?;
+        let waker = worker.0.waker();
+        // SAFETY: `drop` has the scope revoked. If we fail first, no user has seen it.
+        let device = unsafe { Device::new(raw, waker.clone()) }?;
+        let bound = pin_init!(BoundDevice {
+            device,
+            events <- new_mutex!(KVec::new()),
+            removed: Atomic::new(false),
+        });
+        let bound = Arc::pin_init(bound, GFP_KERNEL)?;
+        let callbacks = Callbacks {
+            bound: bound.clone(),
+            handler: Some(handler),
+            announced: false,
+        };
+        let event_handler = Opaque::new(sys::ib_event_handler {
+            device: raw.as_ptr(),
+            handler: Some(Self::event),
+            ..Default::default()
+        });
+        let this = pin_init!(Self {
+            raw,
+            bound,
+            waker,
+            worker,
+            event_handler
+        });
+        let mut this = KBox::pin_init(this, GFP_KERNEL)?;
+        // SAFETY: It is pinned, and `drop` unregisters it.
+        // INVARIANT: Registered here.
+        unsafe { sys::ib_register_event_handler(this.event_handler.get()) };
+        DEVICES.lock().push(this.bound.clone(), GFP_KERNEL)?;
+        // Only now, so that nothing can change unreported after `added` has looked.
+        this.as_mut().project().worker.0.start(callbacks)?;
+        this.waker.wake_and_wait();
+        Ok(this)
+    }
+
+    pub(super) fn renamed(&self) {
+        // SAFETY: `raw` is registered, by the type invariant.
+        unsafe { self.bound.device.update_name(self.raw) };
+    }
+
+    /// # Safety
+    ///
+    /// Only `ib_core` calls this, from its workqueue, for the handler of a `DeviceBinding`.
+    unsafe extern "C" fn event(handler: *mut sys::ib_event_handler, event: *mut sys::ib_event) {
+        // SAFETY: `handler` is that field, unregistering waits for this call, and `event` is valid.
+        let (this, event) = unsafe {
+            (
+                &*container_of!(Opaque::cast_from(handler), Self, event_handler),
+                &*event,
+            )
+        };
+        let kind = Event(event.event);
+        let port = match kind {
+            Event::DEVICE_FATAL | Event::DEVICE_SPEED_CHANGE => 0,
+            // SAFETY: Every other event that comes this way is about a port.
+            _ => unsafe { *event.element.port_num.as_ref() },
+        };
+        let mut events = this.bound.events.lock();
+        events.retain(|older| *older != (port, kind));
+        // Events may be lost, as they may in the core.
+        let _ = events.push((port, kind), GFP_KERNEL);
+        this.waker.wake();
+    }
+}
+
+#[pinned_drop]
+impl PinnedDrop for DeviceBinding {
+    fn drop(self: Pin<&mut Self>) {
+        // SAFETY: It is registered, by the type invariant.
+        unsafe { sys::ib_unregister_event_handler(self.event_handler.get()) };
+        self.bound.revoke();
+        DEVICES.lock().retain(|it| !Arc::ptr_eq(it, &self.bound));
+    }
+}
+
+/// The scope's worker. With callbacks and teardown on one worker, teardown has none to wait for.
+struct Callbacks {
+    bound: Arc<BoundDevice>,
+    /// `None` once the scope is revoked.
+    handler: Option<Arc<dyn ClientHandler>>,
+    announced: bool,
+}
+
+impl Job for Callbacks {
+    fn run(&mut self) -> Option<Delta> {
+        let (device, handler) = (&self.bound.device, self.handler.as_ref()?);
+        if !core::mem::replace(&mut self.announced, true) {
+            handler.added(device.clone());
+        }
+        let events = core::mem::take(&mut *self.bound.events.lock());
+        for (port, event) in events {
+            if matches!(event, Event::PORT_ERR | Event::GID_CHANGE) {
+                // SAFETY: This is the scope's worker.
+                unsafe {
+                    device
+                        .scope()
+                        .visit(|object| object.port_event(port, event))
+                };
+            }
+            handler.event(device, device.port(port).as_ref(), event);
+        }
+        if self.bound.removed.load(Acquire) {
+            handler.removed(device);
+            // SAFETY: This is the scope's worker.
+            unsafe { device.scope().revoke() };
+            self.handler = None;
+        } else {
+            // SAFETY: This is the scope's worker.
+            unsafe { device.scope().run_pending() };
+        }
+        None
+    }
+}

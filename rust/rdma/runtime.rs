@@ -1,0 +1,21 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What every other layer builds on: errors, units, scopes and work items.
+
+mod codes;
+mod context;
+mod error;
+mod module;
+mod scope;
+mod singleton;
+mod units;
+pub mod work;
+
+pub use codes::{CompletionStatus, Event, RejectReason};
+pub(crate) use context::{check_may_lock, check_may_sleep, may_wait, CallbackWorker, WORKERS};
+pub use error::{Cause, Error, Result};
+pub(crate) use error::{CauseResult, During, Phrase};
+pub(crate) use module::{set_this_module, stay_loaded};
+pub(crate) use scope::{code_of, Gate, Handle, Object, Scope};
+pub(crate) use singleton::Singleton;
+pub use units::{Access, AckTimeout, Mtu, Psn, Qpn, RetryCount, RnrTimer, ServiceId, ServiceLevel};
