@@ -34,6 +34,7 @@
 use kernel::{
     new_mutex,
     prelude::*,
+    str::CString,
     sync::{Arc, Mutex},
 };
 use rdma_support::worker::Waker;
@@ -96,6 +97,7 @@ struct Module {
     _reaper: client::Reaper,
     _clients: Pin<KBox<client::Clients>>,
     _ids: Pin<KBox<cm::IdTable>>,
+    _owner_names: Pin<KBox<Mutex<KVec<CString>>>>,
     _sa: Pin<KBox<path::SaClient>>,
     _devices: Pin<KBox<Mutex<KVec<Arc<client::BoundDevice>>>>>,
     _workers: Pin<KBox<Mutex<KVec<Waker>>>>,
@@ -107,6 +109,7 @@ impl kernel::Module for Module {
         let workers = runtime::WORKERS.init(new_mutex!(KVec::new(), "rdma::WORKERS"))?;
         let devices = client::DEVICES.init(new_mutex!(KVec::new(), "rdma::DEVICES"))?;
         let sa = path::SA_CLIENT.init(path::SaClient::new())?;
+        let owner_names = memory::OWNER_NAMES.init(new_mutex!(KVec::new(), "rdma::OWNER_NAMES"))?;
         let ids = cm::ID_TABLE.init(cm::IdTable::new())?;
         let worker = rdma_support::new_worker!("rdma::clients")?;
         let clients = client::CLIENTS.init(client::Clients::new(worker.waker()))?;
@@ -114,6 +117,7 @@ impl kernel::Module for Module {
             _reaper: client::Reaper::new(runtime::CallbackWorker::new(worker)?)?,
             _clients: clients,
             _ids: ids,
+            _owner_names: owner_names,
             _sa: sa,
             _devices: devices,
             _workers: workers,

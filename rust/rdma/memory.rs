@@ -14,12 +14,14 @@
 
 mod buffer;
 pub(crate) mod dma;
+mod owner;
 pub(crate) mod pd;
 mod raw;
 mod region;
 mod remote;
 
 pub use buffer::Buffer;
+pub(crate) use owner::OWNER_NAMES;
 pub(crate) use pd::ProtectionDomain;
 pub(crate) use raw::RawMemory;
 pub use region::{Invalidation, Region};

@@ -62,13 +62,9 @@ bool rust_rdma_rdma_protocol_ib(const struct ib_device *device, u32 port);
 bool rust_rdma_rdma_protocol_roce_udp_encap(const struct ib_device *device, u32 port);
 bool rust_rdma_rdma_is_grh_required(const struct ib_device *device, u32 port);
 u8 rust_rdma_req_rnr_retry_count(const struct ib_cm_req_event_param *request);
-struct ib_pd *rust_rdma_ib_alloc_pd(struct ib_device *device);
 int rust_rdma_ib_dealloc_pd(struct ib_pd *pd);
-struct ib_cq *rust_rdma_ib_alloc_cq_any(struct ib_device *device, void *context, int entries,
-					enum ib_poll_context poll);
 void rust_rdma_cq_pause(struct ib_cq *cq);
 void rust_rdma_cq_resume(struct ib_cq *cq);
-struct ib_qp *rust_rdma_ib_create_qp(struct ib_pd *pd, struct ib_qp_init_attr *attr);
 int rust_rdma_ib_destroy_qp(struct ib_qp *qp);
 int rust_rdma_ib_dereg_mr(struct ib_mr *mr);
 void rust_rdma_ib_update_fast_reg_key(struct ib_mr *mr, u8 key);

@@ -28,21 +28,10 @@ u8 rust_rdma_req_rnr_retry_count(const struct ib_cm_req_event_param *request)
 	return request->rnr_retry_count;
 }
 
-struct ib_pd *rust_rdma_ib_alloc_pd(struct ib_device *device)
-{
-	return ib_alloc_pd(device, 0);
-}
-
 /* ib_dealloc_pd() would hide a failure behind a warning. */
 int rust_rdma_ib_dealloc_pd(struct ib_pd *pd)
 {
 	return ib_dealloc_pd_user(pd, NULL);
-}
-
-struct ib_cq *rust_rdma_ib_alloc_cq_any(struct ib_device *device, void *context, int entries,
-					enum ib_poll_context poll)
-{
-	return ib_alloc_cq_any(device, context, entries, poll);
 }
 
 /* Waits for the poller of a queue from ib_alloc_cq(), and keeps it from running again. */
@@ -60,11 +49,6 @@ void rust_rdma_cq_resume(struct ib_cq *cq)
 		irq_poll_enable(&cq->iop);
 	else
 		enable_work(&cq->work);
-}
-
-struct ib_qp *rust_rdma_ib_create_qp(struct ib_pd *pd, struct ib_qp_init_attr *attr)
-{
-	return ib_create_qp(pd, attr);
 }
 
 int rust_rdma_ib_destroy_qp(struct ib_qp *qp)

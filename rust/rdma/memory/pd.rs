@@ -2,6 +2,7 @@
 
 //! Protection domains.
 
+use super::owner;
 use crate::{
     device::Device,
     runtime::{stay_loaded, CauseResult, During, Gate, Handle, Object, Result, Scope},
@@ -9,11 +10,14 @@ use crate::{
 use kernel::{
     error::{from_err_ptr, to_result},
     pr_err,
+    str::{CStr, CStrExt},
     sync::atomic::{Atomic, Relaxed},
 };
 use rdma_sys as sys;
 
 struct RawPd {
+    /// The module that allocated it.
+    owner: &'static CStr,
     /// Null until it is made under the gate.
     pd: Atomic<*mut sys::ib_pd>,
     /// Something that was made in it could not be destroyed.
@@ -36,7 +40,7 @@ impl Object for RawPd {
                 errno
             );
         }
-        // The core keeps a pointer to the name of the module that allocated it.
+        // The core keeps a pointer to the owner's name, which this module holds.
         stay_loaded();
     }
 
@@ -57,20 +61,26 @@ pub struct ProtectionDomain {
 
 impl ProtectionDomain {
     /// Allocates one, which gives peers no access to anything. It sleeps.
+    ///
+    /// `rdma resource` shows the calling module as the owner of the PD and of all that is made in it.
+    // Inlined, so that `calling_module` is compiled into the caller.
+    #[inline(always)]
     #[doc(alias = "ib_alloc_pd", alias = "ib_get_dma_mr")]
     pub fn new(device: &Device) -> Result<Self> {
-        Self::allocate(device).during(phrase!("allocating a PD"))
+        Self::allocate(device, owner::calling_module()).during(phrase!("allocating a PD"))
     }
 
-    fn allocate(device: &Device) -> CauseResult<Self> {
+    fn allocate(device: &Device, module: &CStr) -> CauseResult<Self> {
         let raw = RawPd {
+            owner: owner::intern(module)?,
             pd: Atomic::new(core::ptr::null_mut()),
             is_leaked: Atomic::new(false),
         };
         let raw = Scope::adopt(device.scope(), raw)?;
         let gate = device.enter()?;
-        // SAFETY: The gate keeps the device.
-        let pd = from_err_ptr(unsafe { sys::ib_alloc_pd(gate.device()) })?;
+        // SAFETY: The gate keeps the device, and the name outlives the PD.
+        let pd = unsafe { sys::__ib_alloc_pd(gate.device(), 0, raw.owner.as_char_ptr()) };
+        let pd = from_err_ptr(pd)?;
         raw.pd.store(pd, Relaxed);
         Ok(Self {
             raw,
@@ -88,6 +98,11 @@ impl ProtectionDomain {
     /// Valid while `self` and the gate of its device are held.
     pub(crate) fn as_raw(&self, _gate: &Gate<'_>) -> *mut sys::ib_pd {
         self.raw.pd.load(Relaxed)
+    }
+
+    /// The name for the resource tracker. It stays valid after that module has unloaded.
+    pub(crate) fn owner(&self) -> &'static CStr {
+        self.raw.owner
     }
 
     /// Keeps the C object for ever, since a queue pair or region that points to it is left.

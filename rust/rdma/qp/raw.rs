@@ -127,8 +127,9 @@ impl<H: Handler> RawQp<H> {
             Polling::SoftIrq => sys::IB_POLL_SOFTIRQ,
             Polling::Workqueue => sys::IB_POLL_WORKQUEUE,
         };
+        let owner = pd.owner().as_char_ptr();
         // SAFETY: The gate keeps the device. `context` is pinned, and its release stops the poller.
-        let cq = unsafe { sys::ib_alloc_cq_any(gate.device(), context, entries, polling) };
+        let cq = unsafe { sys::__ib_alloc_cq_any(gate.device(), context, entries, polling, owner) };
         let cq = from_err_ptr(cq).during(phrase!("allocating the CQ"))?;
         this.cq.store(cq, Relaxed);
 
@@ -151,7 +152,9 @@ impl<H: Handler> RawQp<H> {
                 ..Default::default()
             };
             // SAFETY: The PD, the queue and the `Events` all outlast the queue pair.
-            let qp = from_err_ptr(unsafe { sys::ib_create_qp(pd.as_raw(gate), &mut attr) });
+            let qp = from_err_ptr(unsafe {
+                sys::ib_create_qp_kernel(pd.as_raw(gate), &mut attr, owner)
+            });
             qp.map(|qp| (qp, attr.cap.max_inline_data as usize))
         };
         // No attribute tells how much inline data an adapter takes.
