@@ -7,8 +7,8 @@
 //! client# insmod rdma_apm.ko peer=0x2 alt_peer=0xc
 //! ```
 //!
-//! It bounces a counter off the server through port 1, for ever. Pull that cable, and it goes on
-//! through port 2.
+//! The client keeps sending a counter to the server through port 1, and checks each echo. If you
+//! pull that port's cable, the connection continues through port 2.
 
 #![forbid(unsafe_code)]
 
@@ -27,17 +27,17 @@ module! {
 }
 
 rdma::text_params! {
-    peer = "", "The server's LID, GID or port GUID, as port 1 reaches it";
-    alt_peer = "", "The same for port 2";
+    peer = "", "The LID, GID or port GUID at which port 1 reaches the server";
+    alt_peer = "", "The LID, GID or port GUID at which port 2 reaches the server";
 }
 
-struct Bouncer {
+struct EchoClient {
     counter: u64,
-    /// The path that it has just moved to, until an echo has come along it.
-    news: Option<Path>,
+    /// The path that has just come into use. It is logged when the next echo arrives.
+    new_path: Option<Path>,
 }
 
-impl qp::Handler for Bouncer {
+impl qp::Handler for EchoClient {
     fn ready(&mut self, send: &mut SendQueue<'_>) {
         if let Err(error) = send.send(&self.counter.to_le_bytes()) {
             pr_err!("{}\n", error);
@@ -48,7 +48,7 @@ impl qp::Handler for Bouncer {
         if message != self.counter.to_le_bytes() {
             return pr_err!("message {} was lost or repeated\n", self.counter);
         }
-        if let Some(path) = self.news.take() {
+        if let Some(path) = self.new_path.take() {
             pr_info!(
                 "message {} came back through {}: {}\n",
                 self.counter,
@@ -61,7 +61,7 @@ impl qp::Handler for Bouncer {
     }
 
     fn migrated(&mut self, _send: &mut SendQueue<'_>, path: &Path) {
-        self.news = Some(path.clone());
+        self.new_path = Some(path.clone());
     }
 
     fn closed(&mut self, reason: rdma::Error) {
@@ -69,11 +69,11 @@ impl qp::Handler for Bouncer {
     }
 }
 
-impl cm::Handler for Bouncer {}
+impl cm::Handler for EchoClient {}
 
 struct Devices {
     addresses: [Address; 2],
-    connection: Pin<KBox<Mutex<Option<Connection<Bouncer>>>>>,
+    connection: Pin<KBox<Mutex<Option<Connection<EchoClient>>>>>,
 }
 
 impl Devices {
@@ -83,11 +83,11 @@ impl Devices {
         let path = primary.with_alternate(&alternate)?;
 
         let pd = ProtectionDomain::new(first.device())?;
-        let bouncer = Bouncer {
+        let handler = EchoClient {
             counter: 0,
-            news: Some(primary),
+            new_path: Some(primary),
         };
-        let qp = QueuePair::new(&pd, first, qp::Config::new(4, 4, 8), bouncer)?;
+        let qp = QueuePair::new(&pd, first, qp::Config::new(4, 4, 8), handler)?;
         let connection = Connection::connect(qp, &path, ServiceId::from_port(7), &[])?;
         *self.connection.lock() = Some(connection);
         Ok(())

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An echo server and its client, on the `rdma` crate alone.
+//! An echo server and its client, using only the `rdma` crate.
 //!
 //! ```text
 //! server# insmod rdma_echo.ko
@@ -24,7 +24,7 @@ module! {
 }
 
 rdma::text_params! {
-    peer = "", "The server's LID, GID, port GUID or IP address. Without it, be the server";
+    peer = "", "The server's LID, GID, port GUID or IP address. Leave it out to run the server";
 }
 
 const SERVICE: ServiceId = ServiceId::from_port(7);
@@ -62,7 +62,7 @@ impl Server {
 impl ListenHandler for Server {
     fn request(&mut self, request: Request) {
         match Self::accept(request) {
-            // Without memory to keep it, the connection is dropped, which tells the client.
+            // If `push` fails, the connection is dropped, which disconnects the client.
             Ok(connection) => drop(self.0.push(connection, GFP_KERNEL)),
             Err(error) => pr_warn!("cannot accept: {}\n", error),
         }
@@ -73,12 +73,12 @@ impl ListenHandler for Server {
     }
 }
 
-/// The client: says each word once the one before has come back.
-struct Talker {
+/// The client's side. It sends each word after the previous word has come back.
+struct EchoClient {
     echoed: usize,
 }
 
-impl qp::Handler for Talker {
+impl qp::Handler for EchoClient {
     fn ready(&mut self, send: &mut SendQueue<'_>) {
         match WORDS.get(self.echoed).map(|word| send.send(word)) {
             Some(Ok(())) => {}
@@ -100,28 +100,32 @@ impl qp::Handler for Talker {
     }
 }
 
-impl cm::Handler for Talker {}
+impl cm::Handler for EchoClient {}
 
-fn connect(port: &Port, server: Address) -> rdma::Result<Connection<Talker>> {
+fn connect(port: &Port, server: Address) -> rdma::Result<Connection<EchoClient>> {
     let path = Path::resolve(port, server, Default::default())?;
     let pd = ProtectionDomain::new(port.device())?;
-    let qp = QueuePair::new(&pd, port, CONFIG, Talker { echoed: 0 })?;
+    let qp = QueuePair::new(&pd, port, CONFIG, EchoClient { echoed: 0 })?;
     Connection::connect(qp, &path, SERVICE, &[])
 }
 
-/// A listener or a connection, which lasts until it is dropped or its device goes.
-type Kept = (Device, KBox<dyn Send>);
+/// A listener or a connection, with its device. It works until it is dropped or the device is
+/// removed.
+type Resource = (Device, KBox<dyn Send>);
 
 struct Devices {
     server: Option<Address>,
-    kept: Pin<KBox<Mutex<KVec<Kept>>>>,
+    resources: Pin<KBox<Mutex<KVec<Resource>>>>,
 }
 
 impl Devices {
-    fn keep(&self, device: &Device, made: rdma::Result<impl Send + 'static>) -> Result {
-        let made = made.inspect_err(|error| pr_err!("{}: {}\n", device, error))?;
-        let made: KBox<dyn Send> = KBox::new(made, GFP_KERNEL)?;
-        Ok(self.kept.lock().push((device.clone(), made), GFP_KERNEL)?)
+    fn keep(&self, device: &Device, created: rdma::Result<impl Send + 'static>) -> Result {
+        let created = created.inspect_err(|error| pr_err!("{}: {}\n", device, error))?;
+        let created: KBox<dyn Send> = KBox::new(created, GFP_KERNEL)?;
+        Ok(self
+            .resources
+            .lock()
+            .push((device.clone(), created), GFP_KERNEL)?)
     }
 }
 
@@ -141,7 +145,7 @@ impl ClientHandler for Devices {
     }
 
     fn removed(&self, device: &Device) {
-        self.kept.lock().retain(|(owner, _)| owner != device);
+        self.resources.lock().retain(|(owner, _)| owner != device);
     }
 }
 
@@ -152,8 +156,8 @@ struct EchoModule {
 impl kernel::Module for EchoModule {
     fn init(module: &'static ThisModule) -> Result<Self> {
         let server = peer.parse()?;
-        let kept = KBox::pin_init(new_mutex!(KVec::new()), GFP_KERNEL)?;
-        let client = Client::register(module, c"rdma_echo", Devices { server, kept })?;
+        let resources = KBox::pin_init(new_mutex!(KVec::new()), GFP_KERNEL)?;
+        let client = Client::register(module, c"rdma_echo", Devices { server, resources })?;
         Ok(Self { _client: client })
     }
 }

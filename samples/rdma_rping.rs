@@ -1,14 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Either end of `rping`, the test program of `rdma_cm`: one-sided RDMA with another stack.
+//! A client and a server for `rping`, the test program of `rdma_cm`. They show RDMA READ and WRITE
+//! against another implementation.
 //!
 //! ```text
 //! server# rping -s -V -C 10                client# insmod rdma_rping.ko peer=192.0.2.2
 //! server# insmod rdma_rping.ko             client# rping -c -V -C 10 -a 192.0.2.2
 //! ```
 //!
-//! In each round the client names a source, which the server reads, and then a sink, to which the
-//! server writes the same text. The server answers each with a message whose content means nothing.
+//! In each round the client sends the address and key of a source region, which the server reads.
+//! Then it sends those of a sink region, to which the server writes the same text. After each
+//! transfer the server sends a message, whose content is ignored.
 
 #![forbid(unsafe_code)]
 
@@ -28,14 +30,14 @@ module! {
 }
 
 rdma::text_params! {
-    peer = "", "The server's IP address, on RoCE. Without it, be the server";
+    peer = "", "The server's IP address, on RoCE. Leave it out to run the server";
 }
 
 const PORT: u16 = 7174;
 const ROUNDS: u32 = 10;
 const SIZE: usize = 64;
-/// The most that `rping -S` takes.
-const LARGEST: usize = 65535;
+/// The largest size that `rping -S` accepts.
+const MAX_SIZE: usize = 65535;
 const CONFIG: qp::Config = qp::Config::new(4, 2, Remote::SIZE);
 
 fn report(result: Result<(), impl kernel::fmt::Display>) {
@@ -45,25 +47,25 @@ fn report(result: Result<(), impl kernel::fmt::Display>) {
 }
 
 /// The server's side of one connection.
-struct Mirror {
-    /// `None` while it is posted.
+struct PingServer {
+    /// `None` while the buffer is posted.
     buffer: Option<Buffer>,
-    /// How much was read, until it has been written back.
-    held: Option<usize>,
+    /// The length of the last READ, until that data is written back.
+    read_len: Option<usize>,
     transfers: u64,
 }
 
-impl Mirror {
+impl PingServer {
     fn transfer(
         &mut self,
         send: &mut SendQueue<'_>,
         buffer: Buffer,
         remote: Remote,
     ) -> rdma::Result {
-        match self.held.take() {
+        match self.read_len.take() {
             Some(len) => send.write(buffer, remote.part(0, len)?)?,
             None => {
-                self.held = Some(remote.size());
+                self.read_len = Some(remote.size());
                 send.read(buffer, remote)?
             }
         }
@@ -71,7 +73,7 @@ impl Mirror {
     }
 }
 
-impl qp::Handler for Mirror {
+impl qp::Handler for PingServer {
     fn received(&mut self, send: &mut SendQueue<'_>, message: &[u8]) {
         match (message.try_into(), self.buffer.take()) {
             (Ok(remote), Some(buffer)) => {
@@ -96,20 +98,20 @@ impl qp::Handler for Mirror {
     }
 }
 
-impl cm::Handler for Mirror {}
+impl cm::Handler for PingServer {}
 
-struct Server(KVec<Connection<Mirror>>);
+struct Server(KVec<Connection<PingServer>>);
 
 impl Server {
-    fn accept(request: Request) -> rdma::Result<Connection<Mirror>> {
+    fn accept(request: Request) -> rdma::Result<Connection<PingServer>> {
         let port = request.path().port();
         let pd = ProtectionDomain::new(port.device())?;
-        let mirror = Mirror {
-            buffer: Some(Buffer::new(&pd, LARGEST)?),
-            held: None,
+        let handler = PingServer {
+            buffer: Some(Buffer::new(&pd, MAX_SIZE)?),
+            read_len: None,
             transfers: 0,
         };
-        let qp = QueuePair::new(&pd, port, CONFIG, mirror)?;
+        let qp = QueuePair::new(&pd, port, CONFIG, handler)?;
         request.accept(qp, &[])
     }
 }
@@ -121,7 +123,7 @@ impl ListenHandler for Server {
         };
         pr_info!("request from {}\n", Text::<64>::new(header.source.ip()));
         match Self::accept(request) {
-            // Without memory to keep it, the connection is dropped, which tells the client.
+            // If `push` fails, the connection is dropped, which disconnects the client.
             Ok(connection) => self.0.push(connection, GFP_KERNEL).unwrap_or(()),
             Err(error) => pr_warn!("cannot accept: {}\n", error),
         }
@@ -132,17 +134,18 @@ impl ListenHandler for Server {
     }
 }
 
-/// The client.
-struct Pinger {
+/// The client's side of the connection.
+struct PingClient {
     source: Region,
     sink: Region,
-    /// The names of both, once they are exposed.
-    names: Option<[Remote; 2]>,
+    /// The addresses and keys of `source` and `sink`, once they are exposed.
+    remotes: Option<[Remote; 2]>,
     answers: u32,
 }
 
-impl Pinger {
-    /// Text that ends with a zero, since the server writes back no more than that.
+impl PingClient {
+    /// The text for one round. It ends with a NUL, because `rping` writes back only up to the first
+    /// NUL.
     fn text(round: u32) -> [u8; SIZE] {
         let mut text = core::array::from_fn(|at| b'a' + ((at as u32 + round) % 26) as u8);
         text[SIZE - 1] = 0;
@@ -150,9 +153,9 @@ impl Pinger {
     }
 
     fn step(&mut self, send: &mut SendQueue<'_>) -> rdma::Result {
-        let [source, sink] = match self.names {
-            Some(names) => names,
-            None => *self.names.insert([
+        let [source, sink] = match self.remotes {
+            Some(remotes) => remotes,
+            None => *self.remotes.insert([
                 send.expose(&mut self.source, Access::Read)?,
                 send.expose(&mut self.sink, Access::Write)?,
             ]),
@@ -175,7 +178,7 @@ impl Pinger {
     }
 }
 
-impl qp::Handler for Pinger {
+impl qp::Handler for PingClient {
     fn ready(&mut self, send: &mut SendQueue<'_>) {
         report(self.step(send));
     }
@@ -192,41 +195,41 @@ impl qp::Handler for Pinger {
     }
 }
 
-impl cm::Handler for Pinger {}
+impl cm::Handler for PingClient {}
 
-fn connect(port: &Port, server: Address) -> rdma::Result<Option<Connection<Pinger>>> {
+fn connect(port: &Port, server: Address) -> rdma::Result<Option<Connection<PingClient>>> {
     let path = Path::resolve(port, server, Default::default())?;
     let Some(header) = IpHeader::for_path(&path, PORT) else {
         pr_err!("{} is not a RoCE port\n", port);
         return Ok(None);
     };
     let pd = ProtectionDomain::new(port.device())?;
-    let pinger = Pinger {
+    let handler = PingClient {
         source: Region::new(&pd, SIZE)?,
         sink: Region::new(&pd, SIZE)?,
-        names: None,
+        remotes: None,
         answers: 0,
     };
     let mut config = CONFIG;
     config.remote_access = Access::ReadWrite;
-    let qp = QueuePair::new(&pd, port, config, pinger)?;
+    let qp = QueuePair::new(&pd, port, config, handler)?;
     Connection::connect(qp, &path, ServiceId::from_port(PORT), &header.encode(&[])?).map(Some)
 }
 
 /// A listener or a connection.
-type Kept = KBox<dyn Send>;
+type Resource = KBox<dyn Send>;
 
 struct Devices {
     server: Option<Address>,
-    /// Listeners or connections. Those of a removed device stay here, but no longer work.
-    kept: Pin<KBox<Mutex<KVec<Kept>>>>,
+    /// The resources of a removed device stay in this list, but no longer work.
+    resources: Pin<KBox<Mutex<KVec<Resource>>>>,
 }
 
 impl Devices {
-    fn keep(&self, made: rdma::Result<impl Send + 'static>) -> Result {
-        let made = made.inspect_err(|error| pr_err!("{}\n", error))?;
-        let made: KBox<dyn Send> = KBox::new(made, GFP_KERNEL)?;
-        Ok(self.kept.lock().push(made, GFP_KERNEL)?)
+    fn keep(&self, created: rdma::Result<impl Send + 'static>) -> Result {
+        let created = created.inspect_err(|error| pr_err!("{}\n", error))?;
+        let created: KBox<dyn Send> = KBox::new(created, GFP_KERNEL)?;
+        Ok(self.resources.lock().push(created, GFP_KERNEL)?)
     }
 }
 
@@ -251,8 +254,8 @@ struct RpingModule {
 impl kernel::Module for RpingModule {
     fn init(module: &'static ThisModule) -> Result<Self> {
         let server = peer.parse()?;
-        let kept = KBox::pin_init(new_mutex!(KVec::new()), GFP_KERNEL)?;
-        let client = Client::register(module, c"rdma_rping", Devices { server, kept })?;
+        let resources = KBox::pin_init(new_mutex!(KVec::new()), GFP_KERNEL)?;
+        let client = Client::register(module, c"rdma_rping", Devices { server, resources })?;
         Ok(Self { _client: client })
     }
 }

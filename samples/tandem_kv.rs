@@ -9,9 +9,9 @@
 //! secondary# cat /sys/kernel/config/tandem_kv/entries
 //! ```
 //!
-//! `colour=` deletes the key. The store is a row of slots, and a message is a slot's number and its new
-//! line. The channel takes care of link failures. Whenever either end attaches, as it does again after a
-//! reset, the primary sends every slot.
+//! Writing `colour=` deletes the key. The store is an array of slots, and each message carries a
+//! slot's index and its new line. The channel recovers from link failures by itself. Whenever either
+//! end attaches to the channel, which it does again after a reset, the primary sends every slot.
 
 #![forbid(unsafe_code)]
 
@@ -75,7 +75,7 @@ struct Store {
     is_primary: bool,
     endpoint_name: CString,
     sender: Waker,
-    /// Never held while the channel is waited for.
+    /// Never held while waiting for the channel.
     #[pin]
     state: Mutex<State>,
 }
@@ -107,7 +107,7 @@ impl Store {
         let mut message = [0; 1 + MAX_LINE];
         for index in 0..SLOTS {
             let mut state = self.state.lock();
-            // What is unsent now belongs to the channel that has replaced ours.
+            // If the channel has been replaced, leave the unsent slots for the new channel.
             let current = state.channel.as_ref();
             if !current.is_some_and(|current| Arc::ptr_eq(current, &channel)) {
                 return Err(ECONNRESET);
@@ -140,7 +140,7 @@ impl Store {
         self.sender.wake();
     }
 
-    /// Takes in messages for as long as the channel lasts.
+    /// Receives messages until the channel fails or is shut down.
     fn receive(&self, channel: &Channel) -> Result {
         match self.is_primary {
             true => self.send_all_again(),
@@ -169,7 +169,7 @@ struct Sender(Arc<Store>);
 
 impl Job for Sender {
     fn run(&mut self) -> Option<Delta> {
-        // The receiver meets any error too, and starts afresh.
+        // Errors are ignored here: the receiver gets them too, and attaches again.
         if self.0.is_primary && self.0.send_changes().is_ok() {
             pr_info!("the changes have arrived\n");
         }
@@ -206,7 +206,7 @@ struct Files {
     store: Arc<Store>,
 }
 
-/// `entries`.
+/// The `entries` file.
 #[vtable]
 impl AttributeOperations<0> for Files {
     type Data = Files;
@@ -227,7 +227,8 @@ impl AttributeOperations<0> for Files {
     }
 }
 
-/// Wakes the jobs from the channel, before dropping the workers waits for them.
+/// Dropping a worker waits for its job. So `drop` first shuts the channel down, which wakes the
+/// jobs that are blocked in it.
 struct Workers {
     store: Arc<Store>,
     sender: Worker,

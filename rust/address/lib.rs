@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! InfiniBand's addresses, and how people spell them.
+//! InfiniBand addresses and partition keys, with their parsing and formatting.
 //!
 //! ```
 //! use rdma_address::{Address, Lid};
@@ -28,7 +28,7 @@ pub use subnet::Subnet;
 pub struct Lid(u16);
 
 impl Lid {
-    /// Refuses 0, which no port has, and the multicast range from 0xc000.
+    /// Returns `None` for 0, which no port has, and for the multicast LIDs, 0xc000 and above.
     pub const fn new(value: u16) -> Option<Self> {
         match value {
             1..0xc000 => Some(Self(value)),
@@ -51,22 +51,22 @@ pub struct Guid(pub u64);
 pub struct Gid(pub [u8; 16]);
 
 impl Gid {
-    /// The GID of the port `guid` in a subnet.
+    /// The GID of the port with this GUID in the subnet with this prefix.
     pub const fn new(subnet_prefix: u64, guid: Guid) -> Self {
         Self((((subnet_prefix as u128) << 64) | guid.0 as u128).to_be_bytes())
     }
 
-    /// The upper half.
+    /// The upper 64 bits.
     pub const fn subnet_prefix(self) -> u64 {
         (u128::from_be_bytes(self.0) >> 64) as u64
     }
 
-    /// The lower half.
+    /// The lower 64 bits.
     pub const fn guid(self) -> Guid {
         Guid(u128::from_be_bytes(self.0) as u64)
     }
 
-    /// The same bits as an IP address; a v4-mapped GID gives an IPv4 one.
+    /// The GID as an IP address: IPv4 for an IPv4-mapped GID, and otherwise IPv6.
     pub fn ip(self) -> IpAddr {
         Ipv6Addr::from(self.0).to_canonical()
     }
@@ -89,7 +89,7 @@ impl PKey {
     /// Full membership of the default partition.
     pub const DEFAULT: Self = Self(0xffff);
 
-    /// Refuses 0x0000 and 0x8000, which mark an empty table entry.
+    /// Returns `None` for 0x0000 and 0x8000, which mark an empty entry of a P_Key table.
     pub const fn new(value: u16) -> Option<Self> {
         match value & 0x7fff {
             0 => None,
@@ -107,20 +107,20 @@ impl PKey {
         self.0 & 0x8000 != 0
     }
 
-    /// Whether both name one partition, whatever the membership.
+    /// Whether both keys name the same partition, ignoring the membership bit.
     pub const fn is_same_partition(self, other: Self) -> bool {
         (self.0 ^ other.0) & 0x7fff == 0
     }
 }
 
-/// Any way to name a peer's port.
+/// The address of a peer's port, in any of its forms. Parse one from text with [`str::parse`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Address {
     /// A LID in the local port's subnet.
     Lid(Lid),
     /// A port GUID in the local port's subnet.
     Guid(Guid),
-    /// A GID or an IP address. They look alike; the local ports decide which it is.
+    /// A GID or an IP address. Both are written alike, so the local port decides which is meant.
     Gid(Gid),
 }
 
@@ -146,7 +146,7 @@ macro_rules! display {
 display!(Lid, |lid, f| write!(f, "{:#x}", lid.0));
 display!(Guid, |guid, f| write!(f, "{:#018x}", guid.0));
 display!(Gid, |gid, f| {
-    // Eight groups of two digits would be read back as a GUID.
+    // Eight groups of two digits would parse as a GUID, so pad the first group.
     let groups = Ipv6Addr::from(gid.0).segments();
     if groups.iter().all(|group| (0x10..=0xff).contains(group)) {
         f.write_str("00")?;

@@ -1,31 +1,31 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Addresses as `ibstat`, `ibv_devinfo`, `ip` and sysfs print them.
+//! Parses addresses in the forms that `ibstat`, `ibv_devinfo`, `ip` and sysfs print.
 
 use crate::{Address, Gid, Guid, Lid, PKey};
 use core::{net::IpAddr, str::FromStr};
 
-/// Why some text is not an address. It displays what is allowed.
+/// Why text could not be parsed. Its message says which forms are accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ParseError {
-    /// It looks like no kind of address.
+    /// The text resembles no kind of address.
     Unknown,
     /// A number outside the unicast LIDs.
     Lid,
-    /// Dots, but no IPv4 address.
+    /// Digits and dots that are not a valid IPv4 address.
     Ipv4,
-    /// Colons, but no GID, GUID or IPv6 address.
+    /// Text with colons that is not a valid GID, GUID or IPv6 address.
     Groups,
     /// An address with a port, prefix length or zone after it.
     Suffix,
-    /// An address that no single port can have.
+    /// A zero, broadcast or multicast address.
     NotUnicast,
     /// Not a partition key.
     PKey,
     /// Not an address and a prefix length.
     Subnet,
-    /// A host's address with a prefix length.
+    /// A subnet whose address has bits set beyond the prefix, such as `192.0.2.1/24`.
     HostBits,
 }
 
@@ -65,7 +65,7 @@ fn without_0x(text: &str) -> Option<&str> {
     text.strip_prefix("0x").or_else(|| text.strip_prefix("0X"))
 }
 
-/// Digits alone: `from_str_radix` would also take a sign.
+/// Like `from_str_radix`, but refuses a sign.
 fn digits(text: &str, radix: u32) -> Option<u128> {
     u128::from_str_radix(text, radix)
         .ok()
@@ -87,7 +87,7 @@ fn guid(value: u64) -> Result<Address, ParseError> {
     }
 }
 
-/// `0005:ad00:0003:0655`, or the same in eight bytes.
+/// Parses `0005:ad00:0003:0655` or `00:05:ad:00:00:03:06:55`.
 fn grouped_guid(text: &str) -> Option<u64> {
     let width = match text.split(':').count() {
         4 => 4,
@@ -100,7 +100,7 @@ fn grouped_guid(text: &str) -> Option<u64> {
     })
 }
 
-/// One number, whose count of digits tells a LID from a GUID from a GID.
+/// Parses a single number. The count of its digits decides whether it is a LID, a GUID or a GID.
 fn number(text: &str) -> Result<Address, ParseError> {
     let (value, hex_digits) = match (without_0x(text), text.len()) {
         (Some(hex), _) => (digits(hex, 16), hex.len()),
@@ -120,7 +120,7 @@ fn number(text: &str) -> Result<Address, ParseError> {
     }
 }
 
-/// Splits off the interface that an address names, as in `fe80::1%eth0` or `[fe80::1%eth0]`.
+/// Splits `fe80::1%eth0` or `[fe80::1%eth0]` into the address and the interface's name, if any.
 pub fn split_zone(text: &str) -> (&str, Option<&str>) {
     let text = without_brackets(text.trim());
     match text.split_once('%') {
@@ -142,7 +142,7 @@ impl FromStr for Address {
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let text = without_brackets(text.trim());
 
-        // Before IPv6, which would also take eight two-digit groups.
+        // Try a GUID first: the IPv6 parser would also accept eight two-digit groups.
         if let Some(value) = grouped_guid(text) {
             return guid(value);
         }
@@ -166,7 +166,7 @@ impl FromStr for Address {
 impl FromStr for PKey {
     type Err = ParseError;
 
-    /// Takes `0x8001`, `32769`, and `ffff`, which cannot be decimal.
+    /// Accepts `0x8001` and `32769`. Text such as `ffff`, which cannot be decimal, is hexadecimal.
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let text = text.trim();
         let value = match without_0x(text) {

@@ -5,11 +5,12 @@
 use crate::{Gid, ParseError};
 use core::{net::IpAddr, str::FromStr};
 
-/// The IP addresses or GIDs with one prefix, such as `192.0.2.0/24` or `fe80::/64`.
+/// The IP addresses or GIDs that share a prefix, such as `192.0.2.0/24` or `fe80::/64`.
 ///
 /// # Invariants
 ///
-/// `first` has no bit set among its lowest `host_bits`, which are at most all of it.
+/// `host_bits` is at most the width of the address, and the lowest `host_bits` bits of `first` are
+/// 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Subnet {
     first: Gid,
@@ -24,7 +25,7 @@ fn width(gid: Gid) -> u32 {
 }
 
 impl Subnet {
-    /// Its lowest address.
+    /// The subnet's lowest address.
     pub fn first(self) -> Gid {
         self.first
     }
@@ -34,7 +35,7 @@ impl Subnet {
         width(self.first) - self.host_bits
     }
 
-    /// Whether `gid` is in it. No IPv6 subnet has IPv4 addresses.
+    /// Whether `gid` is in the subnet. An IPv6 subnet never contains an IPv4 address.
     pub fn contains(self, gid: Gid) -> bool {
         width(gid) == width(self.first) && self.masked(gid) == self.first
     }
@@ -48,7 +49,8 @@ impl Subnet {
 impl FromStr for Subnet {
     type Err = ParseError;
 
-    /// Refuses `192.0.2.1/24`, which `ip address` shows for one host, but which could mean 256.
+    /// Refuses `192.0.2.1/24` as ambiguous: `ip address` prints that for one host, but it could
+    /// also mean the whole subnet.
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let (address, len) = text.trim().split_once('/').ok_or(ParseError::Subnet)?;
         let ip: IpAddr = address.parse().map_err(|_| ParseError::Subnet)?;
@@ -58,7 +60,8 @@ impl FromStr for Subnet {
             first: ip.into(),
             host_bits: written_width.checked_sub(len).ok_or(ParseError::Subnet)?,
         };
-        // INVARIANT: Checked here. A v4-mapped address has bits set just above its last 32.
+        // INVARIANT: Checked here. An IPv4-mapped address has bits set just above its lowest 32, so
+        // the check also fails if `host_bits` exceeds its width.
         (subnet.masked(subnet.first) == subnet.first)
             .then_some(subnet)
             .ok_or(ParseError::HostBits)

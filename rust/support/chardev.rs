@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Character devices that are streams, with `poll`, `fsync` and data for each device.
+//! Character devices without a file position, with `poll`, `fsync` and state for each device.
+//!
+//! A module registers a [`Major`] number, and a [`Node`] for each device. Opening a node calls its
+//! [`Opener`], which returns the [`Stream`] that implements the file's operations.
 //!
 //! C header: [`include/linux/fs.h`](srctree/include/linux/fs.h)
 
@@ -8,30 +11,28 @@ use core::marker::PhantomData;
 use kernel::{
     error::from_result,
     fs::File,
+    id_pool::IdPool,
     iov::{IovIterDest, IovIterSource},
     prelude::*,
-    sync::{global_lock, poll::PollTable, Arc},
+    sync::{global_lock, new_mutex, poll::PollTable, Arc, Mutex},
     types::ForeignOwnable,
     uaccess::UserSlice,
     ModuleMetadata,
 };
 use rdma_sys as sys;
 
-const MINOR_BITS: u32 = 20;
-const FIONREAD: c_uint = 0x541b;
-
 global_lock! {
     // SAFETY: Initialised when this module loads.
     pub(crate) unsafe(uninit) static NODES: Mutex<KVec<(sys::dev_t, Arc<dyn Opener>)>> = KVec::new();
 }
 
-/// What stands behind one device node.
+/// Implements `open` for one device node.
 pub trait Opener: Send + Sync + 'static {
-    /// Makes the state of a new open file.
+    /// Creates the state of a newly opened file.
     fn open(&self) -> Result<KBox<dyn Stream>>;
 }
 
-/// What a file could do without waiting.
+/// The result of `poll`.
 pub struct Readiness {
     /// `EPOLLIN`.
     pub readable: bool,
@@ -41,18 +42,20 @@ pub struct Readiness {
     pub broken: bool,
 }
 
-/// How long the task that closes a file can be kept waiting.
+/// How long `close` may wait for the file's unsent data.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Patience {
-    /// Not at all: the file is non-blocking, or the task was killed or is the kernel's.
+pub enum CloseWait {
+    /// Not at all: the file is non-blocking, the task was killed, or it is a kernel thread.
     None,
     /// For a bounded time: the task is exiting, so no signal can reach it.
     Bounded,
-    /// Until a signal comes.
+    /// Until a signal arrives.
     Interruptible,
 }
 
-/// An open file. Every call is in process context, and they can overlap.
+pub use CloseWait as Patience;
+
+/// An open file. Its methods run in process context, possibly several at once.
 pub trait Stream: Send + Sync {
     /// `read` and `readv`.
     fn read(&self, to: &mut IovIterDest<'_>, nonblocking: bool) -> Result<usize>;
@@ -64,26 +67,29 @@ pub trait Stream: Send + Sync {
     fn readable_bytes(&self) -> usize;
     /// `fsync`.
     fn fsync(&self) -> Result;
-    /// Every `close` of a descriptor; that gets the result.
-    fn flush(&self, patience: Patience) -> Result;
-    /// The last one, after which the stream is dropped.
-    fn release(&self, patience: Patience);
+    /// Called on every `close` of a descriptor, which returns the result.
+    fn flush(&self, wait: CloseWait) -> Result;
+    /// Called when the last reference to the file is gone. The stream is dropped afterwards.
+    fn release(&self, wait: CloseWait);
 }
 
-/// A major number, whose open files keep one module loaded.
+/// A registered major number. Each open file holds a reference to the module that registered it.
 ///
 /// # Invariants
 ///
-/// `major` is registered with `minors` minors.
+/// `major` is registered under `name`, with `minors` minor numbers.
 pub struct Major {
     major: u32,
     minors: u32,
     name: &'static CStr,
+    used_minors: Pin<KBox<Mutex<IdPool>>>,
 }
 
 impl Major {
-    /// Takes a free major number for module `M`.
+    /// Registers a free major number for module `M`.
     pub fn new<M: ModuleMetadata>(name: &'static CStr, minors: u32) -> Result<Arc<Self>> {
+        let pool = IdPool::with_capacity(minors as usize, GFP_KERNEL)?;
+        let used_minors = KBox::pin_init(new_mutex!(pool), GFP_KERNEL)?;
         let operations: &'static _ = Operations::<M>::TABLE;
         // SAFETY: The name and the operations are static.
         let major = unsafe { sys::__register_chrdev(0, 0, minors, name.as_char_ptr(), operations) };
@@ -94,53 +100,66 @@ impl Major {
                 major,
                 minors,
                 name,
+                used_minors,
             },
             GFP_KERNEL,
         )?)
+    }
+
+    fn allocate_minor(&self) -> Option<u32> {
+        let mut pool = self.used_minors.lock();
+        // A pool may be larger than was asked for.
+        let free = pool
+            .find_unused_id(0)
+            .filter(|id| id.as_u32() < self.minors)?;
+        Some(free.acquire() as u32)
     }
 }
 
 impl Drop for Major {
     fn drop(&mut self) {
-        // SAFETY: It is registered, by the type invariant.
+        // SAFETY: `major` is registered with these arguments, by the type invariant.
         unsafe { sys::__unregister_chrdev(self.major, 0, self.minors, self.name.as_char_ptr()) };
     }
 }
 
-/// A device number that can be opened until this is dropped. Files that are open stay so.
+/// A device number that can be opened until this value is dropped. Open files then stay open.
 pub struct Node {
-    number: sys::dev_t,
-    _major: Arc<Major>,
+    major: Arc<Major>,
+    minor: u32,
 }
 
 impl Node {
-    /// Takes a free minor, or fails with `ENOSPC`.
+    /// Allocates the lowest free minor number. Fails with `ENOSPC` if all are in use.
     pub fn new(major: &Arc<Major>, opener: Arc<dyn Opener>) -> Result<Self> {
+        let node = Self {
+            minor: major.allocate_minor().ok_or(ENOSPC)?,
+            major: major.clone(),
+        };
+        // The guard is dropped before `node`, whose `drop` takes the same lock.
         let mut nodes = NODES.lock();
-        let mut numbers = (0..major.minors).map(|minor| (major.major << MINOR_BITS) | minor);
-        let number = numbers.find(|&number| nodes.iter().all(|node| node.0 != number));
-        let number = number.ok_or(ENOSPC)?;
-        nodes.push((number, opener), GFP_KERNEL)?;
-        Ok(Self {
-            number,
-            _major: major.clone(),
-        })
+        nodes.push((node.number(), opener), GFP_KERNEL)?;
+        Ok(node)
     }
 
     pub(crate) fn number(&self) -> sys::dev_t {
-        self.number
+        (self.major.major << sys::MINORBITS) | self.minor
     }
 }
 
 impl Drop for Node {
     fn drop(&mut self) {
         let mut nodes = NODES.lock();
-        let index = nodes.iter().position(|node| node.0 == self.number);
+        let index = nodes.iter().position(|node| node.0 == self.number());
         let removed = index.map(|index| nodes.remove(index));
         if nodes.is_empty() {
-            *nodes = KVec::new();
+            // A static is never dropped, so its allocation would leak when this module unloads.            *nodes = KVec::new();
         }
         drop(nodes);
+        self.major
+            .used_minors
+            .lock()
+            .release_id(self.minor as usize);
         drop(removed);
     }
 }
@@ -163,14 +182,16 @@ impl<M: ModuleMetadata> Operations<M> {
     };
 }
 
-/// A `dyn` pointer is too wide for `private_data`.
+/// Boxed twice, because a `dyn` pointer does not fit in `private_data`.
 type Private = KBox<KBox<dyn Stream>>;
 
+/// The file's stream, and whether the file is non-blocking.
+///
 /// # Safety
 ///
-/// `file` went through [`open`], and stays open for `'a`.
+/// [`open`] succeeded for `file`, and [`release`] does not take the stream back during `'a`.
 #[inline]
-unsafe fn parts<'a>(file: *mut sys::file) -> (&'a dyn Stream, bool) {
+unsafe fn stream_of<'a>(file: *mut sys::file) -> (&'a dyn Stream, bool) {
     // SAFETY: `private_data` came from `into_foreign`, and only `release` takes it back. `fcntl` may
     // change the flags at any time.
     unsafe {
@@ -182,15 +203,15 @@ unsafe fn parts<'a>(file: *mut sys::file) -> (&'a dyn Stream, bool) {
     }
 }
 
-fn patience(nonblocking: bool) -> Patience {
-    // SAFETY: The function has no requirements.
-    let task = unsafe { sys::task_flags() };
+fn close_wait(nonblocking: bool) -> CloseWait {
+    // SAFETY: The current task is valid, and only the task itself writes its flags.
+    let task = unsafe { (*current!().as_ptr()).flags };
     if nonblocking || task & (sys::PF_SIGNALED | sys::PF_KTHREAD) != 0 {
-        Patience::None
+        CloseWait::None
     } else if task & sys::PF_EXITING != 0 {
-        Patience::Bounded
+        CloseWait::Bounded
     } else {
-        Patience::Interruptible
+        CloseWait::Interruptible
     }
 }
 
@@ -198,7 +219,7 @@ fn patience(nonblocking: bool) -> Patience {
 ///
 /// Only the VFS calls this and the functions below, as the operations of a [`Major`].
 unsafe extern "C" fn open(inode: *mut sys::inode, file: *mut sys::file) -> c_int {
-    // SAFETY: The inode is valid.
+    // SAFETY: The VFS passes a valid inode.
     let number = unsafe { (*inode).i_rdev };
     let opener = NODES
         .lock()
@@ -207,7 +228,7 @@ unsafe extern "C" fn open(inode: *mut sys::inode, file: *mut sys::file) -> c_int
         .map(|node| node.1.clone());
     from_result(|| {
         let stream: Private = KBox::new(opener.ok_or(ENODEV)?.open()?, GFP_KERNEL)?;
-        // SAFETY: The file is new, so only we use it.
+        // SAFETY: The file is still being opened, so nothing else uses it.
         unsafe {
             (*file).private_data = stream.into_foreign();
             Ok(sys::stream_open(inode, file))
@@ -221,7 +242,7 @@ unsafe extern "C" fn open(inode: *mut sys::inode, file: *mut sys::file) -> c_int
 unsafe extern "C" fn read(request: *mut sys::kiocb, to: *mut sys::iov_iter) -> isize {
     // SAFETY: The request's file is open, and the iterator is ours for this call.
     let ((stream, nonblocking), to) =
-        unsafe { (parts((*request).ki_filp), IovIterDest::from_raw(to)) };
+        unsafe { (stream_of((*request).ki_filp), IovIterDest::from_raw(to)) };
     from_result(|| stream.read(to, nonblocking).map(|len| len as isize))
 }
 
@@ -230,7 +251,7 @@ unsafe extern "C" fn read(request: *mut sys::kiocb, to: *mut sys::iov_iter) -> i
 /// See [`open`].
 unsafe extern "C" fn write(request: *mut sys::kiocb, from: *mut sys::iov_iter) -> isize {
     // SAFETY: The request's file is open, and the iterator is ours for this call.
-    let (file, from) = unsafe { (parts((*request).ki_filp), IovIterSource::from_raw(from)) };
+    let (file, from) = unsafe { (stream_of((*request).ki_filp), IovIterSource::from_raw(from)) };
     from_result(|| file.0.write(from, file.1).map(|len| len as isize))
 }
 
@@ -240,7 +261,7 @@ unsafe extern "C" fn write(request: *mut sys::kiocb, from: *mut sys::iov_iter) -
 unsafe extern "C" fn poll(file: *mut sys::file, table: *mut sys::poll_table) -> sys::__poll_t {
     // SAFETY: The file is open and has no position, and the table is null or valid for this call.
     let ready = unsafe {
-        parts(file)
+        stream_of(file)
             .0
             .poll(File::from_raw_file(file), &PollTable::from_raw(table))
     };
@@ -255,9 +276,9 @@ unsafe extern "C" fn poll(file: *mut sys::file, table: *mut sys::poll_table) -> 
 /// See [`open`].
 unsafe extern "C" fn ioctl(file: *mut sys::file, command: c_uint, argument: c_ulong) -> c_long {
     // SAFETY: The file is open.
-    let (stream, _) = unsafe { parts(file) };
+    let (stream, _) = unsafe { stream_of(file) };
     from_result(|| {
-        if command != FIONREAD {
+        if command != sys::FIONREAD {
             return Err(ENOTTY);
         }
         let out = UserSlice::new(UserPtr::from_addr(argument), size_of::<c_int>());
@@ -277,7 +298,7 @@ unsafe extern "C" fn fsync(
     _: c_int,
 ) -> c_int {
     // SAFETY: The file is open.
-    let (stream, _) = unsafe { parts(file) };
+    let (stream, _) = unsafe { stream_of(file) };
     from_result(|| stream.fsync().map(|()| 0))
 }
 
@@ -286,8 +307,8 @@ unsafe extern "C" fn fsync(
 /// See [`open`].
 unsafe extern "C" fn flush(file: *mut sys::file, _: sys::fl_owner_t) -> c_int {
     // SAFETY: The file is open.
-    let (stream, nonblocking) = unsafe { parts(file) };
-    from_result(|| stream.flush(patience(nonblocking)).map(|()| 0))
+    let (stream, nonblocking) = unsafe { stream_of(file) };
+    from_result(|| stream.flush(close_wait(nonblocking)).map(|()| 0))
 }
 
 /// # Safety
@@ -295,8 +316,12 @@ unsafe extern "C" fn flush(file: *mut sys::file, _: sys::fl_owner_t) -> c_int {
 /// See [`open`].
 unsafe extern "C" fn release(_: *mut sys::inode, file: *mut sys::file) -> c_int {
     // SAFETY: The file was open, and this is the last call for it.
-    let (nonblocking, stream) =
-        unsafe { (parts(file).1, Private::from_foreign((*file).private_data)) };
-    stream.release(patience(nonblocking));
+    let (nonblocking, stream) = unsafe {
+        (
+            stream_of(file).1,
+            Private::from_foreign((*file).private_data),
+        )
+    };
+    stream.release(close_wait(nonblocking));
     0
 }

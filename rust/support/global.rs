@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A `static` that a module fills while it is loaded, without `unsafe` and without a leak.
+//! A `static` that holds a value while a module is loaded.
+//!
+//! The `kernel` crate's `global_lock!` needs `unsafe` to initialise, and its `SetOnce` cannot be
+//! emptied, so the value would leak when the module unloads.
 
 use core::{cell::UnsafeCell, pin::Pin};
 use kernel::sync::{global_lock, Arc};
@@ -10,18 +13,18 @@ global_lock! {
     pub(crate) unsafe(uninit) static GLOBALS: Mutex<()> = ();
 }
 
-/// A place for an [`Arc`]. Its methods sleep.
+/// An optional [`Arc`] for use in a `static`. Its methods may sleep.
 ///
 /// # Invariants
 ///
-/// The cell is only used under `GLOBALS`.
+/// The cell is only accessed with the `GLOBALS` mutex held.
 pub struct Global<T>(UnsafeCell<Option<Arc<T>>>);
 
-// SAFETY: The cell is locked, by the type invariant, and an `Arc` of such a `T` is `Send`.
+// SAFETY: A mutex guards the cell, by the type invariant, and `Arc<T>` is `Send` for such a `T`.
 unsafe impl<T: Send + Sync> Sync for Global<T> {}
 
 impl<T> Global<T> {
-    /// An empty place.
+    /// Creates a `Global` that holds nothing.
     pub const fn empty() -> Self {
         Self(UnsafeCell::new(None))
     }
@@ -32,13 +35,13 @@ impl<T> Global<T> {
         unsafe { self.0.get().replace(value) }
     }
 
-    /// Holds `value` until the result is dropped.
+    /// Stores `value` until the returned [`Publication`] is dropped.
     pub fn publish(&'static self, value: Arc<T>) -> Publication<T> {
         self.replace(Some(value));
         Publication(self)
     }
 
-    /// What it holds.
+    /// The stored value, if there is one.
     pub fn get(&self) -> Option<Arc<T>> {
         let _locked = GLOBALS.lock();
         // SAFETY: We hold the lock.

@@ -1,9 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Safe wrappers for what Tandem needs and the `kernel` crate lacks. Each can go when the kernel
-//! gains its own, so modules outside this project should not depend on them.
+//! Safe wrappers for kernel facilities that Tandem needs and the `kernel` crate lacks.
 //!
-//! As with the `kernel` crate's own registrations, a module must drop these values before it unloads.
+//! Each wrapper will be removed when the `kernel` crate gains an equivalent, so modules outside
+//! this project should not depend on them.
+//!
+//! As with the `kernel` crate's own registrations, a module must drop every worker, sysfs directory
+//! and character device before it unloads.
 
 use kernel::prelude::*;
 
@@ -31,7 +34,8 @@ struct Support;
 
 impl kernel::Module for Support {
     fn init(_module: &'static ThisModule) -> Result<Self> {
-        // SAFETY: This is the only call, and no other module can use this one yet.
+        // SAFETY: Each lock is initialised only here, and no other module can use this crate before
+        // `init` returns.
         unsafe {
             chardev::NODES.init();
             global::GLOBALS.init();

@@ -17,8 +17,10 @@ macro_rules! new_spinlock_bh {
     };
 }
 
-/// Creates an initialiser of a lock or condition variable in generic code. The kernel's macros would
-/// give each module that uses that code its own copy of the name, at which lockdep warns.
+/// Creates an initialiser for a lock or condition variable in generic code.
+///
+/// Generic code is compiled into each module that calls it. With the `kernel` crate's macros, each
+/// module would have its own copy of the lock's name, and lockdep warns about that.
 #[macro_export]
 macro_rules! new_shared {
     ($type:ident($($inner:expr)?), $name:literal) => {{
@@ -27,7 +29,7 @@ macro_rules! new_shared {
     }};
 }
 
-/// A spin lock that keeps softirqs off while it is held. Not for hard interrupt context.
+/// A spin lock that disables softirqs while it is held. It must not be used in a hard interrupt.
 pub type SpinLockBh<T> = Lock<T, BottomHalfBackend>;
 
 /// The guard of a [`SpinLockBh`].
@@ -73,16 +75,17 @@ unsafe impl Backend for BottomHalfBackend {
     }
 }
 
-/// Whether the caller must not sleep. A plain spin lock shows only on a preemptible kernel.
+/// Whether the caller must not sleep. A plain spin lock is detected only on a preemptible kernel.
 #[inline]
 pub fn in_atomic_context() -> bool {
-    // SAFETY: It only reads this CPU's state.
+    // SAFETY: The function only reads this CPU's state.
     unsafe { sys::in_atomic_context() }
 }
 
-/// Whether the caller may take a [`SpinLockBh`]: interrupts are on.
+/// Whether the caller may take a [`SpinLockBh`]: interrupts are on, and this is not a hard
+/// interrupt.
 #[inline]
 pub fn may_lock_bh() -> bool {
-    // SAFETY: It only reads this CPU's state.
+    // SAFETY: The function only reads this CPU's state.
     unsafe { sys::may_lock_bh() }
 }

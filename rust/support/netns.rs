@@ -4,6 +4,6 @@
 
 /// Whether the calling task is in the initial network namespace.
 pub fn is_initial() -> bool {
-    // SAFETY: It only reads the current task.
+    // SAFETY: The function only reads the current task.
     unsafe { rdma_sys::in_initial_netns() }
 }

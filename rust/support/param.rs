@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Module parameters that are text, and that show in `/sys/module/*/parameters/`.
+//! String module parameters that appear in `/sys/module/*/parameters/`.
 //!
 //! C header: [`include/linux/moduleparam.h`](srctree/include/linux/moduleparam.h)
 
@@ -8,7 +8,9 @@ use core::{cell::UnsafeCell, fmt::Display, str::FromStr};
 use kernel::{prelude::*, str::CString};
 use rdma_sys as sys;
 
-/// Declares text parameters, each as a `static` [`TextParam`] of the same name.
+/// Declares string parameters of the calling module, each as a `static` [`TextParam`].
+///
+/// An entry has the form `name = "default", "description";`.
 ///
 /// # Examples
 ///
@@ -48,7 +50,7 @@ macro_rules! text_params {
     )*};
 }
 
-/// A read-only text parameter of at most 1024 bytes.
+/// A read-only string parameter of at most 1024 bytes. Declare it with [`text_params!`].
 ///
 /// # Invariants
 ///
@@ -66,7 +68,7 @@ unsafe impl Sync for TextParam {}
 #[repr(transparent)]
 pub struct Entry(sys::kernel_param);
 
-// SAFETY: Rust never looks inside.
+// SAFETY: Rust never accesses the contents, and the C side does its own locking.
 unsafe impl Sync for Entry {}
 
 impl TextParam {
@@ -95,18 +97,28 @@ impl TextParam {
         })
     }
 
-    /// A copy of the value.
+    /// Returns a copy of the value. It may sleep.
+    ///
+    /// # Errors
+    ///
+    /// `ENOMEM` if the copy cannot be allocated.
     pub fn value(&self) -> Result<CString> {
         // SAFETY: `module` is the module that holds this static.
         unsafe { sys::kernel_param_lock(self.module) };
-        // SAFETY: By the type invariant it is a C string, which the lock keeps from changing.
+        // SAFETY: By the type invariant, `value` is a C string and cannot change under this lock.
         let copy = CString::try_from(unsafe { CStr::from_char_ptr(*self.value.get()) });
         // SAFETY: Locked above.
         unsafe { sys::kernel_param_unlock(self.module) };
         Ok(copy?)
     }
 
-    /// The value as a `T`, unless it is empty. A bad one is logged, and gives `EINVAL`.
+    /// Parses the value, without surrounding white space. Returns `None` if it is empty. It may
+    /// sleep.
+    ///
+    /// # Errors
+    ///
+    /// - `EINVAL` if the value is not UTF-8 or does not parse. The reason is logged.
+    /// - `ENOMEM` if memory runs out.
     pub fn parse<T: FromStr<Err: Display>>(&self) -> Result<Option<T>> {
         let value = self.value()?;
         let refuse = |why: &dyn Display| {

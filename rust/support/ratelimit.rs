@@ -7,7 +7,7 @@
 use kernel::{prelude::*, types::Opaque};
 use rdma_sys as sys;
 
-/// Lets a burst of lines through every five seconds, and logs how many it held back.
+/// Allows one burst of log lines every five seconds, and logs how many lines it suppressed.
 ///
 /// # Invariants
 ///
@@ -19,13 +19,13 @@ pub struct RateLimit {
     name: &'static CStr,
 }
 
-// SAFETY: The state has its own lock and belongs to no thread.
+// SAFETY: The state has its own lock and is not tied to a thread.
 unsafe impl Send for RateLimit {}
 // SAFETY: As above.
 unsafe impl Sync for RateLimit {}
 
 impl RateLimit {
-    /// `name` starts the line that counts what was held back.
+    /// Allows `burst` lines per interval. `name` prefixes the report of suppressed lines.
     pub fn new(name: &'static CStr, burst: c_int) -> impl PinInit<Self> {
         // INVARIANT: Initialised here.
         pin_init!(Self {

@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A device class, its devices, and files and directories under them.
+//! A sysfs device class, its devices, and their files and subdirectories.
 //!
-//! Dropping a [`Device`] or [`Directory`] waits for the calls in progress on its files, so it sleeps.
+//! Dropping a [`Device`] or [`Directory`] sleeps until all reads and writes of its files have
+//! returned.
 //!
 //! C header: [`include/linux/sysfs.h`](srctree/include/linux/sysfs.h)
 
@@ -17,30 +18,30 @@ use kernel::{
 };
 use rdma_sys as sys;
 
-/// The files of one directory. Both methods run in process context and may sleep.
+/// Implements the files of one directory. Both methods run in process context and may sleep.
 pub trait Files: Send + Sync + 'static {
     /// Writes the value of `file`, without a newline.
     fn show(&self, file: &str, out: &mut dyn Write) -> Result;
 
-    /// Takes what a user wrote to `file`.
+    /// Handles a write to `file`.
     fn store(&self, _file: &str, _value: &[u8]) -> Result {
         Err(EACCES)
     }
 }
 
-/// Names for some [`Files`], and where to put them.
+/// A set of files and their implementation, like `struct attribute_group`.
 pub struct Group {
-    /// A subdirectory to make for them.
+    /// The subdirectory to create for the files, if any.
     pub directory: Option<&'static CStr>,
     /// Files that everyone may read.
     pub read_only: &'static [&'static CStr],
     /// Files that root may also write.
     pub writable: &'static [&'static CStr],
-    /// What answers for them.
+    /// Handles reads and writes of the files.
     pub files: Arc<dyn Files>,
 }
 
-/// `A` is the attribute type that the parent's kind of kobject expects.
+/// One sysfs file. `A` is `device_attribute` or `kobj_attribute`, whichever its kobject expects.
 #[repr(C)]
 struct File<A> {
     attribute: Opaque<A>,
@@ -53,8 +54,8 @@ impl<A> File<A> {
     ///
     /// `attribute` belongs to a live `File<A>`, and `page` is a writable page.
     unsafe extern "C" fn show<P>(_: *mut P, attribute: *mut A, page: *mut c_char) -> isize {
-        // SAFETY: By this function's requirements; the attribute is the first field. sysfs zeroes
-        // the page, and its last byte must stay so.
+        // SAFETY: Both pointers are valid by this function's requirements, and the attribute is the
+        // first field of `File`. The page's last byte is left out, so that it stays NUL.
         let (file, page) = unsafe {
             let page = core::slice::from_raw_parts_mut(page, PAGE_SIZE - 1);
             (&*attribute.cast::<Self>(), page)
@@ -85,7 +86,11 @@ impl<A> File<A> {
     }
 }
 
-/// Groups in the form that C takes. No vector grows once something points into it.
+/// [`Group`]s as the NULL-terminated arrays that sysfs takes.
+///
+/// # Invariants
+///
+/// The vectors point into each other, so they never reallocate.
 struct Table<A> {
     _files: KVec<File<A>>,
     _attributes: KVec<*mut sys::attribute>,
@@ -93,7 +98,7 @@ struct Table<A> {
     list: KVec<*const sys::attribute_group>,
 }
 
-// SAFETY: The pointers lead into the table itself, and `Files` is `Send` and `Sync`.
+// SAFETY: All pointers point into the table or to static names, and `Files` is `Send` and `Sync`.
 unsafe impl<A> Send for Table<A> {}
 // SAFETY: As above; nothing changes after construction.
 unsafe impl<A> Sync for Table<A> {}
@@ -151,7 +156,7 @@ impl<A> Table<A> {
 ///
 /// # Invariants
 ///
-/// It points to a class from `class_create`.
+/// The pointer is a registered class from `class_create`.
 pub struct Class(*mut sys::class);
 
 // SAFETY: The driver core locks classes itself.
@@ -164,7 +169,7 @@ impl Class {
     pub fn new(name: &'static CStr) -> Result<Arc<Self>> {
         // SAFETY: `name` is a static C string.
         let class = from_err_ptr(unsafe { sys::class_create(name.as_char_ptr()) })?;
-        // SAFETY: The class has no devices yet, so nobody reads this.
+        // SAFETY: The class is valid and has no devices yet, so nothing reads `devnode`.
         unsafe { (*class).devnode = Some(sys::class_devnode) };
         // INVARIANT: Created above.
         Ok(Arc::new(Self(class), GFP_KERNEL)?)
@@ -173,7 +178,8 @@ impl Class {
 
 impl Drop for Class {
     fn drop(&mut self) {
-        // SAFETY: It is from `class_create`, and has no devices: each holds a reference to `self`.
+        // SAFETY: The class is registered, by the type invariant. It has no devices, because each
+        // `Device` holds a reference to `self`.
         unsafe { sys::class_destroy(self.0) };
     }
 }
@@ -195,8 +201,8 @@ unsafe impl Send for Device {}
 unsafe impl Sync for Device {}
 
 impl Device {
-    /// Registers the device. Its files exist before user space hears of it. With a `node`, it
-    /// also appears as `/dev/<class>/<name>`, for root only.
+    /// Registers the device. Its files exist before the uevent is sent. With a `node`, the device
+    /// also appears as `/dev/<class>/<name>`, which only root may open.
     pub fn new(
         class: &Arc<Class>,
         name: &CStr,
@@ -235,13 +241,13 @@ impl Device {
         unsafe { &raw mut (*self.device).kobj }
     }
 
-    /// Wakes those who `poll()` the file. It may sleep.
+    /// Wakes the tasks that `poll()` `file`. It may sleep.
     pub fn notify(&self, file: &CStr) {
         // SAFETY: The kobject is valid, and `file` is a C string.
         unsafe { sys::sysfs_notify(self.kobject(), ptr::null(), file.as_char_ptr()) };
     }
 
-    /// Makes an empty directory under `device`.
+    /// Creates an empty directory under `device`.
     pub fn add_directory(device: &Arc<Self>, name: &CStr) -> Result<Directory> {
         // SAFETY: `device` keeps its kobject in sysfs.
         unsafe { Directory::new(device.kobject(), device.clone(), name, &[]) }
@@ -250,7 +256,7 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        // SAFETY: It is registered, by the type invariant.
+        // SAFETY: `device` is registered, by the type invariant.
         unsafe { sys::device_unregister(self.device) };
     }
 }
@@ -300,12 +306,12 @@ impl Directory {
             _table: table,
             _parent: owner,
         };
-        // SAFETY: The kobject is in sysfs, and `drop` removes the files before the table goes.
+        // SAFETY: The kobject is in sysfs, and `drop` removes the files before it frees the table.
         to_result(unsafe { sys::sysfs_create_groups(kobject, list) })?;
         Ok(directory)
     }
 
-    /// Makes a directory with files under `parent`.
+    /// Creates a directory under `parent`, with the files of `groups`.
     pub fn add(parent: &Arc<Self>, name: &CStr, groups: &[Group]) -> Result<Self> {
         // SAFETY: `parent` keeps its kobject in sysfs.
         unsafe { Self::new(parent.kobject, parent.clone(), name, groups) }
@@ -314,7 +320,7 @@ impl Directory {
 
 impl Drop for Directory {
     fn drop(&mut self) {
-        // SAFETY: It is in sysfs, by the type invariant, and we own a reference.
+        // SAFETY: `kobject` is in sysfs, by the type invariant, and `self` owns a reference to it.
         unsafe {
             sys::kobject_del(self.kobject);
             sys::kobject_put(self.kobject);

@@ -4,7 +4,7 @@
 
 use core::{fmt, ops::Deref};
 
-/// Up to `N` bytes of text. What does not fit is cut off.
+/// A string of up to `N` bytes, stored inline. Longer text is truncated.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Text<const N: usize> {
     bytes: [u8; N],
@@ -21,12 +21,12 @@ impl<const N: usize> Text<N> {
     /// Formats `value`.
     pub fn new(value: impl fmt::Display) -> Self {
         let mut text = Self::EMPTY;
-        // Only a full buffer fails, and then the start is what we want.
+        // Writing fails only when the buffer is full, which just truncates the text.
         let _ = fmt::write(&mut text, format_args!("{value}"));
         text
     }
 
-    /// The characters of a C array up to its first NUL, with escapes for unprintable ones.
+    /// Copies a C array up to its first NUL, escaping unprintable characters.
     pub fn from_c_array(array: &[u8]) -> Self {
         let name = array.split(|&byte| byte == 0).next().unwrap_or_default();
         Self::new(name.escape_ascii())

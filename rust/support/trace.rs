@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Tandem's tracepoints. They are here because calling C is `unsafe`, which the ULP forbids itself.
+//! Tandem's tracepoints. They are here because the `tandem` crate forbids `unsafe`, and so cannot
+//! call C.
 
 use kernel::prelude::*;
 use rdma_sys as sys;
 
-/// `tandem:tandem_frame_sent`, or `tandem:tandem_frame_received`.
+/// Emits `tandem:tandem_frame_sent` if `sent`, and otherwise `tandem:tandem_frame_received`.
 #[inline]
 pub fn frame(
     sent: bool,
@@ -20,7 +21,7 @@ pub fn frame(
     unsafe { sys::trace_frame(sent, qpn, len, credits, flags, sequence, acknowledged) }
 }
 
-/// `tandem:tandem_state`.
+/// Emits `tandem:tandem_state`.
 pub fn state(endpoint: &CStr, state: &CStr) {
     // SAFETY: Both are C strings, which the call copies.
     unsafe { sys::trace_state(endpoint.as_char_ptr(), state.as_char_ptr()) }

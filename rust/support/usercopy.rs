@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Copies from and to a caller's memory that work under a spin lock.
+//! Copying to and from a caller's memory while holding a spin lock.
 //!
-//! A copy stops short at a page that is not present. The caller then drops its lock, has the page
-//! faulted in, and goes on.
+//! Page faults are disabled during a copy, so it stops at the first page that is not present. The
+//! caller then releases its lock, calls `fault_in` and continues.
 
 use kernel::{
     iov::{IovIterDest, IovIterSource},
@@ -11,29 +11,29 @@ use kernel::{
 };
 use rdma_sys as sys;
 
-/// Bytes to take, in order.
+/// A buffer that is read from start to end, in user or kernel memory.
 pub trait Source {
-    /// How many are left.
+    /// The number of bytes not yet read.
     fn remaining(&self) -> usize;
 
-    /// Fills the start of `out` without sleeping, and says how much of it.
+    /// Copies the next bytes into `out` without sleeping. Returns how many it copied.
     fn copy_to(&mut self, out: &mut [u8]) -> usize;
 
-    /// Makes at least the next byte present, or fails with `EFAULT`. It sleeps.
+    /// Faults in up to `len` bytes. Fails with `EFAULT` if not even the first is mapped. It may sleep.
     fn fault_in(&mut self, _len: usize) -> Result {
         Ok(())
     }
 }
 
-/// Room to fill, in order.
+/// A buffer that is written from start to end, in user or kernel memory.
 pub trait Destination {
-    /// How much is left.
+    /// The number of bytes not yet written.
     fn remaining(&self) -> usize;
 
-    /// Takes the start of `bytes` without sleeping, and says how much of it.
+    /// Copies from the start of `bytes` without sleeping. Returns how many bytes it copied.
     fn copy_from(&mut self, bytes: &[u8]) -> usize;
 
-    /// Makes at least the next byte present, or fails with `EFAULT`. It sleeps.
+    /// Faults in up to `len` bytes. Fails with `EFAULT` if not even the first is mapped. It may sleep.
     fn fault_in(&mut self, _len: usize) -> Result {
         Ok(())
     }

@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A job that runs in process context whenever it is woken or its timer expires, until stopped.
+//! A job that runs in process context whenever it is woken or its timer expires.
+//!
+//! The `kernel` crate's work items cannot be cancelled or waited for, so a module that uses them
+//! cannot unload safely.
 //!
 //! C header: [`include/linux/workqueue.h`](srctree/include/linux/workqueue.h)
 
@@ -24,15 +27,17 @@ macro_rules! new_worker {
 
 /// What a [`Worker`] runs. Runs never overlap, so a job needs no lock for its own state.
 pub trait Job: Send + 'static {
-    /// Does what is due, and says after how long to run again. It may sleep, and may also be called
-    /// when nothing is due.
+    /// Does the pending work, and returns the delay after which to run again, if any. It may sleep,
+    /// and may be called when there is nothing to do.
     fn run(&mut self) -> Option<Delta>;
 }
 
+/// The state that a [`Worker`] shares with its [`Waker`]s.
+///
 /// # Invariants
 ///
-/// `work` and `timer` are initialised. While `work` is enabled only its function uses `job`, and
-/// while it is disabled only the [`Worker`] does.
+/// `work` and `timer` are initialised. While `work` is enabled, only its work function accesses
+/// `job`. While it is disabled, only the [`Worker`] does.
 #[pin_data]
 struct Shared {
     #[pin]
@@ -40,8 +45,9 @@ struct Shared {
     #[pin]
     timer: Opaque<sys::timer_list>,
     job: UnsafeCell<Option<KBox<dyn Job>>>,
-    /// Queueing marks the work as pending before it inserts it. Without this, a second waker could
-    /// return in between, and its flush would find nothing to wait for.
+    /// Serialises `queue_work_on`, which sets the pending bit before it inserts the work item.
+    /// Without this lock a second waker could return between the two steps, and its `flush_work`
+    /// would find nothing to wait for.
     #[pin]
     queueing: SpinLockIrq<()>,
 }
@@ -55,15 +61,15 @@ impl Shared {
     fn wake(&self) {
         let any_cpu = sys::wq_misc_consts_WORK_CPU_UNBOUND as c_int;
         let _queueing = self.queueing.lock();
-        // SAFETY: `work` is initialised. It is disabled before it can be freed, and then this does
-        // nothing.
+        // SAFETY: `work` is initialised. It is disabled before it is freed, and queueing a disabled
+        // work item does nothing.
         unsafe { sys::queue_work_on(any_cpu, sys::system_dfl_wq, self.work.get()) };
     }
 
     fn wake_after(&self, delay: Delta) {
         let ms = delay.as_millis_ceil().clamp(0, i32::MAX.into()) as u32;
-        // SAFETY: `timer` is initialised. It is shut down before it can be freed, and then this does
-        // nothing.
+        // SAFETY: `timer` is initialised. It is shut down before it is freed, and arming it after
+        // that does nothing.
         unsafe { sys::timer_arm(self.timer.get(), ms) };
     }
 
@@ -89,19 +95,21 @@ impl Shared {
     }
 }
 
-/// Owns a [`Job`]. Dropping it waits for a run in progress, cancels all others and drops the job,
-/// so it sleeps, and must not happen in that job.
+/// Owns a [`Job`] and the work item that runs it.
+///
+/// Dropping it waits for a run in progress, cancels later runs and drops the job. So the drop may
+/// sleep, and the job must not drop its own worker.
 ///
 /// # Invariants
 ///
-/// The work item is enabled if and only if `started`.
+/// The work item is enabled if and only if `started` is set.
 pub struct Worker {
     shared: Arc<Shared>,
     started: bool,
 }
 
 impl Worker {
-    /// Use [`new_worker!`].
+    /// Creates a worker without a job. Use [`new_worker!`], which supplies the lock class.
     pub fn new(name: &'static CStr, key: Pin<&'static LockClassKey>) -> Result<Self> {
         // INVARIANT: Both are initialised here, and the work item starts disabled.
         let shared = pin_init!(Shared {
@@ -124,14 +132,15 @@ impl Worker {
         })
     }
 
-    /// Gives the worker its job, once, and runs it. Earlier wake-ups are part of this first run.
+    /// Like [`Self::assign`], but also runs the job now. That run stands in for earlier wake-ups.
     pub fn start(&mut self, job: impl Job) -> Result {
         self.assign(job)?;
         self.shared.wake();
         Ok(())
     }
 
-    /// Gives the worker its job, once, to run at later wake-ups.
+    /// Sets the job, which first runs at the next wake-up. Fails with `EBUSY` if a job is already
+    /// set.
     pub fn assign(&mut self, job: impl Job) -> Result {
         if self.started {
             return Err(EBUSY);
@@ -169,29 +178,29 @@ impl Drop for Worker {
 pub struct Waker(Arc<Shared>);
 
 impl Waker {
-    /// Makes the job run soon. It works in any context.
+    /// Queues a run of the job. It works in any context.
     pub fn wake(&self) {
         self.0.wake();
     }
 
-    /// Makes the job run after `delay`, in place of any earlier delay. It works in any context.
+    /// Runs the job after `delay`, replacing any earlier delay. It works in any context.
     pub fn wake_after(&self, delay: Delta) {
         self.0.wake_after(delay);
     }
 
-    /// Forgets a delay that has not yet passed. It works in any context.
+    /// Cancels a delayed run whose timer has not yet expired. It works in any context.
     pub fn cancel_timer(&self) {
         // SAFETY: `timer` is initialised, and our reference keeps it allocated.
         unsafe { sys::timer_delete(self.0.timer.get()) };
     }
 
-    /// Whether the caller is that job.
+    /// Whether the caller is running inside this worker's job.
     pub fn is_current(&self) -> bool {
         // SAFETY: The function has no requirements.
         self.0.work.get() == unsafe { sys::current_work() }
     }
 
-    /// Makes the job run, and waits until that run is over. It must not be called from that job.
+    /// Queues a run of the job and waits until it has finished. The job itself must not call this.
     pub fn wake_and_wait(&self) {
         self.0.wake();
         // SAFETY: `work` is initialised, and our reference keeps it allocated.

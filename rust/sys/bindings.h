@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* The input of bindgen: the RDMA headers, and the shims for their macros and inline functions. */
+/*
+ * The input of bindgen: the RDMA headers, and the C shims that wrap macros and inline functions.
+ * A shim called rust_rdma_NAME appears in Rust as NAME.
+ */
 #ifndef RUST_RDMA_BINDINGS_H
 #define RUST_RDMA_BINDINGS_H
 
@@ -22,7 +25,6 @@ size_t rust_rdma_copy_from_iter_nofault(void *to, size_t len, struct iov_iter *f
 size_t rust_rdma_copy_to_iter_nofault(const void *from, size_t len, struct iov_iter *to);
 bool rust_rdma_within_module(unsigned long address, const struct module *module);
 void *rust_rdma_kzalloc_mayfail(size_t size);
-unsigned int rust_rdma_task_flags(void);
 void rust_rdma_sg_set_dma(struct scatterlist *sg, dma_addr_t address, unsigned int len);
 void rust_rdma_copy_shared(u8 *to, const u8 *from, size_t len);
 char *rust_rdma_class_devnode(const struct device *device, umode_t *mode);
@@ -40,7 +42,7 @@ struct rust_rdma_netdev {
 	char name[IFNAMSIZ];
 	int ifindex;
 	enum ib_mtu roce_mtu;
-	/* Both are 0 unless it is IPoIB. */
+	/* Both are 0 unless this is an IPoIB interface. */
 	u64 ipoib_guid;
 	u16 ipoib_pkey;
 };

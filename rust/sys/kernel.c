@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Shims for what is not RDMA's own. */
+/* Shims for core kernel macros and inline functions. */
 #include "bindings.h"
 
 void rust_rdma_spin_lock_bh(spinlock_t *lock)
@@ -17,19 +17,19 @@ bool rust_rdma_spin_trylock_bh(spinlock_t *lock)
 	return spin_trylock_bh(lock);
 }
 
-/* What might_sleep() would complain of. Without CONFIG_PREEMPT_COUNT, a plain spin lock does not show. */
+/* Whether might_sleep() would warn. Without CONFIG_PREEMPT_COUNT, a plain spin lock is not detected. */
 bool rust_rdma_in_atomic_context(void)
 {
 	return in_interrupt() || preempt_count() || irqs_disabled() || rcu_preempt_depth();
 }
 
-/* spin_unlock_bh() runs softirqs, and with them turns interrupts on. */
+/* spin_unlock_bh() may run softirqs, which enables interrupts. */
 bool rust_rdma_may_lock_bh(void)
 {
 	return !in_hardirq() && !irqs_disabled();
 }
 
-/* The task in a queue pair's handler on this CPU. A softirq counts as the task that it interrupted. */
+/* The task that is running a queue pair's handler on this CPU. In a softirq, the interrupted task. */
 static DEFINE_PER_CPU(struct task_struct *, handler_task);
 
 bool rust_rdma_may_enter_handler(void)
@@ -66,18 +66,13 @@ bool rust_rdma_within_module(unsigned long address, const struct module *module)
 	return within_module(address, module);
 }
 
-/* Fails where GFP_KERNEL would call the OOM killer. */
+/* Fails instead of calling the OOM killer. The kernel crate's allocators lack __GFP_RETRY_MAYFAIL. */
 void *rust_rdma_kzalloc_mayfail(size_t size)
 {
 	return kzalloc(size, GFP_KERNEL | __GFP_RETRY_MAYFAIL | __GFP_NOWARN);
 }
 
-unsigned int rust_rdma_task_flags(void)
-{
-	return current->flags;
-}
-
-/* Puts a class's nodes in a directory of its name under /dev. */
+/* Names a device's node /dev/<class>/<device>. */
 char *rust_rdma_class_devnode(const struct device *device, umode_t *mode)
 {
 	return kasprintf(GFP_KERNEL, "%s/%s", device->class->name, dev_name(device));

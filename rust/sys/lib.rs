@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Raw bindings to the kernel's RDMA headers, generated at build time, together with
-//! [`kernel::bindings`]. Modules use the `rdma` crate instead.
+//! Raw bindings to the kernel's RDMA headers, generated at build time, and a re-export of
+//! [`kernel::bindings`]. Other modules should use the safe `rdma` crate instead.
 
 #[allow(
     clippy::all,

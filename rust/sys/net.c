@@ -12,7 +12,7 @@ bool rust_rdma_in_initial_netns(void)
 	return current->nsproxy && net_eq(current->nsproxy->net_ns, &init_net);
 }
 
-/* Fails for a netdev of another namespace. A concurrent rename can tear the name. */
+/* Fails for a netdev outside the initial namespace. A concurrent rename can garble the copied name. */
 static bool describe(const struct net_device *netdev, struct rust_rdma_netdev *out)
 {
 	if (IS_ERR_OR_NULL(netdev) || !net_eq(dev_net_rcu(netdev), &init_net))
@@ -21,7 +21,7 @@ static bool describe(const struct net_device *netdev, struct rust_rdma_netdev *o
 	out->ifindex = READ_ONCE(netdev->ifindex);
 	out->roce_mtu = iboe_get_mtu(READ_ONCE(netdev->mtu));
 	if (netdev->type == ARPHRD_INFINIBAND) {
-		/* The hardware address ends with the port's GUID, and the broadcast group has the P_Key. */
+		/* The hardware address ends with the port's GUID, and the broadcast address has the P_Key. */
 		out->ipoib_guid = get_unaligned_be64(netdev->dev_addr + 12);
 		out->ipoib_pkey = get_unaligned_be16(netdev->broadcast + 8);
 	}
@@ -64,7 +64,7 @@ static struct dst_entry *route4(struct net_device *netdev, __be32 from, __be32 t
 	struct flowi4 flow = { .flowi4_oif = netdev->ifindex, .flowi4_proto = IPPROTO_UDP, .saddr = from, .daddr = to };
 	struct rtable *route;
 
-	/* The GID table hears of a removed address only later. */
+	/* A removed address stays in the GID table for a while, so check the netdev itself. */
 	if (inet_addr_type_dev_table(&init_net, netdev, from) != RTN_LOCAL)
 		return ERR_PTR(-EADDRNOTAVAIL);
 	route = ip_route_output_key(&init_net, &flow);
@@ -86,8 +86,8 @@ static struct dst_entry *route6(struct net_device *netdev, const struct in6_addr
 }
 
 /*
- * The enum ib_mtu that the route from a RoCE GID to @dgid carries. Otherwise why the network stack
- * would refuse a packet: -ENETDOWN, -EADDRNOTAVAIL or -EHOSTUNREACH.
+ * Returns the largest enum ib_mtu that fits the route from the RoCE GID @source to @dgid. If the
+ * network stack would refuse a packet, returns -ENETDOWN, -EADDRNOTAVAIL or -EHOSTUNREACH.
  */
 int rust_rdma_roce_route_mtu(const struct ib_gid_attr *source, const union ib_gid *dgid)
 {
@@ -100,7 +100,7 @@ int rust_rdma_roce_route_mtu(const struct ib_gid_attr *source, const union ib_gi
 	netdev = rdma_read_gid_attr_ndev_rcu(source);
 	if (IS_ERR(netdev) || !net_eq(dev_net_rcu(netdev), &init_net))
 		return -EADDRNOTAVAIL;
-	/* The qdiscs follow the carrier up to a second later. */
+	/* The qdiscs are activated up to a second after the carrier comes on. */
 	if (!netif_running(netdev) || !netif_carrier_ok(netdev) || qdisc_tx_is_noop(netdev))
 		return -ENETDOWN;
 	route = ipv6_addr_v4mapped(from) ? route4(netdev, from->s6_addr32[3], to->s6_addr32[3]) :

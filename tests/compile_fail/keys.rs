@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Local addresses and keys never pass through the user's hands, and remote ones come as one value.
+//! A module cannot see or forge local addresses and keys. A remote address and its key are one
+//! value.
 
 use rdma::{
     memory::{Buffer, Invalidation, Region, Remote},

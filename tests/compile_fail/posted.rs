@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What is posted belongs to the queue pair.
+//! A posted slot or buffer belongs to the queue pair until its completion.
 
 use rdma::{
     memory::{Buffer, Remote},
@@ -55,7 +55,7 @@ pub struct Reader {
 }
 
 impl Handler for Reader {
-    /// The library posts the buffer of `message` again.
+    /// The library reposts the buffer of `message` when this returns.
     fn received(&mut self, _send: &mut SendQueue<'_>, message: &[u8]) {
         self.first = message.first().copied();
         #[cfg(mistake = "keep_a_receive_buffer")]
@@ -63,7 +63,7 @@ impl Handler for Reader {
         //~^ keep_a_receive_buffer E0521 borrowed data escapes
     }
 
-    /// Once it is back, a buffer can be touched, and then posted again or freed.
+    /// A buffer that has completed can be changed, and then posted again or freed.
     fn transferred(&mut self, send: &mut SendQueue<'_>, mut buffer: Buffer) {
         buffer.segments_mut().for_each(|bytes| bytes.fill(0));
         if let Err(refused) = send.read(buffer, self.remote) {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The CM's private data is lent for the callback. To keep it, copy it.
+//! The CM's private data is borrowed only for the callback. To keep it, copy it.
 
 use rdma::{
     cm::{self, ListenHandler, Request, REJ_PRIVATE_DATA, REP_PRIVATE_DATA},

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A queue pair sends only when it is ready to, and passes through every state on the way.
+//! A queue pair can send only in the ready-to-send state, and cannot skip a state on the way there.
 
 use rdma::{
     cm::{self, Connection, ServiceId},

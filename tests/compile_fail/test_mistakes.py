@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """Mistakes that the `rdma` crate turns into compiler errors.
 
-Each Rust file here builds as it stands. `--cfg 'mistake="NAME"'` brings in one mistake, and the compiler must then give
+Each Rust file here builds as it stands. `--cfg 'mistake="NAME"'` enables one mistake, and the compiler must then give
 exactly the errors that comments of the form `//~^ NAME CODE TEXT` expect on the line above them.
 """
 
@@ -25,7 +25,7 @@ MISTAKES = [
 
 @pytest.fixture
 def errors_in(kernel, modules, tmp_path):
-    """Type-checks a file as part of a module, and gives each error's line, code and message."""
+    """Type-checks a file as part of a module, and returns each error's line, code and message."""
     tree = Config(kernel=kernel).kernel_dir / "build"
     flags = f"""--edition=2021 --crate-type=rlib --emit=metadata --error-format=json -Cpanic=abort
         --target={tree}/scripts/target.json --sysroot=/dev/null -L{tree}/rust -L{modules} --extern kernel --extern rdma
@@ -42,10 +42,10 @@ def errors_in(kernel, modules, tmp_path):
         )
         print(*(json.loads(line)["rendered"] for line in done.stderr.splitlines()))
         errors = [
-            (span["line_start"], (said["code"] or {"code": "error"})["code"], said["message"])
-            for said in map(json.loads, done.stderr.splitlines())
-            for span in [span for span in said["spans"] if span["is_primary"]][:1]
-            if said["level"] == "error"
+            (span["line_start"], (report["code"] or {"code": "error"})["code"], report["message"])
+            for report in map(json.loads, done.stderr.splitlines())
+            for span in [span for span in report["spans"] if span["is_primary"]][:1]
+            if report["level"] == "error"
         ]
         assert bool(done.returncode) == bool(errors)
         return sorted(errors)

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Every spelling gives the right address, or the right complaint.
+//! Every way to write an address gives the right value or the right error.
 
 use proptest::{
     prelude::*,
