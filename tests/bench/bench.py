@@ -51,6 +51,16 @@ class Load:
     late_kib: float
 
 
+@dataclass(frozen=True)
+class Control:
+    """The instructions of two control operations."""
+
+    connect: int
+    """To connect and close once."""
+    revoke: int
+    """To destroy all of a client's objects."""
+
+
 def compile_c(source: str, output: Path, *options: str) -> None:
     command = ["gcc", "-O2", "-Wall", "-Werror", *options, "-o", str(output), str(SOURCES / source)]
     if subprocess.run(command, check=False).returncode:
@@ -157,6 +167,12 @@ class Bench:
             self.node.poll(f"{ENDPOINTS}/tandem0/result", "running")
             result, profile = self._drive(64, "check", "tandem0")
             return Run(result["ns"], profile)
+
+    def beside_idle(self, queue_pairs: int) -> Control:
+        since = self.node.mark()
+        with self._loaded("idle_qps", idle=queue_pairs, timeout=600):
+            found = self.node.wait_for_log(r"idle_qps: connect_ns=(\d+) revoke_ns=(\d+)", since)
+        return Control(int(found[1]), int(found[2]))
 
     def busy(self, connections: int, messages: int) -> Load:
         """That many primaries, which all send 64 B pings.

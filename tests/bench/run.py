@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""make bench: instructions a message, against a C module and RDS. See Documentation/developer/benchmark.rst."""
+"""make bench: instructions per message, against a C module and RDS. See Documentation/developer/benchmark.rst."""
 
 import argparse
 import json
@@ -33,6 +33,9 @@ CONNECTIONS = (1, 16, 256)
 MOST_GROWTH = 1.25
 """Of a message's cost, from the fewest connections to the most."""
 MOST_MEMORY_GROWTH = 1.02
+IDLE_QPS = (0, 1024, 4096)
+MOST_IDLE_GROWTH = 1.2
+"""Of a connect and close, and of the revocation of one QP, from the fewest idle QPs to the most."""
 
 
 @dataclass(frozen=True)
@@ -131,6 +134,19 @@ class Report:
         growth = max(load.late_kib / load.early_kib for load in loads)
         print(f"Memory, late to early  {self._verdict('memory', growth, MOST_MEMORY_GROWTH)}")
 
+    def idle(self, counts: tuple[int, ...] = IDLE_QPS) -> None:
+        print(f"\n{'idle QPs':>8}{'connect and close':>19}{'revoke all':>14}")
+        costs = {}
+        for count in counts:
+            cost = costs[count] = self._bench.beside_idle(count)
+            self.results.setdefault("idle", []).append({"queue_pairs": count} | asdict(cost))
+            print(f"{count:>8}{cost.connect:>19,}{cost.revoke:>14,}", flush=True)
+        growth = costs[counts[-1]].connect / costs[counts[0]].connect
+        print(f"\nConnecting, last to first    {self._verdict('idle connect', growth, MOST_IDLE_GROWTH)}")
+        per_qp = [cost.revoke / count for count, cost in costs.items() if count]
+        growth = per_qp[-1] / per_qp[0]
+        print(f"Revoking a QP, last to first {self._verdict('idle revoke', growth, MOST_IDLE_GROWTH)}")
+
     def plot(self, sizes: tuple[int, ...] = SIZES, volume: int = 8 << 20, most: int = 5000) -> None:
         """Each peer streams about `volume` bytes at each size, in at most `most` messages."""
         print(f"\n{'stream, bytes':<14}" + "".join(f"{peer:>10}" for peer in PEERS))
@@ -155,9 +171,10 @@ def main() -> None:
     only = " ".join(parser.parse_args().only.lower().split())
     names = {f"{row.ours} {row.title}": row for row in ROWS}
     rows = [row for name, row in names.items() if only in name.lower()]
-    parts = [part for name, part in {"scaling": Report.scale, "plot": Report.plot}.items() if only in name]
+    others = {"scaling": Report.scale, "idle": Report.idle, "plot": Report.plot}
+    parts = [part for name, part in others.items() if only in name]
     if not rows and not parts:
-        raise LabError(f"no part of the benchmark is called {only!r}; they are: {', '.join(names)}, scaling, plot")
+        raise LabError(f"no part of the benchmark is called {only!r}; they are: {', '.join([*names, *others])}")
 
     Config().build(tests=True)
     folder = CHECKOUT / "build/bench"

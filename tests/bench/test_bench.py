@@ -18,6 +18,7 @@ def test_every_part_of_the_benchmark_runs(modules):
         report = Report(bench, folder, runs=1)
         report.compare([replace(ROWS[-3], work=Work("ping", 64, 100))])
         report.scale(connections=(2,), messages=200)
+        report.idle(counts=(0, 64, 256))
         report.plot(sizes=(64,), most=20)
         report.save()
         echo = bench.cost(bench.library, Work("ping", 64, 200))
@@ -35,5 +36,7 @@ def test_every_part_of_the_benchmark_runs(modules):
     # RDS copies from the sender and to the receiver.
     assert results["rows"][0]["peer"]["copies"] == pytest.approx(2, abs=0.1)
     assert results["scaling"][0]["early_kib"] > 0
+    assert [name for name in report.missed if name.startswith("idle")] == []
+    assert results["idle"][-1]["revoke"] > results["idle"][0]["revoke"]
     assert "tandem::" in (folder / "channel-ping-64-B.txt").read_text()
     assert "RDS" in (folder / "sizes.svg").read_text()
