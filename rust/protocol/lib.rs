@@ -13,4 +13,5 @@ pub mod channel;
 pub mod check;
 pub mod flow;
 pub mod policy;
+pub mod settings;
 pub mod wire;
