@@ -7,7 +7,7 @@
 //!
 //! | Who | Decides with |
 //! |---|---|
-//! | A primary | [`Connector`], which combines [`Backoff`], the rotation of [`Candidate`]s and `connect_timeout_ms` |
+//! | A primary | [`ports`], and [`Connector`], which combines [`Backoff`], the rotation of [`Candidate`]s and `connect_timeout_ms` |
 //! | A secondary | [`admission`] and [`ReconnectDeadline`] |
 //! | Each connection | [`Keepalive`], [`Progress`] and [`Arming`] |
 
@@ -19,6 +19,7 @@ mod connector;
 mod deadline;
 mod keepalive;
 mod list;
+pub mod ports;
 mod progress;
 mod round;
 mod time;

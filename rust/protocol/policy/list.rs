@@ -13,6 +13,6 @@ pub trait List<T>: Default + Deref<Target = [T]> {
     /// Appends `item`.
     fn push(&mut self, item: T) -> Result<(), OutOfMemory>;
 
-    /// Removes the items for which `keep` is false. The rest stay in order.
-    fn retain(&mut self, keep: impl FnMut(&T) -> bool);
+    /// Removes all items.
+    fn clear(&mut self);
 }

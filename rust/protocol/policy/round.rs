@@ -68,7 +68,7 @@ impl<C: Candidate, L: List<C>, F> Round<C, L, F> {
     }
 
     pub(super) fn restart(&mut self) {
-        self.tried.retain(|_| false);
+        self.tried.clear();
         self.furthest = None;
     }
 }

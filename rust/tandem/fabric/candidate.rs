@@ -1,131 +1,97 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The ways in which a primary might reach its peer, and the order in which it tries them.
+//! The ways in which a primary might reach its peer.
 
 use crate::{
     config::{Route, Settings},
     fabric::{
-        self,
         fault::{Code, Fault},
-        Fabric, List,
+        ports::{self, ThisNode},
+        Fabric,
     },
 };
 use kernel::prelude::*;
-use rdma::{Address, Gid, LinkLayer, Netdev, PathOptions, Port};
+use rdma::{Address, Gid, Netdev, PathOptions, Port};
+use tandem_protocol::policy::{self, ports::Node};
 
-/// One of the peer's addresses, and a port from which to ask for it.
+/// One of the peer's addresses, and a local port from which to try it.
 #[derive(Clone)]
 pub(crate) struct Candidate {
     pub(crate) route: Route,
     pub(crate) port: Port,
     pub(crate) peer: Address,
-    /// What `device` or the address's zone confines it to.
+    /// The netdev that `device` or the address's zone names. The path must use it.
     netdev: Option<Netdev>,
-}
-
-fn is_infiniband(port: &Port) -> bool {
-    port.link_layer() == LinkLayer::InfiniBand
 }
 
 fn is_link_local(gid: Gid) -> bool {
     gid.subnet_prefix() == 0xfe80 << 48
 }
 
+impl policy::Candidate for Candidate {
+    type Port = Port;
+
+    fn route(&self) -> Route {
+        self.route
+    }
+
+    fn port(&self) -> &Port {
+        &self.port
+    }
+
+    fn move_to(&mut self, route: Route, port: Port) {
+        (self.route, self.port) = (route, port);
+    }
+}
+
 impl Candidate {
+    /// The options with which to resolve this candidate's path.
     pub(crate) fn options(&self, settings: &Settings) -> PathOptions {
         let mut options = settings.path;
         options.netdev = self.netdev;
         options
     }
 
-    /// Names the cause of a silence, if that is on this node.
+    /// If the peer was not reached and the cause is on this node, returns the cause instead of `fault`.
     pub(crate) fn explain(&self, fault: Fault) -> Fault {
         if !matches!(fault.code, Code::NoAnswer | Code::NoPath | Code::NoAddress) {
             return fault;
         }
-        if let Err(fault) = fabric::check_cm(&self.port) {
+        if let Err(fault) = ports::check_cm(&self.port) {
             return fault;
         }
-        let Some(taken) = self.detour() else {
+        let Some(routed) = self.other_netdev() else {
             return fault;
         };
         let (peer, port) = (self.peer, &self.port);
         match self.netdev {
             Some(netdev) => Code::NoPath.because(format_args!(
-                "{peer} is not reached through {netdev}; its route leaves through {taken}"
+                "{peer} is not reached through {netdev}; its route leaves through {routed}"
             )),
             None => Code::NoPath.because(format_args!(
-                "{peer} is not reached from {port}; its route leaves through {taken}, which is not on that RDMA port"
+                "{peer} is not reached from {port}; its route leaves through {routed}, which is not on that RDMA port"
             )),
         }
     }
 
-    /// The netdev that the routing table takes to the peer, if this goes another way.
-    fn detour(&self) -> Option<Netdev> {
+    /// The netdev of the IP route to the peer, if this candidate uses a different netdev.
+    fn other_netdev(&self) -> Option<Netdev> {
         let Address::Gid(gid) = self.peer else {
             return None;
         };
-        let taken = Netdev::towards(self.peer).filter(|_| !is_link_local(gid))?;
+        let routed = Netdev::towards(self.peer).filter(|_| !is_link_local(gid))?;
         // An InfiniBand GID looks like an IPv6 address, which a default route would match.
-        let is_ip = !is_infiniband(&self.port) || gid.ip().is_ipv4() || taken.pkey().is_some();
+        let is_ip =
+            !ThisNode.is_infiniband(&self.port) || gid.ip().is_ipv4() || routed.pkey().is_some();
         let differs = match self.netdev {
-            Some(netdev) => netdev != taken,
+            Some(netdev) => netdev != routed,
             None => self.port.leads_to(self.peer) == Ok(false),
         };
-        (is_ip && differs).then_some(taken)
+        (is_ip && differs).then_some(routed)
     }
 }
 
-/// Keeps the ports behind which `peer` may be. `is_chosen` means that the user named them.
-fn keep_leading(ports: &mut KVec<Port>, peer: Address, is_chosen: bool) -> Result<(), Fault> {
-    let mut leading = KVec::new();
-    for port in ports.iter().filter(|port| port.leads_to(peer) == Ok(true)) {
-        leading.push(port.clone(), GFP_KERNEL)?;
-    }
-    // A link-local IPv6 address and a GID with the default prefix look alike.
-    if leading.iter().any(is_infiniband) {
-        leading.retain(|port| is_infiniband(port));
-    }
-    if leading.is_empty() {
-        return check_unrouted(ports, peer, is_chosen);
-    }
-    *ports = leading;
-    fabric::keep_active(ports)?;
-    // GIDs and GUIDs are unique, so each subnet can be asked in turn. LIDs and link-local addresses repeat.
-    if ports.len() > 1 && (matches!(peer, Address::Lid(_)) || !ports.iter().all(is_infiniband)) {
-        let ports = List(ports);
-        return Err(Code::AmbiguousDevice.because(format_args!(
-            "{peer} could be behind any of {ports}; choose one with device="
-        )));
-    }
-    Ok(())
-}
-
-/// No route to `peer` goes through `ports`. Leaves one to try all the same, or says what is wrong.
-fn check_unrouted(ports: &mut KVec<Port>, peer: Address, is_chosen: bool) -> Result<(), Fault> {
-    let Address::Gid(gid) = peer else {
-        let ports = List(ports);
-        return Err(Code::NoDevice.because(format_args!(
-            "{peer} needs an InfiniBand port, but these are RoCE: {ports}"
-        )));
-    };
-    fabric::keep_active(ports)?;
-    let is_ip = gid.ip().is_ipv4() || !ports.iter().any(is_infiniband);
-    let list = List(ports);
-    match Netdev::towards(peer).filter(|_| is_ip && !is_chosen) {
-        Some(taken) => Err(Code::NoPath.because(format_args!(
-            "the route to {peer} leaves through {taken}, which has no active RDMA port; \
-             give the peer's address on the network of {list}"
-        ))),
-        None if ports.len() > 1 => Err(Code::NoPath.because(format_args!(
-            "no route to {peer} goes through one of {list}; check 'ip route'"
-        ))),
-        // Resolution will say what is wrong.
-        None => Ok(()),
-    }
-}
-
-/// The candidates of one `route`, among the ports that `narrow` leaves: at least one.
+/// The candidates of `route`. `narrow` may remove ports first. Fails if there is no candidate.
 pub(crate) fn of_route(
     fabric: &Fabric,
     settings: &Settings,
@@ -154,13 +120,14 @@ pub(crate) fn of_route(
             )));
         }
     }
+    // Leaves the other route's ports to that route, unless this route has no others.
     let is_free = |port: &Port| other.is_none_or(|other| !other.matches(port));
     if ports.iter().any(is_free) {
         ports.retain(|port| is_free(port));
     }
     narrow(&mut ports)?;
-    keep_leading(&mut ports, peer.address, own.is_some() || zone.is_some())?;
-    if let Some(fault) = fabric::keep_passing(&mut ports, fabric::check_cm) {
+    ports::keep_leading_to(&mut ports, peer.address, own.is_some() || zone.is_some())?;
+    if let Some(fault) = ports::keep_passing(&mut ports, ports::check_cm) {
         if ports.is_empty() {
             return Err(fault);
         }
@@ -181,13 +148,14 @@ pub(crate) fn of_route(
     Ok(candidates)
 }
 
-/// All of a primary's candidates, those of the main route first: at least one.
+/// All of a primary's candidates, starting with the main route's. Fails if there is none.
 #[inline(never)]
 pub(crate) fn all(fabric: &Fabric, settings: &Settings) -> Result<KVec<Candidate>, Fault> {
     let mut candidates = KVec::new();
+    // A loopback endpoint has no `peer`, and connects to its own address.
     if settings.peer.is_none() {
-        let own = fabric::choose_own_address(fabric.ports(settings.device)?, settings.device)?;
-        fabric::check_cm(&own.port)?;
+        let own = ports::choose_own_address(fabric.ports(settings.device)?, settings.device)?;
+        ports::check_cm(&own.port)?;
         let candidate = Candidate {
             route: Route::Main,
             port: own.port,

@@ -6,7 +6,7 @@ use core::fmt::Display;
 use kernel::{alloc::flags::GFP_KERNEL, error::code::ENOMEM, sync::Arc};
 use rdma::{Cause, CompletionStatus, RejectReason, Text};
 
-/// The stable words of `error_code`.
+/// The values of `error_code`. Scripts depend on their spelling.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Code {
     NoDevice,
@@ -61,6 +61,7 @@ impl Code {
         }
     }
 
+    /// A fault with this code and `text`.
     pub(crate) fn because(self, text: impl Display) -> Fault {
         Fault {
             code: self,
@@ -94,7 +95,7 @@ impl From<Cause> for Code {
     }
 }
 
-/// A fault's text. It is on the heap, since every `Result` on the stack would otherwise have room for it.
+/// A fault's text. It is on the heap, or every `Result` on the stack would need room for it.
 #[derive(Clone)]
 pub(crate) struct Line(Option<Arc<Text<400>>>);
 
@@ -121,7 +122,7 @@ impl PartialEq for Line {
     }
 }
 
-/// Making one sleeps.
+/// A failure: its `error_code` and its `last_error`. Creating a fault allocates, so it may sleep.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Fault {
     pub(crate) code: Code,
@@ -129,7 +130,7 @@ pub(crate) struct Fault {
 }
 
 impl Fault {
-    /// Says first where, or with whom, it happened.
+    /// Prefixes the text with `place`, such as a port or a peer.
     pub(crate) fn at(self, place: impl Display) -> Self {
         self.code.because(format_args!("{place}: {}", self.text))
     }
