@@ -17,26 +17,21 @@ const FIELDS: [&str; 9] = [
     "role", "qpn", "psn", "gid", "lid", "pkey", "mtu", "grh", "hello",
 ];
 
-/// A number from `min` to `max`, often one of those two.
-fn between(dice: &mut Seed, min: usize, max: usize) -> usize {
-    [min, max, min + dice.roll(max - min + 1)][dice.roll(3)]
-}
-
 fn card(dice: &mut Seed) -> InfoLine {
-    let groups = [(); 8].map(|()| between(dice, 0, 0xffff) as u16);
+    let groups = [(); 8].map(|()| dice.between(0, 0xffff) as u16);
     let mapped = Ipv6Addr::new(0, 0, 0, 0, 0, 0xffff, groups[0], groups[1]);
     InfoLine {
         side: [Side::Primary, Side::Secondary][dice.roll(2)],
-        qpn: between(dice, 2, 0xff_fffe) as u32,
-        psn: between(dice, 0, 0xff_ffff) as u32,
+        qpn: dice.between(2, 0xff_fffe) as u32,
+        psn: dice.between(0, 0xff_ffff) as u32,
         gid: [groups.into(), mapped][dice.roll(2)],
-        lid: between(dice, 0, 0xbfff) as u16,
-        pkey: (between(dice, 1, 0x7fff) | (dice.roll(2) << 15)) as u16,
+        lid: dice.between(0, 0xbfff) as u16,
+        pkey: (dice.between(1, 0x7fff) | (dice.roll(2) << 15)) as u16,
         mtu: 256 << dice.roll(5),
         grh: dice.roll(2) == 1,
         hello: Hello {
             count: dice.roll(usize::MAX) as u64,
-            size: between(dice, 0, MAX_MESSAGE) as u32,
+            size: dice.between(0, MAX_MESSAGE) as u32,
             incarnation: 1 + dice.roll(usize::MAX) as u64,
             ..hello(Mode::ALL[dice.roll(Mode::ALL.len())])
         },

@@ -6,6 +6,7 @@
 #![allow(dead_code)]
 
 pub mod hostile;
+pub mod settings;
 pub mod simulation;
 pub mod wire;
 
@@ -36,6 +37,16 @@ pub fn hello(mode: Mode) -> Hello {
 pub trait Dice {
     /// A number below `bound`.
     fn roll(&mut self, bound: usize) -> usize;
+
+    /// A number from `min` to `max`. Two times in three it is one of those limits.
+    fn between(&mut self, min: usize, max: usize) -> usize {
+        [min, max, min + self.roll(max - min + 1)][self.roll(3)]
+    }
+
+    /// One of `choices`.
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.roll(choices.len())]
+    }
 }
 
 /// The same seed gives the same choices.
