@@ -54,7 +54,7 @@ bindgen_c_flags = -Wp,-MMD,$(depfile) -w -fno-builtin -D__BINDGEN__ -DMODULE -DK
 # A shim called rust_rdma_NAME appears in Rust as NAME, like the macro or inline that it stands for.
 quiet_cmd_bindgen = BINDGEN $@
       cmd_bindgen = $(BINDGEN) $< $(shell grep -v '^$(pound)' $(<D)/bindgen_parameters) -o $@ -- $(bindgen_c_flags) && \
-	sed -Ei 's/pub fn rust_rdma_(\w+)/$(pound)[link_name = "rust_rdma_\1"] pub fn \1/' $@
+	sed -Ei 's/pub fn rust_rdma_(\w+)/$(pound)[link_name = "rust_rdma_\1"] pub fn \1/; s/pub const rust_rdma_/pub const /' $@
 
 $(obj)/rust/sys/bindings.rs: $(src)/rust/sys/bindings.h $(src)/rust/sys/bindgen_parameters FORCE
 	@mkdir -p $(@D)

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! Devices, their ports, and the ports' addresses.
+//!
+//! C header: [`include/rdma/ib_verbs.h`](srctree/include/rdma/ib_verbs.h)
 
 use crate::runtime::{
     self,
@@ -9,7 +11,6 @@ use crate::runtime::{
 };
 use core::ptr::NonNull;
 use kernel::{
-    page::PAGE_SIZE,
     prelude::*,
     sync::{new_spinlock_irq, Arc, SpinLockIrq},
 };
@@ -18,55 +19,20 @@ use rdma_support::{text::Text, worker::Waker};
 use rdma_sys as sys;
 
 pub(crate) mod gid;
+mod limits;
 mod netdev;
 mod port;
 
 pub use gid::GidEntry;
 pub(crate) use gid::GidRef;
+pub use limits::Limits;
 pub use netdev::Netdev;
 pub use port::{LinkLayer, Port, PortStatus};
-
-/// What a device can do.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Limits {
-    /// The most sends, and the most receives, of one queue pair.
-    pub queue_depth: usize,
-    /// The most segments of a [`crate::memory::Buffer`].
-    pub segments: usize,
-    /// The most RDMA READs that one queue pair can have under way, each way.
-    pub reads: u8,
-    /// The size of the largest [`crate::memory::Region`]; 0 without fast registration.
-    pub region_size: usize,
-    /// Whether it has automatic path migration.
-    pub migrates: bool,
-}
-
-impl Limits {
-    fn from_raw(attrs: &sys::ib_device_attr) -> Self {
-        let registers = attrs.device_cap_flags & sys::IB_DEVICE_MEM_MGT_EXTENSIONS as u64 != 0;
-        let pages = if registers {
-            attrs.max_fast_reg_page_list_len as usize
-        } else {
-            0
-        };
-        let reads = attrs.max_qp_rd_atom.min(attrs.max_qp_init_rd_atom);
-        Self {
-            // Both queues share one completion queue.
-            queue_depth: attrs.max_qp_wr.min(attrs.max_cqe / 2) as usize,
-            // The cap keeps a transfer's length within 32 bits.
-            segments: attrs.max_send_sge.min(attrs.max_sge_rd).clamp(1, 1024) as usize,
-            reads: reads.try_into().unwrap_or(u8::MAX),
-            region_size: pages.saturating_mul(PAGE_SIZE).min(1 << 30),
-            migrates: attrs.device_cap_flags & sys::IB_DEVICE_AUTO_PATH_MIG as u64 != 0,
-        }
-    }
-}
 
 #[pin_data]
 struct Shared {
     scope: Arc<Scope>,
-    /// `printk` formats with interrupts off.
+    /// The lock disables interrupts, because `printk` formats the name with interrupts off.
     #[pin]
     name: SpinLockIrq<Text<64>>,
     guid: Guid,
@@ -75,7 +41,27 @@ struct Shared {
     ports: KVec<(u32, LinkLayer)>,
 }
 
-/// An RDMA adapter. What it knows without asking the adapter stays readable after its removal.
+/// An RDMA adapter, as one client sees it. It displays as its name.
+///
+/// Its name, GUID, limits and list of ports are cached, so they stay readable after its removal.
+///
+/// # Examples
+///
+/// ```
+/// use kernel::prelude::*;
+/// use rdma::Device;
+///
+/// fn log_ports(device: &Device) -> rdma::Result {
+///     for port in device.ports() {
+///         let status = port.status()?;
+///         match status.obstacle {
+///             None => pr_info!("{}: {}, MTU {}\n", port, port.link_layer(), status.mtu),
+///             Some(cause) => pr_info!("{}: {}\n", port, cause),
+///         }
+///     }
+///     Ok(())
+/// }
+/// ```
 #[doc(alias = "ib_device")]
 #[derive(Clone)]
 pub struct Device(Arc<Shared>);
@@ -97,7 +83,8 @@ impl Device {
         };
         let mut ports = KVec::new();
         for number in 1..=port_count {
-            // SAFETY: The device is registered. A switch has only port 0, which the first excludes.
+            // SAFETY: The device is registered, and the first call checks the port number for the
+            // others. That check skips a switch, whose only port is 0.
             let link_layer = unsafe {
                 if !sys::rdma_is_port_valid(device, number) {
                     continue;
@@ -139,31 +126,32 @@ impl Device {
         *self.0.name.lock()
     }
 
-    /// The node GUID. Ports have their own.
+    /// The node GUID, which is not the same as a port's GUID.
     pub fn guid(&self) -> Guid {
         self.0.guid
     }
 
-    /// What it can do.
+    /// The device's limits and optional features.
     #[doc(alias = "ib_query_device")]
     pub fn limits(&self) -> Limits {
         self.0.limits
     }
 
-    /// Its InfiniBand and RoCE v2 ports. An iWARP adapter has none.
+    /// The device's InfiniBand and RoCE v2 ports. An iWARP adapter has none.
     pub fn ports(&self) -> impl Iterator<Item = Port> + '_ {
         let ports = self.0.ports.iter();
         ports.map(|&(number, link_layer)| Port::new(self.clone(), number, link_layer))
     }
 
-    /// The port of that number; the first is 1.
+    /// The InfiniBand or RoCE v2 port with this number. Numbers start at 1.
     pub fn port(&self, number: u32) -> Option<Port> {
         self.ports().find(|port| port.number() == number)
     }
 
-    /// Whether its driver is `rdma_rxe`, two of whose faults the library steers round: it stops QP1
-    /// for good when the network stack refuses a packet, and it can deadlock when a queue pair enters
-    /// the error state under traffic.
+    /// Whether the driver is Soft-RoCE (`rdma_rxe`). The library works around two of its bugs:
+    ///
+    /// - It stops QP1 permanently when the network stack refuses a packet.
+    /// - It can deadlock when a queue pair enters the error state under traffic.
     pub(crate) fn is_soft_roce(&self) -> bool {
         self.0.is_soft_roce
     }
@@ -178,7 +166,18 @@ impl Device {
 }
 
 impl Work {
-    /// Makes one that ends with `device`. It sleeps, and schedules nothing.
+    /// Creates a work item that is destroyed with `device` at the latest. It does not run until it
+    /// is scheduled. This call may sleep.
+    ///
+    /// # Errors
+    ///
+    /// - [`Cause::Revoked`] if the device has been removed.
+    /// - [`Cause::AtomicContext`] if the caller must not sleep.
+    /// - [`Cause::Errno`] if memory runs out.
+    ///
+    /// [`Cause::Revoked`]: crate::Cause::Revoked
+    /// [`Cause::AtomicContext`]: crate::Cause::AtomicContext
+    /// [`Cause::Errno`]: crate::Cause::Errno
     pub fn new(device: &Device, handler: impl work::Handler) -> runtime::Result<Self> {
         Self::in_scope(device.scope(), handler)
     }
@@ -196,6 +195,7 @@ display!(for Device, |device, f| f.write_str(&device.name()));
 ///
 /// `device` is registered.
 unsafe fn name_of(device: *const sys::ib_device) -> Text<64> {
-    // SAFETY: `device` is valid. A rename may tear the name, and then calls us again.
+    // SAFETY: `device` is valid. A concurrent rename may garble this copy, but the core then calls
+    // the client's `rename`, which reads the name again.
     Text::from_c_array(&unsafe { (&raw const (*device).name).read_volatile() })
 }

@@ -1,33 +1,112 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Safe kernel RDMA: `ib_core`, `ib_cm` and `ib_sa` for reliable-connected queue pairs.
+//! Safe kernel RDMA: `ib_core`, `ib_cm` and `ib_sa`, for reliable connected (RC) queue pairs.
 //!
-//! A module registers a [`Client`] and is given each [`Device`]. It resolves a [`Path`] from a
-//! [`Port`], makes a [`qp::QueuePair`] with a [`qp::Handler`] for its messages, and connects it
-//! with [`cm::Connection::connect`] or [`cm::Request::accept`]. `samples/rdma_echo.rs` does all that.
+//! A module that connects to a peer takes these steps:
+//!
+//! - It registers a [`Client`], and is given each [`Device`].
+//! - It resolves a [`Path`] from one of the device's [`Port`]s to the peer.
+//! - It creates a [`qp::QueuePair`] (QP) in a [`ProtectionDomain`] (PD), with a [`qp::Handler`]
+//!   that receives the messages.
+//! - It connects the QP with [`cm::Connection::connect`]. The peer listens with a [`cm::Listener`],
+//!   and answers with [`cm::Request::accept`].
+//!
+//! [`memory`] adds RDMA READ and WRITE, and [`work`] has work items and timers.
+//!
+//! # Examples
+//!
+//! A client that sends one message to the server of `samples/rdma_echo.rs`, and logs the reply:
+//!
+//! ```
+//! use kernel::{new_mutex, prelude::*, sync::Mutex};
+//! use rdma::{
+//!     cm::{self, Connection, ServiceId},
+//!     qp::{self, QueuePair, SendQueue},
+//!     Address, Client, ClientHandler, Device, Path, PathOptions, Port, ProtectionDomain,
+//! };
+//!
+//! struct Hello;
+//!
+//! impl qp::Handler for Hello {
+//!     fn ready(&mut self, send: &mut SendQueue<'_>) {
+//!         if let Err(error) = send.send(b"hello") {
+//!             pr_err!("{}\n", error);
+//!         }
+//!     }
+//!
+//!     fn received(&mut self, _send: &mut SendQueue<'_>, message: &[u8]) {
+//!         pr_info!("the server sent {} bytes\n", message.len());
+//!     }
+//! }
+//!
+//! impl cm::Handler for Hello {}
+//!
+//! fn connect(port: &Port, server: Address) -> rdma::Result<Connection<Hello>> {
+//!     let path = Path::resolve(port, server, PathOptions::default())?;
+//!     let pd = ProtectionDomain::new(port.device())?;
+//!     // Room for 4 sends and 4 receives, of up to 64 bytes each.
+//!     let qp = QueuePair::new(&pd, port, qp::Config::new(4, 4, 64), Hello)?;
+//!     Connection::connect(qp, &path, ServiceId::from_port(7), &[])
+//! }
+//!
+//! struct Devices {
+//!     server: Address,
+//!     connection: Pin<KBox<Mutex<Option<Connection<Hello>>>>>,
+//! }
+//!
+//! impl ClientHandler for Devices {
+//!     fn added(&self, device: Device) {
+//!         let Some(port) = device.ports().find(|port| port.leads_to(self.server) == Ok(true)) else {
+//!             return;
+//!         };
+//!         match connect(&port, self.server) {
+//!             // Dropping the connection would close it.
+//!             Ok(connection) => *self.connection.lock() = Some(connection),
+//!             Err(error) => pr_err!("{}: {}\n", port, error),
+//!         }
+//!     }
+//! }
+//!
+//! /// Call this from the module's `init`, and keep the result until the module unloads.
+//! fn start(module: &'static ThisModule, server: Address) -> Result<Client> {
+//!     let connection = KBox::pin_init(new_mutex!(None), GFP_KERNEL)?;
+//!     Ok(Client::register(module, c"hello", Devices { server, connection })?)
+//! }
+//! ```
 //!
 //! # Lifetimes
 //!
-//! Every handle belongs to its [`Device`]. When the device is removed, or the client's module
-//! unloads, the library destroys what the handles stand for, also leaked ones, and from then on they
-//! fail with [`Cause::Revoked`] (`ENODEV`). A device or any handle may be lent to another module.
-//! If that unloads while something that it made or connected is left, the lender's client loses the
-//! device. The kernel's own work items know nothing of unloading, so use [`work::Work`].
+//! The library owns every kernel object, and values such as a QP or a PD are handles to them. When
+//! a device is removed, or the client's module unloads, the library destroys the device's objects,
+//! even those whose handles were leaked. This is called *revocation*. From then on the handles fail
+//! with [`Cause::Revoked`] (`ENODEV`).
 //!
-//! Dropping a handle never sleeps and is allowed anywhere, also in its own callback: it queues the
-//! teardown, and callbacks can continue until that has run. `close()` drops and then waits, so do not
-//! call it under a lock that your callbacks take. Inside a callback it only drops.
+//! A module may share a device or any handle with another module. If that other module unloads
+//! while an object that it created or connected still exists, the device is revoked for the client
+//! that shared it. The `kernel` crate's work items are not cancelled when a module unloads, so use
+//! [`work::Work`] instead.
+//!
+//! Dropping a handle never sleeps and is allowed anywhere, even in the object's own callback. It
+//! only queues the teardown, so callbacks can still arrive until the teardown has run. `close()`
+//! drops the handle and then waits for the teardown, so do not call it under a lock that your
+//! callbacks take. Inside a callback, `close()` does not wait.
 //!
 //! # Contexts
 //!
-//! The callbacks of [`ClientHandler`] and [`cm::ListenHandler`] may sleep, and run one at a time for
-//! each device. Those of [`qp::Handler`] and [`cm::Handler`] hold their queue pair's spin lock, so they
-//! get `&mut self` and must not sleep. As in the `kernel` crate, nothing checks that: a handler that
-//! sleeps is outside the library's safety guarantee.
+//! The callbacks of [`ClientHandler`] and [`cm::ListenHandler`] may sleep, and run one at a time
+//! for each device. The callbacks of [`qp::Handler`] and [`cm::Handler`] run under their QP's spin
+//! lock, so they get `&mut self` and must not sleep. As in the `kernel` crate, nothing enforces
+//! this rule: a handler that sleeps is outside the library's safety guarantee.
 //!
-//! A call into the library that would sleep fails with [`Cause::AtomicContext`] in such a handler, in
-//! an interrupt, with interrupts off and, on a preemptible kernel, under any spin lock. With interrupts
-//! off, so does a call that reaches a queue pair or a region.
+//! The library does check its own calls. A call that may sleep fails with [`Cause::AtomicContext`]
+//! in a QP's handler, in an interrupt, with interrupts off and, on a preemptible kernel, under any
+//! spin lock. A call that takes the lock of a QP or a region fails in the same way if interrupts
+//! are off.
+//!
+//! # Errors
+//!
+//! An [`Error`] holds the step that failed and a [`Cause`]. It prints as one line that says what to
+//! try, and `?` converts it to the kernel's error type. Each fallible function lists its causes.
 //!
 //! C headers: [`include/rdma/`](srctree/include/rdma/)
 
@@ -39,39 +118,8 @@ use kernel::{
 };
 use rdma_support::worker::Waker;
 
-/// Implements `Display`, and the kernel's trait of that name, which `pr_info!` wants.
-macro_rules! display {
-    ($(<$($generic:ident),*>)? for $type:ty, |$value:ident, $f:ident| $body:expr) => {
-        impl$(<$($generic),*>)? core::fmt::Display for $type {
-            fn fmt(&self, $f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
-                let $value = self;
-                $body
-            }
-        }
-
-        impl$(<$($generic),*>)? kernel::fmt::Display for $type {
-            fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
-                core::fmt::Display::fmt(self, f)
-            }
-        }
-    };
-}
-
-/// Text for an [`Error`]. Generic and inline code is compiled into the module that calls it, and so
-/// would a plain literal be. An error can outlive that module; a `static` stays here.
-macro_rules! phrase {
-    ($text:literal) => {{
-        static TEXT: &str = $text;
-        $crate::runtime::Phrase(&TEXT)
-    }};
-}
-
-/// A [`Cause::Mismatch`] whose text is a `phrase!`.
-macro_rules! mismatch {
-    ($text:literal) => {
-        $crate::runtime::Cause::Mismatch(phrase!($text).0)
-    };
-}
+#[macro_use]
+mod runtime;
 
 mod client;
 pub mod cm;
@@ -79,7 +127,6 @@ mod device;
 pub mod memory;
 mod path;
 pub mod qp;
-mod runtime;
 
 pub use client::{Client, ClientHandler};
 pub use device::{Device, GidEntry, Limits, LinkLayer, Netdev, Port, PortStatus};

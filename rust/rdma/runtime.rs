@@ -2,6 +2,9 @@
 
 //! What every other layer builds on: errors, units, scopes and work items.
 
+#[macro_use]
+mod macros;
+
 mod codes;
 mod context;
 mod error;

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /*
  * The input of bindgen: the RDMA headers, and the C shims that wrap macros and inline functions.
- * A shim called rust_rdma_NAME appears in Rust as NAME.
+ * A shim or constant called rust_rdma_NAME appears in Rust as NAME.
  */
 #ifndef RUST_RDMA_BINDINGS_H
 #define RUST_RDMA_BINDINGS_H
@@ -11,6 +11,20 @@
 #include <rdma/ib_cm.h>
 #include <rdma/ib_sa.h>
 #include <rdma/ib_verbs.h>
+
+#ifdef __BINDGEN__
+/* bindgen cannot evaluate these macros, but it can evaluate constants. Their values are big-endian. */
+#define CONSTANT(name) const __be64 rust_rdma_##name = name
+CONSTANT(IB_CM_ASSIGN_SERVICE_ID);
+CONSTANT(IB_SERVICE_ID_AGN_MASK);
+CONSTANT(IB_SA_PATH_REC_DGID);
+CONSTANT(IB_SA_PATH_REC_SGID);
+CONSTANT(IB_SA_PATH_REC_DLID);
+CONSTANT(IB_SA_PATH_REC_REVERSIBLE);
+CONSTANT(IB_SA_PATH_REC_NUMB_PATH);
+CONSTANT(IB_SA_PATH_REC_PKEY);
+CONSTANT(IB_SA_PATH_REC_SL);
+#endif
 
 /* kernel.c */
 void rust_rdma_spin_lock_bh(spinlock_t *lock);

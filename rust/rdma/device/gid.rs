@@ -18,13 +18,13 @@ use rdma_sys as sys;
 pub struct GidEntry {
     /// The address.
     pub gid: Gid,
-    /// Its place in the table.
+    /// The entry's index in the port's GID table.
     pub index: u16,
     /// On RoCE, the network interface that has the address.
     pub netdev: Option<Text<16>>,
-    /// The largest MTU that fits that interface. A VLAN's can be below its port's.
+    /// On RoCE, the largest MTU that fits that interface. A VLAN's MTU can be below the port's.
     pub mtu: Option<Mtu>,
-    /// That interface's index, or 0.
+    /// On RoCE, the index of the network interface. Otherwise 0.
     pub(crate) ifindex: i32,
 }
 
@@ -40,17 +40,18 @@ pub(crate) fn to_raw(gid: Gid) -> sys::ib_gid {
     raw
 }
 
-/// A reference to a table entry. It cannot outlive the device's registration, so removal finds none.
+/// A counted reference to a GID table entry. Its lifetime ends before the device is unregistered,
+/// so it never delays the device's removal.
 ///
 /// # Invariants
 ///
-/// It owns a reference to the `ib_gid_attr`.
+/// `self` owns one reference to the `ib_gid_attr`.
 pub(crate) struct GidRef<'a>(*const sys::ib_gid_attr, PhantomData<&'a Gate<'a>>);
 
 impl<'a> GidRef<'a> {
     /// The entry at `index`, unless it is empty.
     pub(crate) fn get(gate: &'a Gate<'_>, port: u32, index: i32) -> Option<Self> {
-        // SAFETY: The gate keeps the device.
+        // SAFETY: The gate keeps the device registered.
         unsafe { Self::of_device(gate.device(), port, index) }
     }
 
@@ -72,7 +73,8 @@ impl<'a> GidRef<'a> {
         self.0
     }
 
-    /// Its contents, unless it is of a kind that we do not use.
+    /// The entry's contents. On RoCE, `None` unless it is a v2 GID in the initial network
+    /// namespace.
     pub(crate) fn entry(&self, port: &Port) -> Option<GidEntry> {
         // SAFETY: We hold a reference, and these fields never change.
         let (gid, index, kind) = unsafe { (&(*self.0).gid, (*self.0).index, (*self.0).gid_type) };

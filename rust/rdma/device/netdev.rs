@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Network interfaces, which tell a port's VLANs and partitions apart.
+//! Network interfaces. Each selects one VLAN of a RoCE port, or one partition of an InfiniBand
+//! port.
 
 use super::GidEntry;
 use kernel::ffi::c_int;
@@ -8,23 +9,23 @@ use rdma_address::{Guid, PKey};
 use rdma_support::text::Text;
 use rdma_sys as sys;
 
-/// A network interface of the initial network namespace, as it was when it was looked up. It displays
-/// as its name.
+/// A snapshot of a network interface in the initial network namespace. It displays as its name.
 #[doc(alias = "net_device")]
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Netdev {
     name: Text<16>,
     pub(crate) ifindex: c_int,
-    /// Its port and its partition, if it is IPoIB.
+    /// The port GUID and the partition of an IPoIB interface.
     ipoib: Option<(Guid, PKey)>,
 }
 
 impl Netdev {
-    /// The interface with this name or, as in an IPv6 zone, this index.
+    /// Looks up an interface by name or, as in an IPv6 zone, by its index in decimal.
     pub fn find(name: &str) -> Option<Self> {
         // Room for an alternative name, and its NUL.
-        let mut c_name = [0; 128];
-        c_name[..127]
+        const SIZE: usize = sys::ALTIFNAMSIZ as usize;
+        let mut c_name = [0; SIZE];
+        c_name[..SIZE - 1]
             .get_mut(..name.len())?
             .copy_from_slice(name.as_bytes());
         let mut raw = sys::rust_rdma_netdev::default();
@@ -52,7 +53,7 @@ impl Netdev {
         self.ipoib.map(|(_, pkey)| pkey)
     }
 
-    /// Whether `entry` is one of its addresses or, if it is IPoIB, of its port's.
+    /// Whether `entry` is an address of this interface or, for IPoIB, of the interface's port.
     pub fn has_gid(&self, entry: &GidEntry) -> bool {
         match self.ipoib {
             Some((port, _)) => entry.netdev.is_none() && entry.gid.guid() == port,

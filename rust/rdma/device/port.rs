@@ -11,7 +11,7 @@ use kernel::{
 use rdma_address::{Lid, PKey};
 use rdma_sys as sys;
 
-/// What a port is plugged into.
+/// The kind of network that a port is attached to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LinkLayer {
@@ -21,19 +21,20 @@ pub enum LinkLayer {
     RoceV2,
 }
 
-/// A port at one moment.
+/// A snapshot of a port's state.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct PortStatus {
-    /// Why it cannot carry traffic: [`Cause::LinkDown`] or [`Cause::NoSubnetManager`].
+    /// Why the port cannot carry traffic: [`Cause::LinkDown`] or [`Cause::NoSubnetManager`]. `None`
+    /// if the port is active.
     pub obstacle: Option<Cause>,
-    /// Its LID, on InfiniBand and once a subnet manager has assigned one.
+    /// The port's LID. `None` on RoCE, and until a subnet manager has assigned a LID.
     pub lid: Option<Lid>,
     /// The subnet manager's LID.
     pub sm_lid: Option<Lid>,
     /// The MTU in use.
     pub mtu: Mtu,
-    /// Whether every path from it has a global route header, as on RoCE.
+    /// Whether every path from the port needs a global route header (GRH), as on RoCE.
     pub needs_grh: bool,
 }
 
@@ -55,34 +56,55 @@ impl Port {
         }
     }
 
-    /// Its device.
+    /// The device that the port belongs to.
     pub fn device(&self) -> &Device {
         &self.device
     }
 
-    /// Its number, from 1.
+    /// The port's number. Numbers start at 1.
     pub fn number(&self) -> u32 {
         self.number
     }
 
-    /// What it is plugged into.
+    /// The kind of network that the port is attached to.
     pub fn link_layer(&self) -> LinkLayer {
         self.link_layer
     }
 
-    /// Asks the adapter. It sleeps, as do the methods below.
+    /// Queries the port's state. It may sleep.
+    ///
+    /// # Errors
+    ///
+    /// - [`Cause::LinkDown`] if the port has no valid MTU, because its netdev's MTU is too small. A
+    ///   port that is merely down is not an error: see [`PortStatus::obstacle`].
+    /// - [`Cause::Revoked`] if the device has been removed.
+    /// - [`Cause::AtomicContext`] if the caller must not sleep.
+    /// - [`Cause::Errno`] if the driver fails.
     #[doc(alias = "ib_query_port")]
     pub fn status(&self) -> Result<PortStatus> {
         self.query(phrase!("querying the port"), |gate| self.status_in(gate))
     }
 
-    /// The addresses that paths can start from: on RoCE, the v2 GIDs of the initial network namespace.
+    /// The addresses that a path can start from. On RoCE these are the v2 GIDs in the initial
+    /// network namespace. It may sleep.
+    ///
+    /// # Errors
+    ///
+    /// - [`Cause::Revoked`] if the device has been removed.
+    /// - [`Cause::AtomicContext`] if the caller must not sleep.
+    /// - [`Cause::Errno`] if the driver fails or memory runs out.
     #[doc(alias = "rdma_query_gid")]
     pub fn gids(&self) -> Result<KVec<GidEntry>> {
         self.query(phrase!("reading the GID table"), |gate| self.gids_in(gate))
     }
 
-    /// The partitions that it is a member of, the default first.
+    /// The P_Keys in the port's table, in order. The first is the port's default. It may sleep.
+    ///
+    /// # Errors
+    ///
+    /// - [`Cause::Revoked`] if the device has been removed.
+    /// - [`Cause::AtomicContext`] if the caller must not sleep.
+    /// - [`Cause::Errno`] if memory runs out.
     #[doc(alias = "ib_get_cached_pkey")]
     pub fn pkeys(&self) -> Result<KVec<PKey>> {
         self.query(phrase!("reading the P_Key table"), |gate| {
@@ -94,14 +116,28 @@ impl Port {
         })
     }
 
-    /// Its own P_Key for the partition of `pkey`, which says whether it is a full or a limited member.
+    /// The port's own P_Key for the partition of `pkey`. Its top bit says whether the port is a
+    /// full or a limited member. It may sleep.
+    ///
+    /// # Errors
+    ///
+    /// - [`Cause::MissingPKey`] if the port is not in that partition.
+    /// - [`Cause::Revoked`] if the device has been removed.
+    /// - [`Cause::AtomicContext`] if the caller must not sleep.
     pub fn membership(&self, pkey: PKey) -> Result<PKey> {
         self.query(phrase!("reading the P_Key table"), |gate| {
             self.membership_in(gate, pkey)
         })
     }
 
-    /// Whether the network interface `name` runs over this port: as RoCE's Ethernet, or as IPoIB.
+    /// Whether the network interface `name` is one of this port's Ethernet or IPoIB interfaces. It
+    /// may sleep.
+    ///
+    /// # Errors
+    ///
+    /// - [`Cause::Revoked`] if the device has been removed.
+    /// - [`Cause::AtomicContext`] if the caller must not sleep.
+    /// - [`Cause::Errno`] if the driver fails or memory runs out.
     pub fn has_netdev(&self, name: &str) -> Result<bool> {
         self.query(phrase!("looking up the netdev"), |gate| {
             let (netdev, gids) = (Netdev::find(name), self.gids_in(gate)?);
@@ -109,22 +145,35 @@ impl Port {
         })
     }
 
-    /// Whether it is a RoCE port whose netdev and addresses are all in other network namespaces.
+    /// Whether this is a RoCE port whose netdev and addresses are all outside the initial network
+    /// namespace. It may sleep.
+    ///
+    /// # Errors
+    ///
+    /// - [`Cause::Revoked`] if the device has been removed.
+    /// - [`Cause::AtomicContext`] if the caller must not sleep.
+    /// - [`Cause::Errno`] if the driver fails or memory runs out.
     pub fn is_in_another_namespace(&self) -> Result<bool> {
         self.query(phrase!("looking up the netdev"), |gate| {
             Ok(self.link_layer == LinkLayer::RoceV2
-                // SAFETY: The gate keeps the device, and the call checks the port number.
+                // SAFETY: The gate keeps the device registered, and the call checks the port number.
                 && unsafe { sys::port_netdev_is_foreign(gate.device(), self.number) }
                 && self.gids_in(gate)?.is_empty())
         })
     }
 
-    /// Fails with [`Cause::Qp1Failed`] if the port can no longer carry the connection manager's
-    /// messages. No event tells of that.
+    /// Checks that the port can still carry the connection manager's messages. No event reports
+    /// that failure, so it must be polled. It may sleep.
+    ///
+    /// # Errors
+    ///
+    /// - [`Cause::Qp1Failed`] if Soft-RoCE has stopped the port's QP1.
+    /// - [`Cause::Revoked`] if the device has been removed.
+    /// - [`Cause::AtomicContext`] if the caller must not sleep.
     pub fn check_cm(&self) -> Result {
         self.query(phrase!("checking QP1"), |gate| {
             // Only Soft-RoCE moves QP1 to the error state, from which `ib_mad` does not recover.
-            // SAFETY: The gate keeps the device.
+            // SAFETY: The gate keeps the device registered.
             let has_failed = || unsafe { sys::qp1_has_failed(gate.device(), self.number) };
             if self.device.is_soft_roce() && has_failed() {
                 return Err(Cause::Qp1Failed);
@@ -133,17 +182,21 @@ impl Port {
         })
     }
 
+    /// Runs `call` with the device's gate held, and adds `step` to any error.
     pub(crate) fn query<T>(
         &self,
         step: Phrase,
-        ask: impl FnOnce(&Gate<'_>) -> CauseResult<T>,
+        call: impl FnOnce(&Gate<'_>) -> CauseResult<T>,
     ) -> Result<T> {
-        self.device.enter().and_then(|gate| ask(&gate)).during(step)
+        self.device
+            .enter()
+            .and_then(|gate| call(&gate))
+            .during(step)
     }
 
     fn attributes(&self, gate: &Gate<'_>) -> CauseResult<sys::ib_port_attr> {
         let mut attr = sys::ib_port_attr::default();
-        // SAFETY: The gate keeps the device, and the call checks the port number.
+        // SAFETY: The gate keeps the device registered, and the call checks the port number.
         to_result(unsafe { sys::ib_query_port(gate.device(), self.number, &mut attr) })?;
         Ok(attr)
     }
@@ -163,7 +216,7 @@ impl Port {
             lid: lid(attr.lid),
             sm_lid: lid(attr.sm_lid),
             needs_grh: !on_infiniband
-                // SAFETY: The gate keeps the device, and the port is one of its own.
+                // SAFETY: The gate keeps the device registered, and the port number is valid.
                 || unsafe { sys::rdma_is_grh_required(gate.device(), self.number) },
             // A netdev too small for any MTU cannot carry traffic.
             mtu: Mtu::from_code(attr.active_mtu).ok_or(Cause::LinkDown)?,
@@ -184,7 +237,7 @@ impl Port {
     pub(crate) fn pkeys_in<'a>(&'a self, gate: &'a Gate<'_>) -> impl Iterator<Item = PKey> + 'a {
         let table = (0..).map_while(move |index| {
             let mut pkey = 0;
-            // SAFETY: The gate keeps the device, and the call checks the port and the index.
+            // SAFETY: The gate keeps the device registered, and the call checks the port and the index.
             let status =
                 unsafe { sys::ib_get_cached_pkey(gate.device(), self.number, index, &mut pkey) };
             (status == 0).then_some(pkey)
@@ -192,7 +245,7 @@ impl Port {
         table.filter_map(PKey::new)
     }
 
-    /// As in `ib_find_cached_pkey`, full membership wins.
+    /// If the table has both memberships, returns the full one, as `ib_find_cached_pkey` does.
     pub(crate) fn membership_in(&self, gate: &Gate<'_>, pkey: PKey) -> CauseResult<PKey> {
         let same = self
             .pkeys_in(gate)
@@ -203,7 +256,7 @@ impl Port {
 
     pub(crate) fn pkey_index(&self, gate: &Gate<'_>, pkey: PKey) -> CauseResult<u16> {
         let mut index = 0;
-        // SAFETY: The gate keeps the device, and the call checks the port number.
+        // SAFETY: The gate keeps the device registered, and the call checks the port number.
         let status =
             unsafe { sys::ib_find_cached_pkey(gate.device(), self.number, pkey.get(), &mut index) };
         match to_result(status) {

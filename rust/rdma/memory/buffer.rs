@@ -7,14 +7,16 @@ use crate::runtime::{Cause, CauseResult, During, Handle, Result};
 use kernel::prelude::*;
 use rdma_sys as sys;
 
-/// Memory to read into or write from, in one or more segments. No peer can reach it.
+/// The local memory of an RDMA READ or WRITE, in one or more segments. No peer can access it.
 ///
-/// Posting takes it away, and [`crate::qp::Handler::transferred`] gives it back.
+/// Posting a READ or WRITE moves the buffer into the queue pair, and
+/// [`crate::qp::Handler::transferred`] returns it.
 ///
 /// # Invariants
 ///
-/// Only this value reaches the blocks, and the adapter only from `lend` to `reclaim`.
-/// `entries` has one entry for each block, with its DMA address and the key of its PD.
+/// The CPU accesses the blocks only through this value. The adapter accesses them only between
+/// `lend` and `reclaim`, while a queue pair owns this value. `entries` has one entry for each
+/// block, with the block's DMA address and the local key of its PD.
 #[doc(alias = "ib_sge")]
 pub struct Buffer {
     raw: Handle<RawMemory>,
@@ -23,14 +25,26 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    /// Allocates `size` zeros in one segment. It sleeps.
+    /// Allocates a zeroed buffer of `size` bytes in one segment. It may sleep.
+    ///
+    /// # Errors
+    ///
+    /// The same as [`Self::with_segments`].
     pub fn new(pd: &ProtectionDomain, size: usize) -> Result<Self> {
         Self::with_segments(pd, &[size])
     }
 
-    /// Allocates a segment of each size, 1 to [`MAX_MESSAGE_SIZE`]; above 32 KiB, that can fail on a
-    /// machine whose memory is fragmented. A transfer gathers from them, or scatters to them, in
-    /// order. [`crate::Limits::segments`] says how many there can be. It sleeps.
+    /// Allocates a zeroed buffer with one segment for each of `sizes`. A transfer uses the segments
+    /// in order. It may sleep.
+    ///
+    /// # Errors
+    ///
+    /// - [`Cause::Limit`] if `sizes` is empty or longer than [`crate::Limits::segments`], or if a
+    ///   size is 0, above [`MAX_MESSAGE_SIZE`] or too large for one DMA mapping.
+    /// - [`Cause::Errno`] if a segment cannot be allocated or mapped. Each is physically
+    ///   contiguous, so a segment above 32 KiB can fail when memory is fragmented.
+    /// - [`Cause::Revoked`] if the device has been removed.
+    /// - [`Cause::AtomicContext`] if the caller must not sleep.
     pub fn with_segments(pd: &ProtectionDomain, sizes: &[usize]) -> Result<Self> {
         Self::allocate(pd, sizes).during(phrase!("allocating a buffer"))
     }
@@ -42,7 +56,7 @@ impl Buffer {
             1..=pd.device().limits().segments,
         )?;
         for &size in sizes {
-            Cause::limit(phrase!("bytes a segment"), size, 1..=MAX_MESSAGE_SIZE)?;
+            Cause::limit(phrase!("bytes in a segment"), size, 1..=MAX_MESSAGE_SIZE)?;
         }
         let raw = RawMemory::new(pd, sizes.iter().copied())?;
         let mut entries = KVec::new();
@@ -52,11 +66,12 @@ impl Buffer {
         raw.with_mappings(|mappings| {
             for (entry, mapping) in entries.iter_mut().zip(mappings) {
                 (entry.addr, entry.lkey) = (mapping.address(), pd.local_key());
-                // SAFETY: Nothing has been lent yet.
+                // SAFETY: The blocks are new, so no reference to their bytes exists.
                 unsafe { mapping.for_cpu(0, usize::MAX) };
             }
         });
-        // INVARIANT: The handle is new. Without mappings the scope is revoked, and nothing is posted.
+        // INVARIANT: No other handle exists. If there were no mappings, the scope has been revoked,
+        // so the entries will never be posted.
         Ok(Self {
             raw,
             entries,
@@ -69,17 +84,18 @@ impl Buffer {
         self.size
     }
 
-    /// Its segments.
+    /// The bytes of each segment.
     #[inline]
     pub fn segments(&self) -> impl Iterator<Item = &[u8]> {
-        // SAFETY: By the type invariant. While it is lent, the queue pair has it.
+        // SAFETY: By the type invariant, the adapter uses the blocks only while a queue pair owns
+        // `self`, and no other value accesses them.
         (self.raw.blocks.iter()).map(|block| unsafe { &*block.bytes() })
     }
 
-    /// Its segments, to be filled.
+    /// The bytes of each segment, for writing.
     #[inline]
     pub fn segments_mut(&mut self) -> impl Iterator<Item = &mut [u8]> {
-        // SAFETY: As in `segments`. The borrow is exclusive, and each block comes once.
+        // SAFETY: As in `segments`. The borrow is exclusive, and each block is yielded once.
         (self.raw.blocks.iter()).map(|block| unsafe { &mut *block.bytes() })
     }
 
@@ -88,7 +104,8 @@ impl Buffer {
         self.raw.leak();
     }
 
-    /// Fails unless a queue pair in `pd`, which takes `segments`, can transfer `len` bytes of it.
+    /// Checks that a queue pair in `pd`, with a limit of `segments`, can transfer `len` bytes of
+    /// the buffer.
     #[inline]
     pub(crate) fn check(&self, pd: &ProtectionDomain, segments: usize, len: usize) -> CauseResult {
         self.raw.check_pd(pd)?;
@@ -96,8 +113,8 @@ impl Buffer {
         Cause::limit(phrase!("bytes of the buffer"), len, 0..=self.size)
     }
 
-    /// Hands the first `len` bytes to the adapter. The result is their scatter list and its length,
-    /// valid until the next use of `self`, which may be moved.
+    /// Syncs the first `len` bytes for the adapter. Returns their scatter list and its number of
+    /// entries. The list is valid until `self` is next used, even if `self` is moved.
     #[inline]
     pub(crate) fn lend(&mut self, mut len: usize) -> (*mut sys::ib_sge, usize) {
         let mut count = 0;
@@ -114,12 +131,12 @@ impl Buffer {
         (self.entries.as_mut_ptr(), count)
     }
 
-    /// Takes back what was lent, once its request has completed.
+    /// Syncs those bytes for the CPU again, after the work request has completed.
     #[inline]
     pub(crate) fn reclaim(&mut self) {
         self.raw.with_mappings(|mappings| {
             for (entry, mapping) in self.entries.iter().zip(mappings) {
-                // SAFETY: We are borrowed exclusively, so no segment is.
+                // SAFETY: `self` is borrowed exclusively, so no reference to a segment exists.
                 unsafe { mapping.for_cpu(0, entry.length as usize) };
             }
         });

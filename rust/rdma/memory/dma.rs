@@ -7,23 +7,24 @@ use core::ptr::{self, NonNull};
 use kernel::prelude::*;
 use rdma_sys::{self as sys, dma_data_direction};
 
-/// The largest message that a queue pair's own buffers take.
+/// The largest message that a queue pair can send or receive, in bytes.
 pub const MAX_MESSAGE_SIZE: usize = 1 << 20;
 
-/// Zeroed memory from the linear map. It hands out only pointers, since an adapter may be using it.
+/// Zeroed, physically contiguous memory. It gives out only raw pointers, because an adapter may be
+/// accessing it.
 ///
 /// # Invariants
 ///
-/// `start` points to `len` bytes from `kmalloc`, which it owns.
+/// `start` points to a `kmalloc` allocation of `len` bytes, which `self` owns.
 pub(crate) struct Block {
     start: NonNull<u8>,
     len: usize,
 }
 
 impl Block {
-    /// Peers can cause many of these, so it fails before it would have a process killed.
+    /// Fails instead of calling the OOM killer, because a peer can cause many of these allocations.
     pub(crate) fn new(len: usize) -> CauseResult<Self> {
-        // SAFETY: It has no requirements.
+        // SAFETY: The function has no requirements.
         let start = unsafe { sys::kzalloc_mayfail(len) };
         // INVARIANT: Allocated above.
         Ok(Self {
@@ -40,11 +41,13 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        // SAFETY: By the type invariant.
+        // SAFETY: `self` owns this `kmalloc` allocation, by the type invariant.
         unsafe { sys::kfree(self.start.as_ptr().cast()) };
     }
 }
 
+/// A streaming DMA mapping of a [`Block`].
+///
 /// # Invariants
 ///
 /// `len` bytes are mapped at `address` for `device`. The memory and the device outlive `self`.
@@ -56,12 +59,12 @@ pub(crate) struct Mapping {
 }
 
 impl Mapping {
-    /// The adapter owns the memory at first.
+    /// Maps `block`. The memory starts out synced for the adapter.
     ///
     /// # Safety
     ///
-    /// The result is dropped before `block`, while `device` is registered, and once the adapter can
-    /// no longer use it.
+    /// The result is dropped before `block`, while `device` is still registered, and only after the
+    /// adapter has stopped using the mapping.
     pub(crate) unsafe fn new(
         device: *mut sys::ib_device,
         block: &Block,
@@ -92,18 +95,19 @@ impl Mapping {
         self.address
     }
 
-    /// The mapped part of `len` bytes from `offset`, if there is any.
+    /// The DMA address and length of `len` bytes at `offset`, cut off at the end of the mapping.
+    /// `None` if nothing is left.
     #[inline]
     fn part(&self, offset: usize, len: usize) -> Option<(u64, usize)> {
         let len = len.min(self.len.checked_sub(offset)?);
         (len != 0).then(|| (self.address + offset as u64, len))
     }
 
-    /// Takes back what the adapter had of that part.
+    /// Syncs `len` bytes at `offset` for the CPU.
     ///
     /// # Safety
     ///
-    /// No reference to those bytes exists: a bounce buffer is copied over them.
+    /// No reference to those bytes exists, because the sync may copy a bounce buffer over them.
     #[inline]
     pub(crate) unsafe fn for_cpu(&self, offset: usize, len: usize) {
         if let Some((address, len)) = self.part(offset, len) {
@@ -112,7 +116,7 @@ impl Mapping {
         }
     }
 
-    /// Hands that part to the adapter.
+    /// Syncs `len` bytes at `offset` for the adapter.
     #[inline]
     pub(crate) fn for_device(&self, offset: usize, len: usize) {
         if let Some((address, len)) = self.part(offset, len) {
@@ -126,13 +130,14 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: It is mapped, by the type invariant. This leaves the memory alone, which its owner
-        // may be using when a device goes.
+        // SAFETY: The range is mapped, by the type invariant. The unmap does not sync, so it does
+        // not write to memory that its owner may be using while the device is removed.
         unsafe { sys::ib_dma_unmap_unsynced(self.device, self.address, self.len, self.direction) };
     }
 }
 
-/// One buffer of a ring. Fields drop in order: the mapping goes before its memory.
+/// One buffer of a send or receive ring. Fields drop in order: the memory is unmapped before it is
+/// freed.
 pub(crate) struct DmaBuffer {
     mapping: Mapping,
     block: Block,
@@ -165,16 +170,16 @@ impl DmaBuffer {
         self.block.start.as_ptr().expose_provenance() as u64
     }
 
-    /// Takes back up to `len` bytes that the adapter had. The result is the whole buffer, which may
-    /// be used until the next call, while it is not posted.
+    /// Syncs up to `len` bytes for the CPU, and returns the whole buffer. The pointer may be used
+    /// while the buffer is not posted, until the next call.
     #[inline]
     pub(crate) fn for_cpu(&mut self, len: usize) -> *mut [u8] {
-        // SAFETY: This call ends the use of what the last one gave.
+        // SAFETY: The pointer from the previous call may no longer be used, so no reference exists.
         unsafe { self.mapping.for_cpu(0, len) };
         self.block.bytes()
     }
 
-    /// Hands up to `len` bytes to the adapter.
+    /// Syncs up to `len` bytes for the adapter.
     #[inline]
     pub(crate) fn for_device(&mut self, len: usize) {
         self.mapping.for_device(0, len);

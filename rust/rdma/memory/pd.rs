@@ -16,11 +16,11 @@ use kernel::{
 use rdma_sys as sys;
 
 struct RawPd {
-    /// The module that allocated it.
+    /// The name of the module that allocated the PD.
     owner: &'static CStr,
-    /// Null until it is made under the gate.
+    /// Null until the PD is allocated, which happens under the gate.
     pd: Atomic<*mut sys::ib_pd>,
-    /// Something that was made in it could not be destroyed.
+    /// Set if a queue pair or region in the PD could not be destroyed.
     is_leaked: Atomic<bool>,
 }
 
@@ -31,7 +31,8 @@ impl Object for RawPd {
             return;
         }
         if !self.is_leaked.load(Relaxed) {
-            // SAFETY: All that was made in it holds a handle and is younger, so has been destroyed.
+            // SAFETY: Every object in the PD holds a handle to it and is younger, so has already
+            // been destroyed.
             let Err(errno) = to_result(unsafe { sys::ib_dealloc_pd(pd) }) else {
                 return;
             };
@@ -49,8 +50,10 @@ impl Object for RawPd {
     }
 }
 
-/// Decides which memory a queue pair may reach. Give each connection its own, so that one peer's keys
-/// are useless to another. It lasts until it and all that was made in it are dropped.
+/// A protection domain (PD). A queue pair can access only the memory of its own PD.
+///
+/// Give each connection its own PD, so that one peer's keys are useless to another peer. The PD is
+/// freed when this handle, its clones and all objects in the PD have been dropped.
 #[doc(alias = "ib_pd")]
 #[derive(Clone)]
 pub struct ProtectionDomain {
@@ -60,9 +63,20 @@ pub struct ProtectionDomain {
 }
 
 impl ProtectionDomain {
-    /// Allocates one, which gives peers no access to anything. It sleeps.
+    /// Allocates a PD. It has no global remote key, so by itself it gives peers no access. It may
+    /// sleep.
     ///
-    /// `rdma resource` shows the calling module as the owner of the PD and of all that is made in it.
+    /// `rdma resource` shows the calling module as the owner of the PD and of every object in it.
+    ///
+    /// # Errors
+    ///
+    /// - [`Cause::Revoked`] if the device has been removed.
+    /// - [`Cause::AtomicContext`] if the caller must not sleep.
+    /// - [`Cause::Errno`] if the driver fails or memory runs out.
+    ///
+    /// [`Cause::Revoked`]: crate::Cause::Revoked
+    /// [`Cause::AtomicContext`]: crate::Cause::AtomicContext
+    /// [`Cause::Errno`]: crate::Cause::Errno
     // Inlined, so that `calling_module` is compiled into the caller.
     #[inline(always)]
     #[doc(alias = "ib_alloc_pd", alias = "ib_get_dma_mr")]
@@ -78,7 +92,7 @@ impl ProtectionDomain {
         };
         let raw = Scope::adopt(device.scope(), raw)?;
         let gate = device.enter()?;
-        // SAFETY: The gate keeps the device, and the name outlives the PD.
+        // SAFETY: The gate keeps the device registered, and the name outlives the PD.
         let pd = unsafe { sys::__ib_alloc_pd(gate.device(), 0, raw.owner.as_char_ptr()) };
         let pd = from_err_ptr(pd)?;
         raw.pd.store(pd, Relaxed);
@@ -90,12 +104,12 @@ impl ProtectionDomain {
         })
     }
 
-    /// Its device.
+    /// The device that the PD belongs to.
     pub fn device(&self) -> &Device {
         &self.device
     }
 
-    /// Valid while `self` and the gate of its device are held.
+    /// The `ib_pd`. It is valid while `self` exists and its device's gate is held.
     pub(crate) fn as_raw(&self, _gate: &Gate<'_>) -> *mut sys::ib_pd {
         self.raw.pd.load(Relaxed)
     }
@@ -105,12 +119,13 @@ impl ProtectionDomain {
         self.raw.owner
     }
 
-    /// Keeps the C object for ever, since a queue pair or region that points to it is left.
+    /// Leaks the `ib_pd`, because a leaked queue pair or region still points to it.
     pub(crate) fn leak(&self) {
         self.raw.is_leaked.store(true, Relaxed);
     }
 
-    /// The key for DMA addresses. It has no bounds, so only the library's buffers may be used with it.
+    /// The local key for DMA addresses. It covers all memory, so it is used only with buffers that
+    /// the library allocated.
     pub(crate) fn local_key(&self) -> u32 {
         self.local_key
     }

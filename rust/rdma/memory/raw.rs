@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What buffers and regions are made of: blocks, their mappings, and perhaps a C memory region.
+//! The part of a buffer or region that its scope owns: blocks, their DMA mappings and, for a
+//! region, an `ib_mr`.
 
 use super::{
     dma::{Block, Mapping},
@@ -16,25 +17,28 @@ use kernel::{
 use rdma_support::{lock::SpinLockBh, new_spinlock_bh};
 use rdma_sys::{self as sys, dma_data_direction as Direction};
 
-/// What the release takes away.
-struct Attached {
+/// The parts that depend on the device. `release` drops them, while the blocks live on.
+struct DeviceParts {
     mappings: KVec<Mapping>,
     pd: Option<ProtectionDomain>,
 }
 
+/// The memory behind a `Buffer` or a `Region`.
+///
 /// # Invariants
 ///
-/// Each mapping is of the block with its index. `mr` is null, or valid until the release. The release
-/// comes after that of every queue pair on which any of this is posted; one that could not be
-/// destroyed has called [`Self::leak`].
+/// - Each mapping belongs to the block with the same index.
+/// - `mr` is null, or valid until `release`.
+/// - Every queue pair on which this memory is posted is released first. A queue pair that could not
+///   be destroyed has called [`Self::leak`].
 #[pin_data(PinnedDrop)]
 pub(crate) struct RawMemory {
     #[pin]
-    attached: SpinLockBh<Attached>,
+    device_parts: SpinLockBh<DeviceParts>,
     pub(super) blocks: KVec<Block>,
     pub(super) mr: Atomic<*mut sys::ib_mr>,
-    /// The adapter may use the blocks for ever.
-    is_reachable: Atomic<bool>,
+    /// Set if the adapter may keep accessing the blocks, which must then never be freed.
+    is_leaked: Atomic<bool>,
 }
 
 // SAFETY: Memory, mappings and verbs objects may be used from any thread.
@@ -53,49 +57,50 @@ impl RawMemory {
         for size in sizes {
             blocks.push(Block::new(size)?, GFP_KERNEL)?;
         }
-        let attached = Attached {
+        let device_parts = DeviceParts {
             mappings: KVec::new(),
             pd: Some(pd.clone()),
         };
-        // INVARIANT: No mapping and no region yet. A queue pair holds a handle to what is posted on
-        // it, and revocation heeds `outlasts_queue_pairs`.
+        // INVARIANT: There is no mapping and no MR yet. A queue pair holds a handle to the memory
+        // that is posted on it, and revocation releases memory after queue pairs.
         let this = pin_init!(Self {
-            attached <- new_spinlock_bh!(attached, "rdma::memory"),
+            device_parts <- new_spinlock_bh!(device_parts, "rdma::memory"),
             blocks,
             mr: Atomic::new(ptr::null_mut()),
-            is_reachable: Atomic::new(false),
+            is_leaked: Atomic::new(false),
         });
         let this = Scope::adopt(pd.device().scope(), this)?;
         let gate = pd.device().enter()?;
         let mut mappings = KVec::new();
         for block in &this.blocks {
-            // SAFETY: It is dropped here, under the gate, or by the release, which comes before the
-            // device and the blocks go.
+            // SAFETY: The mapping is dropped either here, under the gate, or by `release`. Both
+            // happen before the device is unregistered and before the blocks are freed.
             let mapping =
                 unsafe { Mapping::new(gate.device(), block, Direction::DMA_BIDIRECTIONAL) };
             mappings.push(mapping?, GFP_KERNEL)?;
         }
-        this.attached.lock().mappings = mappings;
+        this.device_parts.lock().mappings = mappings;
         drop(gate);
         Ok(this)
     }
 
-    /// Calls `sync` with the mappings, of which there are none once the device has gone.
+    /// Calls `sync` with the mappings. The slice is empty once the device has been removed.
     #[inline]
     pub(super) fn with_mappings<R>(&self, sync: impl FnOnce(&[Mapping]) -> R) -> R {
-        sync(&self.attached.lock().mappings)
+        sync(&self.device_parts.lock().mappings)
     }
 
-    /// Keeps the blocks, the mappings and the C region for ever, since the adapter may still use them.
+    /// Leaks the blocks, the mappings and the MR, because the adapter may still access them.
     pub(crate) fn leak(&self) {
-        self.is_reachable.store(true, Relaxed);
+        self.is_leaked.store(true, Relaxed);
     }
 
-    /// Fails unless it was made in `pd`, and the caller may use [`Self::with_mappings`].
+    /// Checks that the memory belongs to `pd`, and that the caller's context allows
+    /// [`Self::with_mappings`].
     #[inline]
     pub(crate) fn check_pd(&self, pd: &ProtectionDomain) -> CauseResult {
         check_may_lock()?;
-        match &self.attached.lock().pd {
+        match &self.device_parts.lock().pd {
             Some(own) if own == pd => Ok(()),
             Some(_) => Err(mismatch!("the memory belongs to another PD than the QP's")),
             None => Err(Cause::Revoked),
@@ -106,7 +111,7 @@ impl RawMemory {
 #[pinned_drop]
 impl PinnedDrop for RawMemory {
     fn drop(self: Pin<&mut Self>) {
-        if self.is_reachable.load(Relaxed) {
+        if self.is_leaked.load(Relaxed) {
             core::mem::forget(core::mem::take(self.project().blocks));
         }
     }
@@ -115,8 +120,9 @@ impl PinnedDrop for RawMemory {
 impl Object for RawMemory {
     unsafe fn release(&self, _revoked: bool) {
         let mr = self.mr.load(Relaxed);
-        if !mr.is_null() && !self.is_reachable.load(Relaxed) {
-            // SAFETY: It is valid, and no queue pair has it posted. This ends all remote access.
+        if !mr.is_null() && !self.is_leaked.load(Relaxed) {
+            // SAFETY: By the type invariant, `mr` is valid and no queue pair has it posted. The
+            // call ends all remote access.
             if let Err(errno) = to_result(unsafe { sys::ib_dereg_mr(mr) }) {
                 pr_err!(
                     "the driver did not deregister a region ({:?}); leaking its memory and its PD, and keeping rust_rdma loaded\n",
@@ -125,18 +131,22 @@ impl Object for RawMemory {
                 self.leak();
             }
         }
-        let mut attached = self.attached.lock();
-        if self.is_reachable.load(Relaxed) {
-            attached.pd.iter().for_each(ProtectionDomain::leak);
-            core::mem::forget(core::mem::take(&mut attached.mappings));
+        let mut device_parts = self.device_parts.lock();
+        if self.is_leaked.load(Relaxed) {
+            device_parts.pd.iter().for_each(ProtectionDomain::leak);
+            core::mem::forget(core::mem::take(&mut device_parts.mappings));
         } else if !mr.is_null() {
-            for mapping in &attached.mappings {
-                // SAFETY: A region's bytes are never borrowed. This keeps what peers have written.
+            for mapping in &device_parts.mappings {
+                // The sync preserves what peers have written, in case a bounce buffer holds it.
+                // SAFETY: No reference to a region's bytes ever exists.
                 unsafe { mapping.for_cpu(0, usize::MAX) };
             }
         }
-        let parts = (core::mem::take(&mut attached.mappings), attached.pd.take());
-        drop(attached);
+        let parts = (
+            core::mem::take(&mut device_parts.mappings),
+            device_parts.pd.take(),
+        );
+        drop(device_parts);
         drop(parts);
     }
 

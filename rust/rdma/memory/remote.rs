@@ -1,11 +1,24 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Memory as a peer names it.
+//! The description of an exposed region that is sent to a peer.
 
 use crate::runtime::{Cause, During, Result};
 
-/// Address, length and key of exposed memory. It only names that memory: its owner's adapter checks
-/// every access, and ends the connection at a wrong one.
+/// The address, length and remote key of exposed memory.
+///
+/// The value is only a description, and proves nothing. The adapter that owns the memory checks
+/// every access, and ends the connection if an access is not allowed.
+///
+/// # Examples
+///
+/// ```
+/// use rdma::memory::Remote;
+///
+/// /// The second 4 KiB of the region that a peer has announced.
+/// fn second_block(message: [u8; Remote::SIZE]) -> rdma::Result<Remote> {
+///     Remote::from_bytes(message).part(4096, 4096)
+/// }
+/// ```
 #[doc(alias = "rkey")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Remote {
@@ -18,14 +31,14 @@ impl Remote {
     /// The length of [`Self::to_bytes`].
     pub const SIZE: usize = 16;
 
-    /// What to send to the peer: address (8 bytes), key (4) and length (4), each big-endian.
+    /// Encodes the value for the peer: address (8 bytes), key (4) and length (4), each big-endian.
     pub fn to_bytes(self) -> [u8; Self::SIZE] {
         let (address, key, len): (u128, u128, u128) =
             (self.address.into(), self.key.into(), self.len.into());
         (address << 64 | key << 32 | len).to_be_bytes()
     }
 
-    /// Reads what a peer sent.
+    /// Decodes the result of [`Self::to_bytes`].
     pub fn from_bytes(bytes: [u8; Self::SIZE]) -> Self {
         let all = u128::from_be_bytes(bytes);
         Self {
@@ -35,17 +48,21 @@ impl Remote {
         }
     }
 
-    /// Its size in bytes.
+    /// The size of the memory in bytes.
     pub fn size(self) -> usize {
         self.len as usize
     }
 
-    /// The `len` bytes from `offset`, if they lie inside.
+    /// The `len` bytes at `offset`.
+    ///
+    /// # Errors
+    ///
+    /// [`Cause::Limit`] if the range extends beyond [`Self::size`].
     #[inline]
     pub fn part(self, offset: usize, len: usize) -> Result<Self> {
         let end = offset.saturating_add(len);
         Cause::limit(phrase!("bytes of remote memory"), end, 0..=self.size())
-            .during(phrase!("choosing a part"))?;
+            .during(phrase!("selecting part of a remote region"))?;
         Ok(Self {
             address: self.address.wrapping_add(offset as u64),
             len: len as u32,

@@ -4,17 +4,16 @@
 //!
 //! C header: [`include/rdma/ib_addr.h`](srctree/include/rdma/ib_addr.h)
 
-use super::query::{Answer, Mailbox};
+use super::mailbox::{Answer, Mailbox};
 use crate::runtime::{Cause, CauseResult};
 use core::{net::IpAddr, ptr};
 use kernel::{error::to_result, prelude::*, types::Opaque};
 use rdma_address::{Address, Gid, PKey};
 use rdma_sys as sys;
 
-const ARPHRD_INFINIBAND: u16 = 32;
 const TIMEOUT_MS: c_ulong = 2000;
 
-/// What an IPoIB interface's hardware addresses say.
+/// The GIDs and the partition that are encoded in IPoIB's hardware addresses.
 #[derive(Clone, Copy)]
 pub(super) struct Ipoib {
     pub(super) own: Gid,
@@ -22,16 +21,16 @@ pub(super) struct Ipoib {
     pub(super) pkey: Option<PKey>,
 }
 
-/// An interface, and a neighbour on it once that is resolved.
+/// The outgoing interface and, once it is resolved, the neighbour's hardware address.
 #[derive(Clone, Copy)]
-pub(super) struct Link {
+pub(super) struct NextHop {
     pub(super) ifindex: i32,
     pub(super) dmac: [u8; 6],
     pub(super) hop_limit: u8,
     pub(super) ipoib: Option<Ipoib>,
 }
 
-impl From<&sys::rdma_dev_addr> for Link {
+impl From<&sys::rdma_dev_addr> for NextHop {
     fn from(addr: &sys::rdma_dev_addr) -> Self {
         // An IPoIB hardware address is a QP number and then a GID.
         let gid = |hardware: &[u8; 32]| Gid(core::array::from_fn(|i| hardware[4 + i]));
@@ -39,7 +38,7 @@ impl From<&sys::rdma_dev_addr> for Link {
             ifindex: addr.bound_dev_if,
             dmac: core::array::from_fn(|i| addr.dst_dev_addr[i]),
             hop_limit: addr.hoplimit.try_into().unwrap_or(u8::MAX),
-            ipoib: (addr.dev_type == ARPHRD_INFINIBAND).then(|| Ipoib {
+            ipoib: (u32::from(addr.dev_type) == sys::ARPHRD_INFINIBAND).then(|| Ipoib {
                 own: gid(&addr.src_dev_addr),
                 peer: gid(&addr.dst_dev_addr),
                 pkey: PKey::new(u16::from_be_bytes([addr.broadcast[8], addr.broadcast[9]])),
@@ -55,7 +54,7 @@ pub(super) fn is_link_local(gid: Gid) -> bool {
 type Callback =
     unsafe extern "C" fn(c_int, *mut sys::sockaddr, *mut sys::rdma_dev_addr, *mut c_void);
 
-/// The place where the core writes a look-up's result.
+/// One `rdma_resolve_ip` request. The core writes the result here.
 #[pin_data]
 pub(super) struct Lookup {
     #[pin]
@@ -76,7 +75,8 @@ impl Lookup {
 
     /// # Safety
     ///
-    /// Called once. `self` does not move, and `context` suits `callback`, until [`Self::cancel`] returns.
+    /// This is called at most once. Until [`Self::cancel`] returns, `self` does not move and
+    /// `context` is valid for `callback`.
     unsafe fn submit(
         &self,
         peer: Gid,
@@ -98,8 +98,8 @@ impl Lookup {
             }
         };
         let addr = self.addr.get();
-        // SAFETY: Nobody else uses `addr` yet. The core copies `destination`, and the rest lasts by
-        // this function's requirements.
+        // SAFETY: Nothing else uses `addr` yet. The core copies `destination`, and `addr` and
+        // `context` stay valid by this function's requirements.
         to_result(unsafe {
             ((*addr).net, (*addr).bound_dev_if) = (&raw mut sys::init_net, ifindex);
             let source = ptr::null_mut();
@@ -115,19 +115,21 @@ impl Lookup {
         })
     }
 
-    /// Looks for `peer` on an interface, and answers to `mailbox`.
+    /// Starts to resolve `peer` on the interface `ifindex`. The result goes to `mailbox`.
     ///
     /// # Safety
     ///
-    /// Called once. `self` and `mailbox` stay in place until [`Self::cancel`] returns.
+    /// This is called at most once. `self` and `mailbox` stay in place until [`Self::cancel`]
+    /// returns.
     pub(super) unsafe fn start(&self, peer: Gid, ifindex: i32, mailbox: &Mailbox) -> CauseResult {
         let context = ptr::from_ref(mailbox).cast_mut().cast();
         // SAFETY: By this function's requirements; `resolved` takes a mailbox.
         unsafe { self.submit(peer, ifindex, resolved, context) }
-            .map_err(|errno| explain(errno, peer))
+            .map_err(|errno| cause_of(errno, peer))
     }
 
-    /// Afterwards no callback runs, and the core has let go of `self`. It sleeps.
+    /// Cancels the request. Afterwards no callback runs, and the core no longer uses `self`. It may
+    /// sleep.
     pub(super) fn cancel(&self) {
         // SAFETY: The core only compares the pointer with those of its requests.
         unsafe { sys::rdma_addr_cancel(self.addr.get()) };
@@ -155,14 +157,14 @@ unsafe extern "C" fn resolved(
                     .u6_addr8,
             ),
         };
-        (&*context.cast::<Mailbox>(), Link::from(&*addr), source)
+        (&*context.cast::<Mailbox>(), NextHop::from(&*addr), source)
     };
     mailbox.deliver(Answer::Neighbour(
         to_result(status).map(|()| (source.into(), link)),
     ));
 }
 
-pub(super) fn explain(errno: Error, peer: Gid) -> Cause {
+pub(super) fn cause_of(errno: Error, peer: Gid) -> Cause {
     let peer = Address::Gid(peer);
     match errno {
         ETIMEDOUT => Cause::NoNeighbour(peer),
@@ -172,8 +174,8 @@ pub(super) fn explain(errno: Error, peer: Gid) -> Cause {
     }
 }
 
-/// The interface through which the routing table sends packets for `peer`. It sleeps briefly.
-pub(super) fn interface_towards(peer: Gid) -> Option<Link> {
+/// The interface through which the routing table sends packets for `peer`. It may sleep briefly.
+pub(super) fn interface_towards(peer: Gid) -> Option<NextHop> {
     extern "C" fn ignore(
         _: c_int,
         _: *mut sys::sockaddr,
@@ -187,6 +189,6 @@ pub(super) fn interface_towards(peer: Gid) -> Option<Link> {
     // SAFETY: `lookup` stays here until it is cancelled, and `ignore` uses no context.
     unsafe { lookup.submit(peer, 0, ignore, ptr::null_mut()) }.ok()?;
     lookup.cancel();
-    // SAFETY: It is initialised, and the core has let go of it.
-    Some(Link::from(unsafe { &*lookup.addr.get() }))
+    // SAFETY: `addr` is initialised, and the core no longer uses it.
+    Some(NextHop::from(unsafe { &*lookup.addr.get() }))
 }

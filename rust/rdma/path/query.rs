@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The steps from an address to a path: a neighbour look-up, an SA query, or one and then the other.
+//! The steps from an address to a path: a neighbour look-up, an SA query, or both in that order.
 
 use super::{
     ip,
-    route::{route, Route},
+    mailbox::{Answer, Mailbox},
+    route::{resolver_for, Resolver},
     sa, Path, PathOptions, Record,
 };
 use crate::{
@@ -14,52 +15,17 @@ use crate::{
         Scope, ServiceLevel,
     },
 };
-use kernel::{
-    prelude::*,
-    sync::{Arc, CondVar},
-};
-use rdma_address::{Address, Gid, Lid, PKey};
-use rdma_support::{lock::SpinLockBh, new_shared};
+use kernel::{prelude::*, sync::Arc};
+use rdma_address::{Address, Lid, PKey};
 use rdma_sys as sys;
 
 const STEP: Phrase = phrase!("resolving the path");
 
-/// What `rdma_cm` assumes on RoCE: about a quarter of a second.
+/// The packet lifetime that `rdma_cm` assumes on RoCE: 4.096 µs × 2^16, about a quarter of a
+/// second.
 const ROCE_PACKET_LIFE_TIME: u8 = 16;
 
-pub(super) enum Answer {
-    /// Our source address, and the way to the neighbour.
-    Neighbour(kernel::error::Result<(Gid, ip::Link)>),
-    Record(kernel::error::Result<Record>),
-    Revoked,
-}
-
-struct Letters {
-    answer: Option<Answer>,
-    /// `None` once the query is released.
-    notify: Option<KBox<dyn Fn() + Send>>,
-}
-
-/// Where the core's callbacks leave their answers.
-#[pin_data]
-pub(super) struct Mailbox {
-    #[pin]
-    letters: SpinLockBh<Letters>,
-    #[pin]
-    delivered: CondVar,
-}
-
-impl Mailbox {
-    pub(super) fn deliver(&self, answer: Answer) {
-        let letters = &mut *self.letters.lock();
-        if let Some(notify) = &letters.notify {
-            letters.answer = Some(answer);
-            notify();
-            self.delivered.notify_all();
-        }
-    }
-}
-
+/// The part of a [`PathQuery`] that its scope owns.
 #[pin_data]
 struct Pending {
     mailbox: Arc<Mailbox>,
@@ -73,36 +39,66 @@ impl Object for Pending {
         if revoked {
             self.mailbox.deliver(Answer::Revoked);
         }
-        let notify = self.mailbox.letters.lock().notify.take();
-        drop(notify);
+        self.mailbox.close();
     }
 }
 
-/// What the subnet administrator is being asked. It refuses without a reason, so more questions follow.
+/// Which SA query is in progress. The SA gives no reason for a rejection, so the later stages send
+/// further queries to find the reason.
 #[derive(Clone, Copy)]
 enum Stage {
+    /// The path that the caller wants.
     Path,
     /// Whether another partition has a path.
     AnyPartition,
-    /// Whether there is an administrator at all.
+    /// The path to the subnet manager, which shows whether an SA is running at all.
     Manager,
 }
 
-/// A [`Path`] being resolved. Dropping it cancels that.
+/// A [`Path`] that is being resolved in the background. Dropping the query cancels it.
+///
+/// # Examples
+///
+/// Drive a query from a work item:
+///
+/// ```
+/// use kernel::prelude::*;
+/// use rdma::{work::Scheduler, Address, PathOptions, PathQuery, Port};
+///
+/// fn start(port: &Port, peer: Address, work: Scheduler) -> rdma::Result<PathQuery> {
+///     PathQuery::start(port, peer, PathOptions::default(), move || work.schedule())
+/// }
+///
+/// /// Called by the work item.
+/// fn advance(query: &mut PathQuery) {
+///     match query.poll() {
+///         None => {}
+///         Some(Ok(path)) => pr_info!("resolved {}\n", path),
+///         Some(Err(error)) => pr_err!("{}\n", error),
+///     }
+/// }
+/// ```
 pub struct PathQuery {
     pending: Handle<Pending>,
     port: Port,
     peer: Address,
     options: PathOptions,
     stage: Stage,
-    /// What the subnet administrator was first asked.
-    question: Option<sa::Question>,
-    outcome: Option<CauseResult<Path>>,
+    /// The SA query for the path that the caller wants.
+    first_query: Option<sa::Query>,
+    result: Option<CauseResult<Path>>,
 }
 
 impl PathQuery {
-    /// Starts to resolve. `notify` is called, in atomic context, whenever [`Self::poll`] has
-    /// something to do. It sleeps, but does not wait for the fabric.
+    /// Starts to resolve a path. It may sleep, but does not wait for the fabric.
+    ///
+    /// `notify` is called in atomic context whenever [`Self::poll`] should be called.
+    ///
+    /// # Errors
+    ///
+    /// Those errors of [`Path::resolve`] that need no answer from the fabric, such as
+    /// [`Cause::LinkDown`], [`Cause::MissingPKey`] or a missing route ([`Cause::NoPath`]).
+    /// [`Self::poll`] returns the others.
     pub fn start<F: Fn() + Send + 'static>(
         port: &Port,
         peer: Address,
@@ -110,16 +106,9 @@ impl PathQuery {
         notify: F,
     ) -> Result<Self> {
         check_may_sleep().during(STEP)?;
-        let letters = Letters {
-            answer: None,
-            notify: Some(KBox::new(notify, GFP_KERNEL).during(STEP)?),
-        };
-        let mailbox = pin_init!(Mailbox {
-            letters <- new_shared!(SpinLockBh(letters), "rdma::PathQuery"),
-            delivered <- new_shared!(CondVar(), "rdma::PathQuery::delivered"),
-        });
+        let notify: KBox<dyn Fn() + Send> = KBox::new(notify, GFP_KERNEL).during(STEP)?;
         let pending = Pending {
-            mailbox: Arc::pin_init(mailbox, GFP_KERNEL).during(STEP)?,
+            mailbox: Mailbox::new(notify).during(STEP)?,
             lookup: ip::Lookup::new(),
         };
         let mut query = Self {
@@ -129,23 +118,29 @@ impl PathQuery {
             peer,
             options,
             stage: Stage::Path,
-            question: None,
-            outcome: None,
+            first_query: None,
+            result: None,
         };
         query.first_step().during(STEP)?;
         Ok(query)
     }
 
-    /// Takes the next step, and gives the result once there is one. It sleeps, but does not wait.
+    /// Advances the query. Returns `None` while it is in progress, and the result from then on. It
+    /// may sleep, but does not wait for the fabric.
+    ///
+    /// # Errors
+    ///
+    /// The same as [`Path::resolve`]. After [`Cause::AtomicContext`] the query is still in
+    /// progress.
     pub fn poll(&mut self) -> Option<Result<Path>> {
         if let Err(error) = check_may_sleep().during(STEP) {
             return Some(Err(error));
         }
-        if self.outcome.is_none() {
-            let answer = self.pending.mailbox.letters.lock().answer.take()?;
-            self.outcome = self.next_step(answer).transpose();
+        if self.result.is_none() {
+            let answer = self.pending.mailbox.take()?;
+            self.result = self.next_step(answer).transpose();
         }
-        self.outcome.clone().map(|outcome| outcome.during(STEP))
+        self.result.clone().map(|result| result.during(STEP))
     }
 
     pub(super) fn wait(mut self) -> Result<Path> {
@@ -153,11 +148,7 @@ impl PathQuery {
             if let Some(result) = self.poll() {
                 return result;
             }
-            let mailbox = &self.pending.mailbox;
-            let mut letters = mailbox.letters.lock();
-            if letters.answer.is_none() {
-                mailbox.delivered.wait(&mut letters);
-            }
+            self.pending.mailbox.wait();
         }
     }
 
@@ -175,29 +166,31 @@ impl PathQuery {
             return Err(obstacle);
         }
         let gids = self.sources(&gate)?;
-        let route = route(port, &gids, self.peer).map_or_else(|| self.forced_route(&gids), Ok)?;
-        let route = match (route, self.options.netdev) {
+        let resolver = resolver_for(port, &gids, self.peer);
+        let resolver = resolver.map_or_else(|| self.fallback_resolver(&gids), Ok)?;
+        let resolver = match (resolver, self.options.netdev) {
             // All IPoIB interfaces of a port have the same GIDs.
-            (Route::Interface(_), Some(netdev)) => Route::Interface(netdev.ifindex),
-            _ => route,
+            (Resolver::Ip(_), Some(netdev)) => Resolver::Ip(netdev.ifindex),
+            _ => resolver,
         };
-        match (route, self.peer) {
-            (Route::Interface(ifindex), Address::Gid(peer)) => {
+        match (resolver, self.peer) {
+            (Resolver::Ip(ifindex), Address::Gid(peer)) => {
                 self.pkey(&gate, None)?;
-                // SAFETY: This is the only call. Both are pinned in the scope, whose release of
-                // `pending` cancels the look-up, and cannot happen while we hold the gate.
+                // SAFETY: This is the only call. The look-up and the mailbox stay in place until
+                // the scope releases `pending`, which cancels the look-up. It cannot be released
+                // during this call, because we hold its handle and the gate.
                 unsafe {
                     self.pending
                         .lookup
                         .start(peer, ifindex, &self.pending.mailbox)
                 }
             }
-            _ => self.ask_sa(&gate, &gids, self.peer, None),
+            _ => self.query_sa(&gate, &gids, self.peer, None),
         }
     }
 
-    /// The caller chose this port, so try it although the routing table prefers another.
-    fn forced_route(&self, gids: &[GidEntry]) -> CauseResult<Route> {
+    /// For a port that does not lead to the peer. The caller chose the port, so it is tried anyway.
+    fn fallback_resolver(&self, gids: &[GidEntry]) -> CauseResult<Resolver> {
         let Address::Gid(peer) = self.peer else {
             return Err(mismatch!(
                 "a RoCE port reaches IP addresses, not LIDs or GUIDs"
@@ -205,19 +198,20 @@ impl PathQuery {
         };
         match self.port.link_layer() {
             LinkLayer::InfiniBand if peer.ip().is_ipv4() => (self.options.netdev)
-                .map(|netdev| Route::Interface(netdev.ifindex))
+                .map(|netdev| Resolver::Ip(netdev.ifindex))
                 .ok_or(Cause::NoPath(self.peer)),
-            LinkLayer::InfiniBand => Ok(Route::Subnet),
+            LinkLayer::InfiniBand => Ok(Resolver::Sa),
             LinkLayer::RoceV2 => {
                 let own = gids
                     .iter()
                     .find(|own| own.gid.ip().is_ipv4() == peer.ip().is_ipv4());
-                own.map(|own| Route::Interface(own.ifindex))
+                own.map(|own| Resolver::Ip(own.ifindex))
                     .ok_or(Cause::NoSourceAddress(self.peer))
             }
         }
     }
 
+    /// Chooses the partition, and checks that the port is a member.
     fn pkey(&self, gate: &Gate<'_>, of_interface: Option<PKey>) -> CauseResult<PKey> {
         let of_netdev = self.options.netdev.and_then(|netdev| netdev.pkey());
         if (self.options.pkey.zip(of_netdev)).is_some_and(|(a, b)| !a.is_same_partition(b)) {
@@ -232,44 +226,44 @@ impl PathQuery {
         Ok(pkey)
     }
 
-    fn ask_sa(
+    fn query_sa(
         &mut self,
         gate: &Gate<'_>,
         gids: &[GidEntry],
         peer: Address,
         pkey: Option<PKey>,
     ) -> CauseResult {
-        let question = sa::Question {
+        let query = sa::Query {
             source: gids.first().ok_or(Cause::NoSourceAddress(self.peer))?.gid,
             peer,
             pkey: Some(self.pkey(gate, pkey)?),
             service_level: self.options.service_level,
         };
-        self.question = Some(question);
-        sa::ask(gate, &self.port, question, self.pending.mailbox.clone())
+        self.first_query = Some(query);
+        sa::send(gate, &self.port, query, self.pending.mailbox.clone())
     }
 
-    /// Finds out why the first question was refused, from the `answer` to the latest. `Ok` means that
-    /// another is under way.
+    /// Works out why the SA rejected the first query, given the `answer` to the latest query.
+    /// Returns `Ok` if it has sent another query, and otherwise the reason.
     fn diagnose(
         &mut self,
         gate: &Gate<'_>,
         manager: Option<Lid>,
         answer: kernel::error::Result<Record>,
     ) -> CauseResult {
-        let (first, peer) = (self.question.ok_or(Cause::Revoked)?, self.peer);
-        // Our entry says which kind of member we are, whichever was asked for.
+        let (first, peer) = (self.first_query.ok_or(Cause::Revoked)?, self.peer);
+        // Report the port's own membership, even if the caller asked for the other kind.
         let own = |pkey| self.port.membership_in(gate, pkey).unwrap_or(pkey);
         let pkey = own(first.pkey.unwrap_or(PKey::DEFAULT));
-        let mut next = sa::Question {
+        let mut next = sa::Query {
             pkey: None,
             service_level: None,
             ..first
         };
         self.stage = match (self.stage, answer) {
-            (Stage::Path, Err(sa::REFUSED)) => Stage::AnyPartition,
+            (Stage::Path, Err(sa::REJECTED)) => Stage::AnyPartition,
             (Stage::AnyPartition, Ok(record)) if !record.pkey.is_same_partition(pkey) => {
-                // With a service level in the question, that may be all that was wrong.
+                // If the first query named a service level, that may have been the only problem.
                 return Err(match first.service_level {
                     Some(_) => Cause::NoPath(peer),
                     None => Cause::Partition {
@@ -279,7 +273,7 @@ impl PathQuery {
                     },
                 });
             }
-            (Stage::AnyPartition, Err(sa::REFUSED)) => {
+            (Stage::AnyPartition, Err(sa::REJECTED)) => {
                 // Every port has a path to its subnet manager.
                 next.peer = Address::Lid(manager.ok_or(Cause::NoSubnetManager)?);
                 Stage::Manager
@@ -292,11 +286,12 @@ impl PathQuery {
                 });
             }
             (_, Ok(_)) => return Err(Cause::NoPath(peer)),
-            (_, Err(errno)) => return Err(sa::explain(errno)),
+            (_, Err(errno)) => return Err(sa::cause_of(errno)),
         };
-        sa::ask(gate, &self.port, next, self.pending.mailbox.clone())
+        sa::send(gate, &self.port, next, self.pending.mailbox.clone())
     }
 
+    /// Returns the path, or `None` if another query has been sent.
     fn next_step(&mut self, answer: Answer) -> CauseResult<Option<Path>> {
         let port = &self.port.clone();
         let gate = port.device().enter()?;
@@ -311,12 +306,12 @@ impl PathQuery {
                 return self.diagnose(&gate, status.sm_lid, answer).map(|()| None);
             }
             (Answer::Neighbour(neighbour), Address::Gid(peer)) => {
-                let (source, link) = neighbour.map_err(|errno| ip::explain(errno, peer))?;
-                if let Some(ipoib) = link.ipoib {
-                    self.ask_sa(&gate, &gids, Address::Gid(ipoib.peer), ipoib.pkey)?;
+                let (source, next_hop) = neighbour.map_err(|errno| ip::cause_of(errno, peer))?;
+                if let Some(ipoib) = next_hop.ipoib {
+                    self.query_sa(&gate, &gids, Address::Gid(ipoib.peer), ipoib.pkey)?;
                     return Ok(None);
                 }
-                gids.retain(|own| (own.gid, own.ifindex) == (source, link.ifindex));
+                gids.retain(|own| (own.gid, own.ifindex) == (source, next_hop.ifindex));
                 if gids.is_empty() {
                     return Err(Cause::NoSourceAddress(self.peer));
                 }
@@ -325,7 +320,7 @@ impl PathQuery {
                     dgid: peer,
                     slid: 0,
                     dlid: 0,
-                    dmac: link.dmac,
+                    dmac: next_hop.dmac,
                     pkey: self.pkey(&gate, None)?,
                     mtu: status.mtu,
                     service_level: self
@@ -334,7 +329,7 @@ impl PathQuery {
                         .unwrap_or(ServiceLevel::masked(0)),
                     traffic_class: 0,
                     flow_label: 0,
-                    hop_limit: link.hop_limit,
+                    hop_limit: next_hop.hop_limit,
                     rate: 0,
                     packet_life_time: ROCE_PACKET_LIFE_TIME,
                 }
@@ -346,7 +341,7 @@ impl PathQuery {
             .min(status.mtu)
             .min(self.options.max_mtu.unwrap_or(status.mtu));
         record.traffic_class = self.options.traffic_class.unwrap_or(record.traffic_class);
-        // SAFETY: The gate keeps the device, and a `Port`'s number is valid.
+        // SAFETY: The gate keeps the device registered, and a `Port`'s number is valid.
         if unsafe { sys::rdma_is_grh_required(gate.device(), port.number()) } {
             record.hop_limit = record.hop_limit.max(1);
         }

@@ -9,30 +9,31 @@ use crate::{
 };
 use rdma_address::Address;
 
-/// How to look for a peer from some port.
+/// Where resolution starts.
 #[derive(Clone, Copy)]
-pub(super) enum Route {
-    /// Ask the subnet administrator.
-    Subnet,
-    /// Ask the IP stack first, through this network interface.
-    Interface(i32),
+pub(super) enum Resolver {
+    /// Query the subnet administrator.
+    Sa,
+    /// Look up the neighbour on the network interface with this index.
+    Ip(i32),
 }
 
-/// The way to `peer`, if it leads through `port`, whose addresses are `gids`.
-pub(super) fn route(port: &Port, gids: &[GidEntry], peer: Address) -> Option<Route> {
+/// How to resolve `peer` from `port`, whose addresses are `gids`. `None` if the port does not lead
+/// there.
+pub(super) fn resolver_for(port: &Port, gids: &[GidEntry], peer: Address) -> Option<Resolver> {
     match (port.link_layer(), peer) {
-        (LinkLayer::InfiniBand, Address::Lid(_) | Address::Guid(_)) => Some(Route::Subnet),
+        (LinkLayer::InfiniBand, Address::Lid(_) | Address::Guid(_)) => Some(Resolver::Sa),
         (LinkLayer::InfiniBand, Address::Gid(peer)) => {
             if gids
                 .iter()
                 .any(|own| own.gid.subnet_prefix() == peer.subnet_prefix())
             {
-                return Some(Route::Subnet);
+                return Some(Resolver::Sa);
             }
             let interface = ip::interface_towards(peer)?;
             let guid = interface.ipoib?.own.guid();
             let is_ours = gids.iter().any(|own| own.gid.guid() == guid);
-            is_ours.then_some(Route::Interface(interface.ifindex))
+            is_ours.then_some(Resolver::Ip(interface.ifindex))
         }
         (LinkLayer::RoceV2, Address::Gid(peer)) => {
             // Every interface has a route to link-local addresses.
@@ -42,25 +43,38 @@ pub(super) fn route(port: &Port, gids: &[GidEntry], peer: Address) -> Option<Rou
                 let ifindex = ip::interface_towards(peer)?.ifindex;
                 gids.iter().find(|own| own.ifindex == ifindex)?
             };
-            Some(Route::Interface(own.ifindex))
+            Some(Resolver::Ip(own.ifindex))
         }
         (LinkLayer::RoceV2, _) => None,
     }
 }
 
 impl Port {
-    /// Whether `peer` is to be looked for from this port: a LID or GUID on InfiniBand, a GID with the
-    /// port's subnet prefix, or an IP address that is routed through the port.
+    /// Whether this port is the one to try for `peer`. It does not check that the peer exists. It
+    /// may sleep.
+    ///
+    /// An InfiniBand port leads to every LID and GUID, and to the GIDs that have its subnet prefix.
+    /// Any port leads to the IP addresses that are routed through it.
+    ///
+    /// # Errors
+    ///
+    /// - [`Cause::Revoked`] if the device has been removed.
+    /// - [`Cause::AtomicContext`] if the caller must not sleep.
+    /// - [`Cause::Errno`] if the driver fails or memory runs out.
+    ///
+    /// [`Cause::Revoked`]: crate::Cause::Revoked
+    /// [`Cause::AtomicContext`]: crate::Cause::AtomicContext
+    /// [`Cause::Errno`]: crate::Cause::Errno
     pub fn leads_to(&self, peer: Address) -> Result<bool> {
         self.query(phrase!("looking up the route"), |gate| {
-            Ok(route(self, &self.gids_in(gate)?, peer).is_some())
+            Ok(resolver_for(self, &self.gids_in(gate)?, peer).is_some())
         })
     }
 }
 
 impl Netdev {
-    /// The interface through which the routing table sends packets for `peer`. It sleeps briefly, and
-    /// finds none where it must not.
+    /// The interface through which the routing table sends packets for `peer`. It may sleep
+    /// briefly, and returns `None` if the caller must not sleep.
     pub fn towards(peer: Address) -> Option<Self> {
         let (Address::Gid(peer), Ok(())) = (peer, check_may_sleep()) else {
             return None;
@@ -68,7 +82,7 @@ impl Netdev {
         Self::by_index(ip::interface_towards(peer)?.ifindex)
     }
 
-    /// Whether `path` is on its network: the same VLAN, or the same port and partition.
+    /// Whether `path` uses this interface's VLAN or, for IPoIB, its port and partition.
     pub fn carries(&self, path: &Path) -> bool {
         self.has_gid(&path.source())
             && (self.pkey()).is_none_or(|pkey| pkey.is_same_partition(path.pkey()))

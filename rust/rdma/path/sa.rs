@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Path record queries to InfiniBand's subnet administrator.
+//! Path record queries to InfiniBand's subnet administrator (SA).
 //!
-//! `ib_sa_cancel_query` races with a query's end, so queries are short and never cancelled. Each holds
-//! its own reference to the mailbox, and runs no code of the module that asked once that is released.
+//! `ib_sa_cancel_query` races with the completion of a query, so queries have a short timeout and
+//! are never cancelled. Each query holds its own reference to the mailbox. Once the mailbox is
+//! closed, a late answer runs no code of the module that started the query.
 
 use super::{
-    query::{Answer, Mailbox},
+    mailbox::{Answer, Mailbox},
     Record,
 };
 use crate::{
@@ -18,17 +19,6 @@ use rdma_address::{Address, Gid, PKey};
 use rdma_sys as sys;
 
 const TIMEOUT_MS: c_ulong = 2000;
-
-/// Bits of the component mask, which in C are big-endian macros.
-mod component {
-    pub(super) const DGID: u64 = 1 << 2;
-    pub(super) const SGID: u64 = 1 << 3;
-    pub(super) const DLID: u64 = 1 << 4;
-    pub(super) const REVERSIBLE: u64 = 1 << 11;
-    pub(super) const NUMB_PATH: u64 = 1 << 12;
-    pub(super) const PKEY: u64 = 1 << 13;
-    pub(super) const SL: u64 = 1 << 15;
-}
 
 /// The library's registration with `ib_sa`.
 // SAFETY: `Module` initialises it, and outlives every user of the library.
@@ -43,7 +33,7 @@ pub(crate) struct SaClient {
     raw: Opaque<sys::ib_sa_client>,
 }
 
-// SAFETY: It is a reference count and a completion, which any thread may use.
+// SAFETY: An `ib_sa_client` is a reference count and a completion, which any thread may use.
 unsafe impl Send for SaClient {}
 // SAFETY: As above.
 unsafe impl Sync for SaClient {}
@@ -61,61 +51,63 @@ impl SaClient {
 #[pinned_drop]
 impl PinnedDrop for SaClient {
     fn drop(self: Pin<&mut Self>) {
-        // SAFETY: It is registered. The call waits for every query's callback.
+        // SAFETY: `raw` is registered, by the type invariant. The call waits for all callbacks.
         unsafe { sys::ib_sa_unregister_client(self.raw.get()) };
     }
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Question {
+pub(super) struct Query {
     pub(super) source: Gid,
     pub(super) peer: Address,
-    /// `None` takes any partition.
+    /// `None` accepts any partition.
     pub(super) pkey: Option<PKey>,
     pub(super) service_level: Option<ServiceLevel>,
 }
 
-/// Sends `question` from `port`, whose device's gate is `gate`. The answer goes to `mailbox`.
-pub(super) fn ask(
+/// Sends `query` from `port`. `gate` is the gate of the port's device. The answer goes to
+/// `mailbox`.
+pub(super) fn send(
     gate: &Gate<'_>,
     port: &Port,
-    question: Question,
+    query: Query,
     mailbox: Arc<Mailbox>,
 ) -> CauseResult {
     let mut record = sys::sa_path_rec {
         rec_type: sys::SA_PATH_REC_TYPE_IB,
-        sgid: gid::to_raw(question.source),
+        sgid: gid::to_raw(query.source),
         numb_path: 1,
         reversible: 1,
         ..Default::default()
     };
-    let mut mask = component::SGID | component::NUMB_PATH | component::REVERSIBLE;
-    mask |= match question.peer {
+    let mut mask =
+        sys::IB_SA_PATH_REC_SGID | sys::IB_SA_PATH_REC_NUMB_PATH | sys::IB_SA_PATH_REC_REVERSIBLE;
+    mask |= match query.peer {
         Address::Lid(lid) => {
             // SAFETY: The union is zeroed, which is valid for every member.
             unsafe { record.__bindgen_anon_1.ib.as_mut() }.dlid = lid.get().to_be();
-            component::DLID
+            sys::IB_SA_PATH_REC_DLID
         }
         Address::Guid(guid) => {
-            record.dgid = gid::to_raw(Gid::new(question.source.subnet_prefix(), guid));
-            component::DGID
+            record.dgid = gid::to_raw(Gid::new(query.source.subnet_prefix(), guid));
+            sys::IB_SA_PATH_REC_DGID
         }
         Address::Gid(gid) => {
             record.dgid = gid::to_raw(gid);
-            component::DGID
+            sys::IB_SA_PATH_REC_DGID
         }
     };
-    if let Some(pkey) = question.pkey {
+    if let Some(pkey) = query.pkey {
         record.pkey = pkey.get().to_be();
-        mask |= component::PKEY;
+        mask |= sys::IB_SA_PATH_REC_PKEY;
     }
-    if let Some(level) = question.service_level {
+    if let Some(level) = query.service_level {
         record.sl = level.get();
-        mask |= component::SL;
+        mask |= sys::IB_SA_PATH_REC_SL;
     }
 
-    let (context, mut query) = (mailbox.into_raw(), core::ptr::null_mut());
-    // SAFETY: The gate keeps the device, and a `Port`'s number is valid. The core copies `record`,
+    let (context, mut handle) = (mailbox.into_raw(), core::ptr::null_mut());
+    // SAFETY: The gate keeps the device registered, and a `Port`'s number is valid. The core copies `record`,
     // and `answered` takes over `context`.
     let status = unsafe {
         sys::ib_sa_path_rec_get(
@@ -123,12 +115,12 @@ pub(super) fn ask(
             gate.device(),
             port.number(),
             &mut record,
-            mask.to_be(),
+            mask,
             TIMEOUT_MS,
             sys::GFP_KERNEL,
             Some(answered),
             context.cast_mut().cast(),
-            &mut query,
+            &mut handle,
         )
     };
     to_result(status).map_err(|errno| {
@@ -143,7 +135,7 @@ pub(super) fn ask(
 
 /// # Safety
 ///
-/// Only the core calls this, once, for a query made by [`ask`].
+/// Only the core calls this, once, for a query made by [`send`].
 unsafe extern "C" fn answered(
     status: c_int,
     record: *mut sys::sa_path_rec,
@@ -158,13 +150,14 @@ unsafe extern "C" fn answered(
     mailbox.deliver(Answer::Record(record));
 }
 
-/// Every refusal arrives as this: the administrator's, and that of a port whose manager has exited.
-pub(super) const REFUSED: Error = EINVAL;
+/// The errno for every rejected query. The core uses it both when the SA has no such path and when
+/// the port's subnet manager has exited.
+pub(super) const REJECTED: Error = EINVAL;
 
-/// Explains the failure of a query that a live administrator would not refuse.
-pub(super) fn explain(errno: Error) -> Cause {
+/// The cause of a failed query that a running SA would have answered.
+pub(super) fn cause_of(errno: Error) -> Cause {
     match errno {
-        REFUSED | ETIMEDOUT | EINTR | EIO => Cause::NoSubnetManager,
+        REJECTED | ETIMEDOUT | EINTR | EIO => Cause::NoSubnetManager,
         errno => errno.into(),
     }
 }

@@ -2,9 +2,22 @@
 
 //! Completion statuses, events and reject reasons, each with a name and a likely cause.
 
-/// A code from an adapter or a peer. These are not enums because any value can arrive.
+/// Defines a type for the codes that an adapter or a peer reports. It is not an enum, because any
+/// value can arrive.
+///
+/// The numbers are written out so that they can be looked up here and in the manual. Each is
+/// checked at compile time against the C constant, whose name is `c_prefix` followed by the name
+/// given here.
 macro_rules! codes {
-    ($(#[$doc:meta])* $type:ident { $($name:ident = $code:literal, $cause:literal;)* }) => {
+    (
+        c_prefix = $prefix:ident;
+        $(#[$doc:meta])*
+        $type:ident { $($name:ident = $code:literal, $cause:literal;)* }
+    ) => {
+        kernel::macros::paste! {
+            $(kernel::build_assert::static_assert!(rdma_sys::[<$prefix $name>] == $code);)*
+        }
+
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub struct $type(pub(crate) u32);
@@ -20,7 +33,7 @@ macro_rules! codes {
                 self.0
             }
 
-            /// The name of the constant, which is also the end of its name in C.
+            /// The name of the constant, which is its C name without the prefix, or `UNKNOWN`.
             pub const fn name(self) -> &'static str {
                 match self {
                     $(Self::$name => stringify!($name),)*
@@ -28,7 +41,7 @@ macro_rules! codes {
                 }
             }
 
-            /// What usually leads to it.
+            /// The most common reason for this code, as a phrase for a log line.
             pub const fn likely_cause(self) -> &'static str {
                 match self {
                     $(Self::$name => $cause,)*
@@ -42,6 +55,8 @@ macro_rules! codes {
 }
 
 codes! {
+    c_prefix = IB_WC_;
+
     /// Why a work request failed.
     #[doc(alias = "ib_wc_status")]
     CompletionStatus {
@@ -70,7 +85,9 @@ codes! {
 }
 
 codes! {
-    /// Something that an adapter reports of its own accord.
+    c_prefix = IB_EVENT_;
+
+    /// An asynchronous event of a device, a port or a queue pair.
     #[doc(alias = "ib_event_type")]
     Event {
         CQ_ERR = 0, "a completion queue overflowed";
@@ -98,7 +115,9 @@ codes! {
 }
 
 codes! {
-    /// The reason in a REJ.
+    c_prefix = IB_CM_REJ_;
+
+    /// Why a connection was rejected: the reason code of the connection manager's REJ message.
     #[doc(alias = "ib_cm_rej_reason")]
     RejectReason {
         NO_QP = 1, "the peer has run out of queue pairs";

@@ -9,7 +9,7 @@ use rdma_address::{Address, Gid, PKey};
 /// The result of a call into this crate.
 pub type Result<T = ()> = core::result::Result<T, Error>;
 
-/// Text that stays in `rust_rdma.ko`; see `phrase!`.
+/// A string that is stored in `rust_rdma.ko`. Create it with `phrase!`.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Phrase(pub(crate) &'static &'static str);
 
@@ -19,7 +19,29 @@ impl core::fmt::Debug for Phrase {
     }
 }
 
-/// A failure. It displays as one line, and `?` turns it into a [`kernel::error::Error`].
+/// A failed call: the step that failed, and its [`Cause`].
+///
+/// It displays as one line that says what to try, and `?` converts it to a
+/// [`kernel::error::Error`].
+///
+/// # Examples
+///
+/// ```
+/// use kernel::prelude::*;
+/// use rdma::{Address, Cause, Path, PathOptions, Port};
+///
+/// /// Returns `None` if it is worth trying again later.
+/// fn try_resolve(port: &Port, peer: Address) -> Result<Option<Path>> {
+///     match Path::resolve(port, peer, PathOptions::default()) {
+///         Ok(path) => Ok(Some(path)),
+///         Err(error) if error.cause() == Cause::LinkDown => Ok(None),
+///         Err(error) => {
+///             pr_err!("{}\n", error);
+///             Err(error.into())
+///         }
+///     }
+/// }
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Error {
     step: Phrase,
@@ -32,10 +54,11 @@ pub struct Error {
 pub enum Cause {
     /// The device was removed, or its client unregistered.
     Revoked,
-    /// The call would sleep in atomic context, or take a queue pair's or a region's lock where it
-    /// must not: in a queue pair's handler, or with interrupts off.
+    /// The call is not allowed in the caller's context. Either it would sleep in atomic context, or
+    /// it would take the lock of a queue pair or region in a queue pair's handler or with
+    /// interrupts off.
     AtomicContext,
-    /// The core or the driver refused, and gave only this.
+    /// The core or the driver failed with this errno and no further detail, or memory ran out.
     Errno(kernel::error::Error),
     /// A size or count is out of range.
     Limit {
@@ -48,7 +71,8 @@ pub enum Cause {
         /// The highest allowed.
         max: usize,
     },
-    /// Things that must share a device, port or protection domain do not.
+    /// The arguments do not fit each other or the adapter: for example, they belong to different
+    /// protection domains. The text says what is wrong.
     Mismatch(&'static str),
     /// The port has no link.
     LinkDown,
@@ -58,34 +82,36 @@ pub enum Cause {
     MissingPKey(PKey),
     /// The port has no source address from which to reach this peer.
     NoSourceAddress(Address),
-    /// Neither the routing table nor the subnet administrator knows a way to this peer.
+    /// Neither the routing table nor the subnet administrator has a path to this peer.
     NoPath(Address),
-    /// The subnet administrator knows no way to this peer in the partition that was asked for.
+    /// The subnet administrator has no path to this peer in the requested partition.
     Partition {
-        /// Whom it was asked about.
+        /// The peer's address.
         peer: Address,
-        /// The partition, as the port's table has it: without the top bit, we are a limited member.
+        /// The port's own P_Key for that partition. If its top bit is clear, the port is a limited
+        /// member.
         pkey: PKey,
-        /// A partition in which it does know a way.
+        /// Another partition that does have a path to the peer, if there is one.
         usable: Option<PKey>,
     },
-    /// The route no longer carries the path's MTU, but only this one.
+    /// The route's MTU has dropped to this value, which is below the path's MTU.
     RouteMtu(Mtu),
-    /// Nobody answered ARP or neighbour discovery for this peer.
+    /// ARP or neighbour discovery for this peer got no answer.
     NoNeighbour(Address),
-    /// The port no longer has this GID, from which the path starts.
+    /// The port no longer has this GID, which is the path's source address.
     StalePath(Gid),
-    /// Something on this device already listens on the service.
+    /// The service already has a listener on this device.
     ServiceInUse(ServiceId),
     /// The port cannot send connection manager messages along the path.
     CmUnavailable,
-    /// Soft-RoCE has stopped QP1, which carries the connection manager's messages, for good.
+    /// Soft-RoCE has permanently stopped QP1, which carries the connection manager's messages.
     Qp1Failed,
     /// A connection manager message got no answer.
     NoAnswer,
     /// The peer sent a REJ.
     Rejected(RejectReason),
-    /// The peer's port carries only this MTU. Resolve again with [`crate::PathOptions::max_mtu`].
+    /// The peer rejected the path's MTU, and supports only this smaller MTU. Resolve the path again
+    /// with [`crate::PathOptions::max_mtu`].
     PeerMtu(Mtu),
     /// Our handler refused the peer's REP.
     Refused,
@@ -95,14 +121,14 @@ pub enum Cause {
     Disconnected,
     /// A work request failed.
     Completion(CompletionStatus),
-    /// The adapter stopped the queue pair.
+    /// The adapter stopped the queue pair and reported this event.
     Event(Event),
     /// Every slot of the send queue is in use.
     QueueFull,
 }
 
 impl Error {
-    /// What was being done, such as "sending the REQ".
+    /// The step that failed, such as "sending the REQ".
     pub fn step(&self) -> &'static str {
         self.step.0
     }
@@ -118,7 +144,7 @@ impl Cause {
         Error { step, cause: self }
     }
 
-    /// Checks that `asked` of `what` lies in `range`.
+    /// Fails with [`Cause::Limit`] unless `asked` is in `range`. `what` names the unit.
     #[inline(always)]
     pub(crate) fn limit(
         what: Phrase,
@@ -153,7 +179,7 @@ impl From<AllocError> for Cause {
 /// A result that does not yet name its step.
 pub(crate) type CauseResult<T = ()> = core::result::Result<T, Cause>;
 
-/// Names the step of a failure.
+/// Adds the failed step to a result's error, which makes it an [`Error`].
 pub(crate) trait During<T> {
     fn during(self, step: Phrase) -> Result<T>;
 }
@@ -228,7 +254,7 @@ display!(for Cause, |cause, f| match *cause {
         write!(f, "no path to {peer} with P_Key {pkey}: ")?;
         f.write_str(match (pkey.is_full_member(), usable) {
             (true, _) => "the peer is not in that partition",
-            (false, Some(_)) => "this port is a limited member, and the peer is no full member",
+            (false, Some(_)) => "this port is a limited member, and the peer is not a full member",
             (false, None) => "this port is a limited member, which reaches only full members",
         })?;
         match usable {
@@ -250,13 +276,13 @@ display!(for Cause, |cause, f| match *cause {
     ),
     Cause::Qp1Failed => f.write_str(
         "Soft-RoCE has stopped this node's QP1, so no CM message can leave or arrive; \
-         make the device anew with 'rdma link delete' and 'rdma link add'"
+         recreate the device with 'rdma link delete' and 'rdma link add'"
     ),
     Cause::NoAnswer => f.write_str(
         "no answer from the peer; check that it is up, has an RDMA device there and has loaded ib_cm"
     ),
     Cause::Rejected(reason) => write!(f, "REJ {reason}"),
-    Cause::PeerMtu(mtu) => write!(f, "REJ {}; it carries {mtu}", RejectReason::INVALID_MTU),
+    Cause::PeerMtu(mtu) => write!(f, "REJ {}; its MTU is {mtu}", RejectReason::INVALID_MTU),
     Cause::Refused => f.write_str("we refused the peer's REP"),
     Cause::Withdrawn => f.write_str("the peer gave up before the handshake was over"),
     Cause::Disconnected => f.write_str("the connection was closed"),

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The numbers that C would silently mask to a few bits, as types that check their range.
+//! InfiniBand's numeric fields, as types that check their range. C would silently truncate them.
 
+use core::ops::RangeInclusive;
 use kernel::{ffi::c_int, time::Delta};
 use rdma_sys as sys;
 
@@ -15,12 +16,12 @@ macro_rules! bounded {
             /// The largest value.
             pub const MAX: Self = Self($max);
 
-            #[doc = concat!("Takes 0 to ", stringify!($max), ".")]
+            #[doc = concat!("Returns `None` if `value` is above ", stringify!($max), ".")]
             pub const fn new(value: $integer) -> Option<Self> {
                 if value <= $max { Some(Self(value)) } else { None }
             }
 
-            /// Keeps the bits that the wire has room for.
+            /// Truncates `value` to the width of the field on the wire.
             pub(crate) const fn masked(value: $integer) -> Self {
                 Self(value & $max)
             }
@@ -48,8 +49,8 @@ bounded! {
     ServiceLevel(u8) up to 15, shown as "{}"
 }
 bounded! {
-    /// How often to send again. 7 means for ever after "receiver not ready", and on Soft-RoCE also
-    /// after a timeout.
+    /// How many times to retransmit. As an RNR ("receiver not ready") retry count, 7 means without
+    /// limit. Soft-RoCE treats 7 that way for timeouts too.
     RetryCount(u8) up to 7, shown as "{}"
 }
 bounded! {
@@ -57,12 +58,12 @@ bounded! {
     AckTimeout(u8) up to 31, shown as "{}"
 }
 bounded! {
-    /// How long a sender waits after "receiver not ready", as a code.
+    /// How long a sender waits after an RNR ("receiver not ready") NAK, in InfiniBand's encoding.
     RnrTimer(u8) up to 31, shown as "{}"
 }
 
 impl RnrTimer {
-    /// The time: 10 µs for code 1, doubling every two codes, and 655 ms for code 0.
+    /// The delay: 10 µs for code 1, doubling every two codes, and 655 ms for code 0.
     pub fn duration(self) -> Delta {
         let code = if self.0 == 0 { 32 } else { self.0 };
         Delta::from_micros(match code {
@@ -74,20 +75,20 @@ impl RnrTimer {
 }
 
 impl Psn {
-    /// A number that packets of an earlier connection are unlikely to match.
+    /// A random starting PSN, which stray packets of an earlier connection are unlikely to match.
     pub fn random() -> Self {
         Self::masked(rdma_support::random::next_u64() as u32)
     }
 }
 
 impl AckTimeout {
-    /// The longest timeout that is no longer than `limit`, or else the shortest there is.
+    /// The longest timeout that does not exceed `limit`, or the shortest timeout if all of them do.
     pub fn at_most(limit: Delta) -> Self {
         let exponent = (limit.as_nanos() / 4096).checked_ilog2().unwrap_or(0);
         Self(exponent.clamp(1, 31) as u8)
     }
 
-    /// The time, unless it is infinite.
+    /// The timeout, or `None` if it is infinite.
     pub fn duration(self) -> Option<Delta> {
         (self.0 != 0).then(|| Delta::from_nanos(4096 << self.0))
     }
@@ -98,19 +99,22 @@ impl AckTimeout {
 pub struct Mtu(u8);
 
 impl Mtu {
-    /// Takes 256, 512, 1024, 2048 and 4096.
+    const CODES: RangeInclusive<sys::ib_mtu> = sys::IB_MTU_256..=sys::IB_MTU_4096;
+    /// Returns `None` unless `bytes` is 256, 512, 1024, 2048 or 4096.
     pub fn from_bytes(bytes: u32) -> Option<Self> {
-        (1..=5).map(Self).find(|mtu| mtu.bytes() == bytes)
+        Self::CODES
+            .filter_map(Self::from_code)
+            .find(|mtu| mtu.bytes() == bytes)
     }
 
-    /// The size.
+    /// The size in bytes.
     pub const fn bytes(self) -> u32 {
         128 << self.0
     }
 
-    /// Checks an `enum ib_mtu`.
+    /// Converts an `enum ib_mtu`, if it is valid.
     pub(crate) fn from_code(code: u32) -> Option<Self> {
-        (1..=5).contains(&code).then_some(Self(code as u8))
+        Self::CODES.contains(&code).then_some(Self(code as u8))
     }
 
     pub(crate) fn code(self) -> u8 {
@@ -124,18 +128,18 @@ display!(for Mtu, |mtu, f| write!(f, "{}", mtu.bytes()));
 #[doc(alias = "ib_access_flags")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
-    /// Nothing.
+    /// No remote access.
     None,
     /// RDMA READ.
     Read,
     /// RDMA WRITE.
     Write,
-    /// Both.
+    /// RDMA READ and RDMA WRITE.
     ReadWrite,
 }
 
 impl Access {
-    /// Whether it allows all that `other` does.
+    /// Whether `self` allows everything that `other` allows.
     pub(crate) fn includes(self, other: Self) -> bool {
         other.flags() & !self.flags() == 0
     }
@@ -170,22 +174,23 @@ display!(for Access, |access, f| f.write_str(match access {
     Access::ReadWrite => "read,write",
 }));
 
-/// What a listener listens on.
+/// The number that identifies a service to the connection manager, like a TCP port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ServiceId(u64);
 
 impl ServiceId {
-    /// Takes any ID but those that start with the byte 0x02, which the CM assigns itself.
+    /// Returns `None` for an ID whose top byte is 0x02. The CM assigns those IDs itself.
     pub const fn new(id: u64) -> Option<Self> {
-        match id >> 56 {
-            0x02 => None,
+        match id.to_be() & sys::IB_SERVICE_ID_AGN_MASK {
+            sys::IB_CM_ASSIGN_SERVICE_ID => None,
             _ => Some(Self(id)),
         }
     }
 
-    /// The ID that `rdma_cm` uses for a port number, so that the two cannot collide unnoticed.
+    /// The ID that `rdma_cm` uses for this port number. If an `rdma_cm` listener already has the
+    /// port, listening on it therefore fails.
     pub const fn from_port(port: u16) -> Self {
-        Self(0x0106_0000 + port as u64)
+        Self(sys::RDMA_IB_IP_PS_TCP as u64 + port as u64)
     }
 
     /// The number.

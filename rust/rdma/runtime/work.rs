@@ -1,10 +1,42 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Work items and timers that end with their device or client.
+//! Work items and timers that are cancelled when their device or client goes away.
 //!
-//! Use these to sleep on behalf of a queue pair's handler, to reconnect, or for a timeout. The
-//! `kernel` crate's work items cannot be cancelled, so one that is pending when its module unloads
-//! calls into freed code.
+//! Use a [`Work`] to make a call that may sleep on behalf of a queue pair's handler, to reconnect,
+//! or as a timeout. Do not use the `kernel` crate's work items for this: they cannot be cancelled,
+//! so a work item that is pending when its module unloads calls into freed code.
+//!
+//! C header: [`include/linux/workqueue.h`](srctree/include/linux/workqueue.h)
+//!
+//! # Examples
+//!
+//! Check a path once a second, until it stops working:
+//!
+//! ```
+//! use kernel::{prelude::*, time::Delta};
+//! use rdma::{
+//!     work::{Handler, Scheduler, Work},
+//!     Path,
+//! };
+//!
+//! struct Monitor(Path);
+//!
+//! impl Handler for Monitor {
+//!     fn run(&mut self, scheduler: &Scheduler) {
+//!         match self.0.check() {
+//!             Ok(()) => scheduler.schedule_after(Delta::from_secs(1)),
+//!             Err(error) => pr_warn!("{}\n", error),
+//!         }
+//!     }
+//! }
+//!
+//! /// The checks stop when the result is dropped, or when the device is removed.
+//! fn monitor(path: &Path) -> rdma::Result<Work> {
+//!     let work = Work::new(path.port().device(), Monitor(path.clone()))?;
+//!     work.schedule();
+//!     Ok(work)
+//! }
+//! ```
 
 use super::{
     check_may_sleep, code_of, may_wait, CallbackWorker, CauseResult, During, Handle, Object,
@@ -24,39 +56,44 @@ use rdma_support::{
 
 /// What a [`Work`] runs.
 pub trait Handler: Send + 'static {
-    /// Does the work. It may sleep, and runs never overlap. `scheduler` is that of this work item.
+    /// Does the work. It may sleep, and runs never overlap. Use `scheduler` to run again.
     ///
-    /// Removing the device and unloading the module wait for it to return. As in other callbacks,
-    /// `close()` only drops here.
+    /// Device removal and module unloading wait for this call to return. As in other callbacks,
+    /// `close()` does not wait here.
     fn run(&mut self, scheduler: &Scheduler);
 }
 
-/// Makes a [`Work`] run. Its calls work in any context, and do nothing once the work item has ended.
+/// Schedules a [`Work`]. Its methods work in any context, and do nothing once the work item has
+/// been destroyed.
 #[derive(Clone)]
 pub struct Scheduler(Waker);
 
 impl Scheduler {
-    /// Makes it run soon, also if it is running now. Requests that are pending count as one.
+    /// Queues a run, even if a run is in progress. Several pending requests lead to one run.
     #[doc(alias = "queue_work")]
     pub fn schedule(&self) {
         self.0.wake();
     }
 
-    /// Sets its timer, in place of any earlier setting: it runs after `delay`, of at most 24 days.
+    /// Sets the timer to queue a run after `delay`, replacing any earlier setting. A delay longer
+    /// than about 24 days is cut to that.
     #[doc(alias = "mod_delayed_work", alias = "mod_timer")]
     pub fn schedule_after(&self, delay: Delta) {
         self.0.wake_after(delay);
     }
 
-    /// Stops its timer. A run that is already due still happens.
+    /// Stops the timer. A run that is already queued still happens.
     #[doc(alias = "timer_delete")]
     pub fn cancel_timer(&self) {
         self.0.cancel_timer();
     }
 }
 
-/// A work item with a timer. It ends when it is dropped or its owner goes, even if it was leaked:
-/// the library cancels what is pending, waits for a run in progress, and drops the [`Handler`].
+/// A work item with a timer. It dereferences to its [`Scheduler`].
+///
+/// It is destroyed when it is dropped. Even if it is leaked, it is destroyed with its device or
+/// client. The library then cancels pending runs, waits for a run in progress, and drops the
+/// [`Handler`].
 #[doc(alias = "delayed_work", alias = "work_struct", alias = "timer_list")]
 pub struct Work {
     item: Handle<Item>,
@@ -76,7 +113,7 @@ impl Work {
             })?;
             Self::adopt(scope, worker, state, code_of::<H>())
         };
-        make().during(phrase!("making a work item"))
+        make().during(phrase!("creating a work item"))
     }
 
     fn adopt(
@@ -93,18 +130,21 @@ impl Work {
         })
     }
 
-    /// A value for a queue pair's handler to keep. It does not keep the work item from ending.
+    /// A scheduler to keep elsewhere, such as in a queue pair's handler. It does not keep the work
+    /// item alive.
     pub fn scheduler(&self) -> Scheduler {
         self.scheduler.clone()
     }
 
-    /// Drops it, and waits until its last run is over and its handler has been dropped.
+    /// Drops the work item, and waits until its last run has finished and its handler has been
+    /// dropped. In a callback or in atomic context it does not wait.
     #[doc(alias = "cancel_delayed_work_sync")]
     pub fn close(self) {
         let (scope, waker) = (self.item.scope().clone(), self.scheduler.0.clone());
         drop(self);
         if may_wait() {
-            // The worker stops it, and releases it once a run in progress is over.
+            // The first flush stops the work item. If a run was in progress, the second flush
+            // releases the item after that run.
             scope.flush();
             waker.wake_and_wait();
             scope.flush();
@@ -120,13 +160,14 @@ impl Deref for Work {
     }
 }
 
-/// Not generic, so that the lock class and its name are this module's.
+/// Not generic, so that the lock class and its name are compiled into `rust_rdma.ko`.
 fn new_worker() -> CauseResult<CallbackWorker> {
     check_may_sleep()?;
     Ok(CallbackWorker::new(new_worker!("rdma::Work")?)?)
 }
 
-/// Lets the scope's worker stop a work item without waiting for a run, which may be waiting for it.
+/// Lets the scope's worker stop a work item without waiting for a run in progress. Waiting could
+/// deadlock, because the run may itself be waiting for the scope's worker.
 #[derive(Default)]
 struct RunState {
     is_running: bool,
@@ -142,6 +183,7 @@ impl RunState {
     }
 }
 
+/// The job that calls the user's handler.
 struct Run<H> {
     handler: H,
     state: Arc<Mutex<RunState>>,
@@ -151,7 +193,7 @@ struct Run<H> {
 
 impl<H: Handler> Job for Run<H> {
     fn run(&mut self) -> Option<Delta> {
-        // Revocation closes the queue pairs first, and their handlers may ask for a retry.
+        // Revocation closes the queue pairs first, and their handlers may schedule a reconnect.
         if self.scope.is_revoked() {
             return None;
         }
@@ -170,6 +212,7 @@ impl<H: Handler> Job for Run<H> {
     }
 }
 
+/// The part of a [`Work`] that its scope owns.
 #[pin_data]
 struct Item {
     #[pin]
