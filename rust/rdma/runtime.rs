@@ -19,6 +19,6 @@ pub(crate) use context::{check_may_lock, check_may_sleep, may_wait, CallbackWork
 pub use error::{Cause, Error, Result};
 pub(crate) use error::{CauseResult, During, Phrase};
 pub(crate) use module::{set_this_module, stay_loaded};
-pub(crate) use scope::{code_of, Gate, Handle, Object, Scope};
+pub(crate) use scope::{code_of, Gate, Handle, Notifier, Object, Scope};
 pub(crate) use singleton::Singleton;
 pub use units::{Access, AckTimeout, Mtu, Psn, Qpn, RetryCount, RnrTimer, ServiceId, ServiceLevel};

@@ -24,7 +24,7 @@ use rdma_support::{
 };
 use rdma_sys as sys;
 
-/// Every client's view of every device.
+/// One entry for each pair of a client and a device.
 // SAFETY: `Module` initialises it, and outlives every user of the library.
 pub(crate) static DEVICES: Singleton<Mutex<KVec<Arc<BoundDevice>>>> = unsafe { Singleton::new() };
 
@@ -32,7 +32,7 @@ pub(crate) static DEVICES: Singleton<Mutex<KVec<Arc<BoundDevice>>>> = unsafe { S
 #[pin_data]
 pub(crate) struct BoundDevice {
     device: Device,
-    /// Not yet delivered, each with its port number or 0.
+    /// Events that the worker has yet to deliver, each with its port number, or 0 for the device.
     #[pin]
     events: Mutex<KVec<(u32, Event)>>,
     removed: Atomic<bool>,
@@ -44,21 +44,23 @@ impl BoundDevice {
         self.device.scope().flush();
     }
 
-    /// Ends the objects of one device that call into a module that is going, and says whether a device
-    /// had any. A client may have lent it a device, so they can be in any scope. If it leaked one
-    /// there, that client loses the device.
-    pub(super) fn evict(is_going: impl Fn(usize) -> bool + Copy) -> bool {
+    /// Finds one device with objects that call into a module which is unloading, and destroys those
+    /// objects. Returns whether it found one.
+    ///
+    /// The module may have been handed another client's device, so every device is searched. If the
+    /// module leaked an object there, that client loses the device.
+    pub(super) fn clean_up_after(in_module: impl Fn(usize) -> bool + Copy) -> bool {
         let devices = DEVICES.lock();
         let found = devices
             .iter()
-            .find(|it| it.device.scope().take_callers(is_going));
+            .find(|it| it.device.scope().forget_code(in_module));
         let Some(bound) = found.cloned() else {
             return false;
         };
         drop(devices);
-        if bound.device.scope().outwait_callers(is_going) {
+        if bound.device.scope().flush_module(in_module) {
             pr_err!(
-                "{}: a module is unloading with objects on another's client; revoking\n",
+                "{}: a module is unloading, but still has objects on another module's client; revoking that client's device\n",
                 bound.device
             );
             bound.revoke();
@@ -92,7 +94,7 @@ impl DeviceBinding {
     ) -> Result<Pin<KBox<Self>>> {
         let worker = CallbackWorker::new(new_worker!("rdma::device")?)?;
         let waker = worker.0.waker();
-        // SAFETY: `drop` has the scope revoked. If we fail first, no user has seen it.
+        // SAFETY: `drop` has the scope revoked. If this function fails first, no user has seen the device.
         let device = unsafe { Device::new(raw, waker.clone()) }?;
         let bound = pin_init!(BoundDevice {
             device,
@@ -122,7 +124,7 @@ impl DeviceBinding {
         // INVARIANT: Registered here.
         unsafe { sys::ib_register_event_handler(this.event_handler.get()) };
         DEVICES.lock().push(this.bound.clone(), GFP_KERNEL)?;
-        // Only now, so that nothing can change unreported after `added` has looked.
+        // Started after the event handler is registered, so that every change after `added` is reported.
         this.as_mut().project().worker.0.start(callbacks)?;
         this.waker.wake_and_wait();
         Ok(this)
@@ -168,7 +170,8 @@ impl PinnedDrop for DeviceBinding {
     }
 }
 
-/// The scope's worker. With callbacks and teardown on one worker, teardown has none to wait for.
+/// The job of the scope's worker. It runs both the client's callbacks and the teardown, so the teardown
+/// never has to wait for a callback.
 struct Callbacks {
     bound: Arc<BoundDevice>,
     /// `None` once the scope is revoked.

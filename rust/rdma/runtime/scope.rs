@@ -1,100 +1,55 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Who owns what: one scope for each client and device holds every object made there. Each client
-//! has one more, without a device, for its work items.
+//! Scopes, which own every object that the library makes.
+//!
+//! There is one scope for each pair of a client and a device. Each client has one more, without a
+//! device, for its work items. A scope has one worker, which destroys its objects.
 //!
 //! An object is in one of these states:
 //!
-//! 1. *Owned*: it has a [`Handle`], and the scope is open. Its C object is valid for whoever holds
-//!    both the handle and the [`Gate`].
-//! 2. *Abandoned*: its last handle is gone, or the scope is revoked.
-//! 3. *Released*: the scope's worker has destroyed its C object. Handles may still exist.
+//! 1. *Owned*: it has a [`Handle`], and the scope is open. Its C object is valid for a caller that
+//!    holds both the handle and the [`Gate`].
+//! 2. *Abandoned*: its last handle has been dropped, or the scope has been revoked.
+//! 3. *Released*: the worker has destroyed its C object. Handles may still exist.
 //!
-//! An object that needs another holds a handle to it, and is younger. Revocation releases the
-//! youngest first, so both ways of teardown respect that need. The exception is memory that is posted on
-//! an older queue pair, so revocation leaves memory and protection domains until last. Work items wait
-//! with them, since a run may be waiting for a connection.
+//! An object that depends on another holds a handle to it, so the other is not abandoned first.
+//! Revocation ignores handles and releases the newest object first, which keeps the same order. There
+//! are two exceptions, for which see [`Object::outlasts_queue_pairs`].
 
-use super::{check_may_sleep, may_wait, Cause, CauseResult, Event};
-use core::{ops::Deref, ptr::NonNull};
+use super::{check_may_sleep, may_wait, Cause, CauseResult};
+use core::ptr::NonNull;
 use kernel::{
     new_mutex,
     prelude::*,
+    rbtree::{RBTree, RBTreeNode},
     sync::{
-        atomic::{Acquire, Atomic, Full, Relaxed, Release},
+        atomic::{Atomic, Relaxed},
         Arc, Mutex, MutexGuard,
     },
 };
 use rdma_support::worker::Waker;
 use rdma_sys as sys;
 
-/// Something that a scope owns. Its methods run on the scope's worker, without the gate.
-pub(crate) trait Object: Send + Sync + 'static {
-    /// Destroys the C object, if it was made, and drops every user-supplied value. `revoked` tells
-    /// that its owner did not ask for this.
-    ///
-    /// # Safety
-    ///
-    /// Called once, on an abandoned object, while the device and all that the object needs exist.
-    unsafe fn release(&self, revoked: bool);
+mod object;
+mod pending;
 
-    /// Runs user callbacks that may sleep. Called now and then while the object is owned.
-    fn serve(&self) {}
-
-    /// Called, while the object is owned, when a port of its device goes down or its GIDs change.
-    fn port_event(&self, _port: u32, _event: Event) {}
-
-    /// Called on an abandoned object: keeps it from starting user code elsewhere, and says whether none
-    /// is running. If some is, the object wakes the worker when that is over.
-    fn try_stop(&self) -> bool {
-        true
-    }
-
-    /// Waits for the user code that [`Self::try_stop`] found. Not called on the scope's worker.
-    fn wait_until_stopped(&self) {}
-
-    /// Whether it is memory, a protection domain or a work item.
-    fn outlasts_queue_pairs(&self) -> bool {
-        false
-    }
-}
-
-/// An address in the module that compiles the library's generic code for its type `T`.
-#[inline(always)]
-pub(crate) fn code_of<T>() -> usize {
-    #[inline]
-    fn marker<T>() -> usize {
-        size_of::<T>()
-    }
-    marker::<T> as fn() -> usize as usize
-}
-
-#[pin_data]
-struct Node<T: ?Sized> {
-    handles: Atomic<usize>,
-    /// An address in the module whose code the object calls, or 0. Changed under the scope's lock.
-    code: Atomic<usize>,
-    #[pin]
-    object: T,
-}
-
-impl Node<dyn Object> {
-    fn is_owned(&self) -> bool {
-        self.handles.load(Acquire) != 0
-    }
-}
+use object::Node;
+pub(crate) use object::{code_of, Handle, Object};
+pub(crate) use pending::Notifier;
+use pending::Pending;
 
 struct Contents {
     is_revoked: bool,
-    /// Oldest first.
-    objects: KVec<Arc<Node<dyn Object>>>,
-    /// Every `code` of an object, present or past: a release may be under way.
+    /// By serial number, so oldest first.
+    objects: RBTree<u64, Arc<Node<dyn Object>>>,
+    /// The `code` of every object. It stays after the object has left `objects`, because the release
+    /// may still be running that code.
     codes: KVec<usize>,
 }
 
 impl Contents {
-    /// Fails if the scope is revoked.
-    fn admit(&mut self, code: usize) -> CauseResult {
+    /// Records that an object calls `code`. Fails if the scope has been revoked.
+    fn add_code(&mut self, code: usize) -> CauseResult {
         if self.is_revoked {
             return Err(Cause::Revoked);
         }
@@ -105,25 +60,27 @@ impl Contents {
     }
 }
 
-/// `None` once revoked.
-struct Guarded(Option<NonNull<sys::ib_device>>);
+/// The scope's device, or `None` after revocation.
+struct DevicePtr(Option<NonNull<sys::ib_device>>);
 
 // SAFETY: An `ib_device` may be used from any thread.
-unsafe impl Send for Guarded {}
+unsafe impl Send for DevicePtr {}
 
 /// # Invariants
 ///
-/// While `gate` has a device, that is registered with the scope's client.
+/// While `gate` holds a device, that device is registered with the scope's client.
 #[pin_data]
 pub(crate) struct Scope {
     #[pin]
-    gate: Mutex<Guarded>,
-    /// Apart from the gate, so that callers who queue there to make objects cannot hold up the
-    /// worker, which destroys them.
+    gate: Mutex<DevicePtr>,
+    /// Has its own lock, so that the worker can destroy objects while callers queue at the gate to
+    /// make new ones.
     #[pin]
     contents: Mutex<Contents>,
-    /// Objects that asked for [`Object::serve`] are found by asking all of them.
-    wants_service: Atomic<bool>,
+    #[pin]
+    pending: Pending,
+    next_serial: Atomic<u64>,
+    serves_all: Atomic<bool>,
     waker: Waker,
 }
 
@@ -137,20 +94,23 @@ impl Scope {
     ) -> Result<Arc<Self>> {
         let contents = Contents {
             is_revoked: false,
-            objects: KVec::new(),
+            objects: RBTree::new(),
             codes: KVec::new(),
         };
         // INVARIANT: By this function's requirement.
         let scope = pin_init!(Self {
-            gate <- new_mutex!(Guarded(device), "rdma::Scope::gate"),
+            gate <- new_mutex!(DevicePtr(device), "rdma::Scope::gate"),
             contents <- new_mutex!(contents, "rdma::Scope::contents"),
-            wants_service: Atomic::new(false),
+            pending <- Pending::new(),
+            next_serial: Atomic::new(0),
+            serves_all: Atomic::new(false),
             waker,
         });
         Arc::pin_init(scope, GFP_KERNEL)
     }
 
-    /// Holds off revocation, and serialises the control path. No user code sleeps under the gate.
+    /// Locks the gate, which delays revocation and serialises control calls. User code that may
+    /// sleep is never called with the gate locked.
     pub(crate) fn enter(&self) -> CauseResult<Gate<'_>> {
         check_may_sleep()?;
         let guard = self.gate.lock();
@@ -164,7 +124,8 @@ impl Scope {
         self.contents.lock().is_revoked
     }
 
-    /// Takes in an object whose C part is yet to be made, so that no later failure can leak that.
+    /// Adds `object` to the scope. Do this before making its C object, so that no later failure can
+    /// leak the C object.
     pub(crate) fn adopt<T: Object>(
         this: &Arc<Self>,
         object: impl PinInit<T>,
@@ -172,40 +133,55 @@ impl Scope {
         Self::adopt_calling(this, object, 0)
     }
 
-    /// The same, for an object that calls into the module at `code`, from [`code_of`].
+    /// As [`Self::adopt`], for an object that calls into the module at `code`, from [`code_of`].
     pub(crate) fn adopt_calling<T: Object>(
         this: &Arc<Self>,
         object: impl PinInit<T>,
         code: usize,
     ) -> CauseResult<Handle<T>> {
-        check_may_sleep()?;
-        let node =
-            pin_init!(Node { handles: Atomic::new(1), code: Atomic::new(code), object <- object });
-        let node = Arc::pin_init(node, GFP_KERNEL)?;
-        let mut contents = this.contents.lock();
-        contents.admit(code)?;
-        contents.objects.push(node.clone(), GFP_KERNEL)?;
-        Ok(Handle {
-            node,
-            scope: this.clone(),
-        })
+        Self::adopt_with(this, code, |_| Ok(object))
     }
 
-    /// Whether an object has called code for which `is_going` holds, since this was last asked.
-    pub(crate) fn take_callers(&self, is_going: impl Fn(usize) -> bool) -> bool {
+    /// As [`Self::adopt_calling`], for an object that keeps its own [`Notifier`].
+    pub(crate) fn adopt_with<T: Object, I: PinInit<T>>(
+        this: &Arc<Self>,
+        code: usize,
+        make: impl FnOnce(Notifier) -> CauseResult<I>,
+    ) -> CauseResult<Handle<T>> {
+        check_may_sleep()?;
+        let serial = this.next_serial.fetch_add(1, Relaxed);
+        let notifier = Notifier::new(this.clone(), serial)?;
+        let handle = Handle::new(make(notifier.clone())?, code, notifier)?;
+        this.insert(serial, handle.node())?;
+        Ok(handle)
+    }
+
+    fn insert(&self, serial: u64, node: Arc<Node<dyn Object>>) -> CauseResult {
+        let code = node.code();
+        let entry = RBTreeNode::new(serial, node, GFP_KERNEL)?;
+        let mut contents = self.contents.lock();
+        contents.add_code(code)?;
+        contents.objects.insert(entry);
+        Ok(())
+    }
+
+    /// Forgets every recorded address for which `in_module` holds. Returns whether there was any.
+    pub(crate) fn forget_code(&self, in_module: impl Fn(usize) -> bool) -> bool {
         let codes = &mut self.contents.lock().codes;
         let before = codes.len();
-        codes.retain(|code| !is_going(*code));
+        codes.retain(|code| !in_module(*code));
         codes.len() != before
     }
 
-    /// Waits until every such object that has been abandoned is released. Says whether an owned one is left.
-    pub(crate) fn outwait_callers(&self, is_going: impl Fn(usize) -> bool) -> bool {
+    /// Waits for the release of every abandoned object that calls code for which `in_module` holds.
+    /// Returns whether an owned object still calls such code.
+    pub(crate) fn flush_module(&self, in_module: impl Fn(usize) -> bool) -> bool {
         let find = |is_owned| {
-            let is_wanted = |node: &&Arc<Node<dyn Object>>| {
-                is_going(node.code.load(Relaxed)) && node.is_owned() == is_owned
-            };
-            self.contents.lock().objects.iter().find(is_wanted).cloned()
+            let contents = self.contents.lock();
+            let mut nodes = contents.objects.values();
+            nodes
+                .find(|node| in_module(node.code()) && node.is_owned() == is_owned)
+                .cloned()
         };
         loop {
             self.flush();
@@ -214,85 +190,110 @@ impl Scope {
             } else if find(true).is_some() {
                 return true;
             } else if find(false).is_none() {
-                // The worker takes an object off the list before it releases it.
+                // The worker removes an object from the tree before it releases it.
                 self.flush();
                 return false;
             }
         }
     }
 
-    /// Has the worker release what is abandoned. It works in any context.
-    pub(crate) fn wake(&self) {
-        self.waker.wake();
-    }
-
-    /// Has [`Object::serve`] called soon. It works in any context.
-    pub(crate) fn request_service(&self) {
-        self.wants_service.store(true, Release);
-        self.waker.wake();
-    }
-
-    /// Releases abandoned objects and serves the others.
+    /// Releases the objects that have been abandoned, and then serves those that were notified. It
+    /// does not look at any other object.
     ///
     /// # Safety
     ///
     /// Only the scope's worker calls this.
     pub(crate) unsafe fn run_pending(&self) {
-        while let Some(node) = self.take_youngest(|node| !node.is_owned() && node.object.try_stop())
-        {
-            // SAFETY: It has no handle and has just left the list. What it needs, it has handles to,
-            // and only this worker revokes.
-            unsafe { node.object.release(false) };
+        // A release drops handles, and so can add to this queue.
+        while let Some(ticket) = self.pending.take_notified() {
+            let Some(node) = self.get(ticket.serial) else {
+                continue;
+            };
+            if node.is_owned() {
+                self.pending.serve_later(ticket);
+            } else if node.object.try_stop() {
+                self.contents.lock().objects.remove(&ticket.serial);
+                // SAFETY: It has no handle, and has just left the tree, so this is its only release.
+                // It holds handles to what it depends on, and only this worker revokes.
+                unsafe { node.object.release(false) };
+            }
         }
-        if self.wants_service.xchg(false, Full) {
+        if self.serves_all.xchg(false, kernel::sync::atomic::Full) {
             // SAFETY: By this function's requirement.
             unsafe { self.visit(|object| object.serve()) };
         }
+        // What is notified from here on waits for the next run, so that a busy object cannot keep
+        // the worker from a device's removal.
+        while let Some(ticket) = self.pending.take_to_serve() {
+            match self.get(ticket.serial) {
+                Some(node) if node.is_owned() => node.object.serve(),
+                // Its last handle was dropped while it waited to be served.
+                Some(_) => self.notify(&ticket),
+                None => {}
+            }
+        }
     }
 
-    /// Calls `call` for each owned object.
+    fn get(&self, serial: u64) -> Option<Arc<Node<dyn Object>>> {
+        self.contents.lock().objects.get(&serial).cloned()
+    }
+
+    /// Calls `call` for each owned object, oldest first.
     ///
     /// # Safety
     ///
     /// Only the scope's worker calls this.
     pub(crate) unsafe fn visit(&self, call: impl Fn(&dyn Object)) {
-        // Only this worker removes objects, so the indices hold.
-        for node in (0..).map_while(|index| self.contents.lock().objects.get(index).cloned()) {
+        let first_from = |serial: u64| {
+            let contents = self.contents.lock();
+            let cursor = contents.objects.cursor_lower_bound(&serial)?;
+            let (serial, node) = cursor.current();
+            Some((*serial, node.clone()))
+        };
+        let mut next = 0;
+        while let Some((serial, node)) = first_from(next) {
+            next = serial + 1;
             if node.is_owned() {
                 call(&node.object);
             }
         }
     }
 
-    /// Closes the gate for good and releases everything.
+    /// Makes [`Self::enter`] fail from now on, and releases every object.
     ///
     /// # Safety
     ///
     /// Only the scope's worker calls this.
     pub(crate) unsafe fn revoke(&self) {
         self.gate.lock().0 = None;
-        self.contents.lock().is_revoked = true;
-        let is_early = |node: &Node<dyn Object>| !node.object.outlasts_queue_pairs();
-        while let Some(node) =
-            (self.take_youngest(is_early)).or_else(|| self.take_youngest(|_| true))
-        {
-            // SAFETY: The gate is closed and it has just left the list. What it needs is older or
-            // goes last, and the device stays until this returns.
-            unsafe { node.object.release(node.is_owned()) };
+        self.pending.close();
+        let mut objects = {
+            let mut contents = self.contents.lock();
+            contents.is_revoked = true;
+            core::mem::take(&mut contents.objects)
+        };
+        for goes_last in [false, true] {
+            let mut newest = objects.cursor_back_mut();
+            while let Some(cursor) = newest {
+                let (_, node) = cursor.current();
+                if node.object.outlasts_queue_pairs() == goes_last {
+                    // SAFETY: The gate is closed. The object has left the scope, and only one of the
+                    // two passes selects it. What it depends on is older or goes last, and the device
+                    // stays until this function returns.
+                    unsafe { node.object.release(node.is_owned()) };
+                }
+                newest = cursor.move_prev();
+            }
         }
-        self.contents.lock().objects = KVec::new();
     }
 
-    fn take_youngest(
-        &self,
-        wanted: impl Fn(&Node<dyn Object>) -> bool,
-    ) -> Option<Arc<Node<dyn Object>>> {
-        let objects = &mut self.contents.lock().objects;
-        let index = objects.iter().rposition(|node| wanted(node))?;
-        objects.remove(index).ok()
+    /// Has every object served.
+    pub(crate) fn request_service(&self) {
+        self.serves_all.store(true, kernel::sync::atomic::Release);
+        self.waker.wake();
     }
 
-    /// Has the worker do what is due, and waits for that.
+    /// Wakes the worker, and waits until it has done all that is pending.
     pub(crate) fn flush(&self) {
         self.waker.wake_and_wait();
     }
@@ -306,62 +307,15 @@ impl Scope {
     }
 }
 
-/// Proof that the scope is open.
+/// Proof that the scope is open, and that the caller holds its gate.
 pub(crate) struct Gate<'a> {
     device: NonNull<sys::ib_device>,
-    _guard: MutexGuard<'a, Guarded>,
+    _guard: MutexGuard<'a, DevicePtr>,
 }
 
 impl Gate<'_> {
     /// The device, which stays registered while `self` lives.
     pub(crate) fn device(&self) -> *mut sys::ib_device {
         self.device.as_ptr()
-    }
-}
-
-/// Keeps an object owned.
-pub(crate) struct Handle<T> {
-    node: Arc<Node<T>>,
-    scope: Arc<Scope>,
-}
-
-impl<T> Handle<T> {
-    pub(crate) fn scope(&self) -> &Arc<Scope> {
-        &self.scope
-    }
-
-    /// Records that an object which was adopted without a `code` will call the module at that address.
-    pub(crate) fn set_code(&self, code: usize) -> CauseResult {
-        let mut contents = self.scope.contents.lock();
-        contents.admit(code)?;
-        self.node.code.store(code, Relaxed);
-        Ok(())
-    }
-}
-
-impl<T> Deref for Handle<T> {
-    type Target = T;
-
-    #[inline]
-    fn deref(&self) -> &T {
-        &self.node.object
-    }
-}
-
-impl<T> Clone for Handle<T> {
-    fn clone(&self) -> Self {
-        self.node.handles.add(1, Relaxed);
-        Self {
-            node: self.node.clone(),
-            scope: self.scope.clone(),
-        }
-    }
-}
-
-impl<T> Drop for Handle<T> {
-    fn drop(&mut self) {
-        if self.node.handles.fetch_sub(1, Full) == 1 {
-            self.scope.wake();
-        }
     }
 }

@@ -39,8 +39,7 @@
 //! ```
 
 use super::{
-    check_may_sleep, code_of, may_wait, CallbackWorker, CauseResult, During, Handle, Object,
-    Result, Scope,
+    code_of, may_wait, CallbackWorker, CauseResult, During, Handle, Notifier, Object, Result, Scope,
 };
 use core::ops::Deref;
 use kernel::{
@@ -102,32 +101,20 @@ pub struct Work {
 
 impl Work {
     pub(crate) fn in_scope<H: Handler>(scope: &Arc<Scope>, handler: H) -> Result<Self> {
-        let make = || {
+        let item = Scope::adopt_with(scope, code_of::<H>(), |notifier| {
             let mut worker = new_worker()?;
             let state = RunState::new()?;
             worker.0.assign(Run {
                 handler,
                 state: state.clone(),
                 scheduler: Scheduler(worker.0.waker()),
-                scope: scope.clone(),
+                notifier,
             })?;
-            Self::adopt(scope, worker, state, code_of::<H>())
-        };
-        make().during(phrase!("creating a work item"))
-    }
-
-    fn adopt(
-        scope: &Arc<Scope>,
-        worker: CallbackWorker,
-        state: Arc<Mutex<RunState>>,
-        code: usize,
-    ) -> CauseResult<Self> {
-        let (scheduler, waker) = (Scheduler(worker.0.waker()), worker.0.waker());
-        let item = pin_init!(Item { worker <- new_mutex!(Some(worker), "rdma::Work::worker"), waker, state });
-        Ok(Self {
-            item: Scope::adopt_calling(scope, item, code)?,
-            scheduler,
-        })
+            Ok(Item::new(worker, state))
+        });
+        let item = item.during(phrase!("creating a work item"))?;
+        let scheduler = Scheduler(item.waker.clone());
+        Ok(Self { item, scheduler })
     }
 
     /// A scheduler to keep elsewhere, such as in a queue pair's handler. It does not keep the work
@@ -162,7 +149,6 @@ impl Deref for Work {
 
 /// Not generic, so that the lock class and its name are compiled into `rust_rdma.ko`.
 fn new_worker() -> CauseResult<CallbackWorker> {
-    check_may_sleep()?;
     Ok(CallbackWorker::new(new_worker!("rdma::Work")?)?)
 }
 
@@ -188,13 +174,13 @@ struct Run<H> {
     handler: H,
     state: Arc<Mutex<RunState>>,
     scheduler: Scheduler,
-    scope: Arc<Scope>,
+    notifier: Notifier,
 }
 
 impl<H: Handler> Job for Run<H> {
     fn run(&mut self) -> Option<Delta> {
-        // Revocation closes the queue pairs first, and their handlers may schedule a reconnect.
-        if self.scope.is_revoked() {
+        // Revocation closes the queue pairs first, and their handlers may ask for a retry.
+        if self.notifier.scope().is_revoked() {
             return None;
         }
         let mut state = self.state.lock();
@@ -205,7 +191,7 @@ impl<H: Handler> Job for Run<H> {
             state = self.state.lock();
             state.is_running = false;
             if state.is_stopped {
-                self.scope.wake();
+                self.notifier.notify();
             }
         }
         None
@@ -219,6 +205,15 @@ struct Item {
     worker: Mutex<Option<CallbackWorker>>,
     waker: Waker,
     state: Arc<Mutex<RunState>>,
+}
+
+impl Item {
+    /// Not generic, for the same reason as [`new_worker()`].
+    fn new(worker: CallbackWorker, state: Arc<Mutex<RunState>>) -> impl PinInit<Self> {
+        let waker = worker.0.waker();
+        let worker = new_mutex!(Some(worker), "rdma::Work::worker");
+        pin_init!(Self { worker <- worker, waker, state })
+    }
 }
 
 impl Object for Item {
