@@ -113,10 +113,11 @@
 use kernel::{
     new_mutex,
     prelude::*,
+    rbtree::RBTree,
     str::CString,
     sync::{Arc, Mutex},
 };
-use rdma_support::worker::Waker;
+use rdma_support::worker::WorkId;
 
 #[macro_use]
 mod runtime;
@@ -147,13 +148,13 @@ struct Module {
     _owner_names: Pin<KBox<Mutex<KVec<CString>>>>,
     _sa: Pin<KBox<path::SaClient>>,
     _devices: Pin<KBox<Mutex<KVec<Arc<client::BoundDevice>>>>>,
-    _workers: Pin<KBox<Mutex<KVec<Waker>>>>,
+    _workers: Pin<KBox<Mutex<RBTree<WorkId, ()>>>>,
 }
 
 impl kernel::Module for Module {
     fn init(module: &'static ThisModule) -> kernel::error::Result<Self> {
         runtime::set_this_module(module);
-        let workers = runtime::WORKERS.init(new_mutex!(KVec::new(), "rdma::WORKERS"))?;
+        let workers = runtime::WORKERS.init(new_mutex!(RBTree::new(), "rdma::WORKERS"))?;
         let devices = client::DEVICES.init(new_mutex!(KVec::new(), "rdma::DEVICES"))?;
         let sa = path::SA_CLIENT.init(path::SaClient::new())?;
         let owner_names = memory::OWNER_NAMES.init(new_mutex!(KVec::new(), "rdma::OWNER_NAMES"))?;

@@ -194,10 +194,9 @@ impl Waker {
         unsafe { sys::timer_delete(self.0.timer.get()) };
     }
 
-    /// Whether the caller is running inside this worker's job.
-    pub fn is_current(&self) -> bool {
-        // SAFETY: The function has no requirements.
-        self.0.work.get() == unsafe { sys::current_work() }
+    /// Identifies the worker, for as long as this `Waker` lives.
+    pub fn id(&self) -> WorkId {
+        WorkId(self.0.work.get().addr())
     }
 
     /// Queues a run of the job and waits until it has finished. The job itself must not call this.
@@ -208,8 +207,15 @@ impl Waker {
     }
 }
 
-impl PartialEq for Waker {
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+/// The identity of a work item, such as a [`Worker`]'s.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct WorkId(usize);
+
+impl WorkId {
+    /// The work item that the caller runs in, if any.
+    pub fn current() -> Option<Self> {
+        // SAFETY: The function has no requirements.
+        let work = unsafe { sys::current_work() };
+        (!work.is_null()).then(|| Self(work.addr()))
     }
 }
