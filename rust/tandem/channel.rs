@@ -1,16 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An endpoint's channel.
+//! The channel: the workload that carries users' messages once and in order, across reconnects.
 //!
-//! A [`Generations`] holds one [`generation::Generation`] at a time: the buffers and state of one generation. Connections
-//! reach it through an [`Attachment`], and files and modules through a [`user::User`].
+//! A reset discards the channel's state, and what lies between two resets is a *generation*.
+//! [`Generations`] holds an endpoint's current [`generation::Generation`]. A connection reaches that
+//! through an [`attachment::Attachment`], and an open file or a module through a [`User`].
 
-mod api;
+mod attachment;
 mod device;
 mod generation;
 mod generations;
 mod user;
+mod workload;
 
-pub use api::Channel;
-pub(crate) use generation::Attachment;
 pub(crate) use generations::Generations;
+pub(crate) use user::User;

@@ -5,15 +5,12 @@
 //! The decisions are in [`tandem_protocol::policy`], where they are tested on the host. This folder
 //! supplies the kernel's facts to them, and puts their failures into words.
 
-#[allow(dead_code)]
 pub(crate) mod admission;
 pub(crate) mod candidate;
-#[allow(dead_code)]
 pub(crate) mod clock;
 mod devices;
 pub(crate) mod fault;
 mod ports;
-#[allow(dead_code)]
 pub(crate) mod retry;
 
 pub(crate) use devices::{Fabric, Observer, Qp1Monitor, Watch};

@@ -2,10 +2,26 @@
 
 //! Tandem: an upper-layer protocol between a primary, which connects, and a secondary, which listens.
 //!
-//! Operators drive it through module parameters, sysfs, configfs and `/dev/tandem/`. Other modules
-//! can use an endpoint's [`Channel`].
+//! Operators control it through module parameters, sysfs, configfs and `/dev/tandem/`. Other modules
+//! can send messages through an endpoint's [`Channel`].
+//!
+//! # Examples
+//!
+//! Send a request through the endpoint `tandem0`, which has `mode=channel`, and wait for the reply:
+//!
+//! ```rust
+//! use kernel::prelude::*;
+//! use tandem::Channel;
+//!
+//! fn ask(request: &[u8], reply: &mut [u8]) -> Result<usize> {
+//!     let channel = Channel::attach(c"tandem0")?;
+//!     channel.send(request)?;
+//!     channel.recv(reply)
+//! }
+//! ```
 
 #![forbid(unsafe_code)]
+#![warn(clippy::missing_errors_doc)]
 
 use kernel::prelude::*;
 
@@ -19,7 +35,7 @@ mod control;
 mod endpoint;
 mod fabric;
 
-pub use channel::Channel;
+pub use endpoint::Channel;
 pub use tandem_protocol::wire::MAX_MESSAGE;
 
 module! {
@@ -29,31 +45,31 @@ module! {
     license: "GPL",
 }
 
-/// Fields drop in order: endpoints go before what they use.
+/// Fields drop in order: the endpoints are removed before the registry that they use.
 #[pin_data]
 struct Tandem {
     #[pin]
     _configfs: kernel::configfs::Subsystem<control::configfs::Root>,
     _endpoint: Option<endpoint::Endpoint>,
-    _services: endpoint::Registration,
+    _registration: endpoint::Registration,
 }
 
 impl kernel::InPlaceModule for Tandem {
     fn init(module: &'static ThisModule) -> impl PinInit<Self, Error> {
         pin_init::pin_init_scope(move || {
             let settings = config::Settings::from_parameters()?;
-            let services = endpoint::Registration::new(module)?;
+            let registration = endpoint::Registration::new::<Self>(module, control::sysfs::LAYOUT)?;
             let endpoint = match settings {
                 Some(settings) => Some(endpoint::Endpoint::new(c"tandem0", &settings)?),
                 None => {
-                    // Without an endpoint there is nothing to refuse, so this only says it.
+                    // Without an endpoint, another network namespace is only worth a log line.
                     let _ = endpoint::check_namespace(c"loading");
                     pr_info!("no role given, so no endpoint; load with role= or use configfs\n");
                     None
                 }
             };
             Ok(try_pin_init!(Self {
-                _services: services,
+                _registration: registration,
                 _endpoint: endpoint,
                 _configfs <- control::configfs::subsystem(),
             }))

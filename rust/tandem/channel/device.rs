@@ -9,7 +9,7 @@ use kernel::{
     prelude::*,
     sync::poll::PollTable,
 };
-use rdma_support::chardev::{Opener, Patience, Readiness, Stream};
+use rdma_support::chardev::{CloseWait, Opener, Readiness, Stream};
 
 impl Opener for Generations {
     fn open(&self) -> Result<KBox<dyn Stream>> {
@@ -38,11 +38,11 @@ impl Stream for User {
         self.sync()
     }
 
-    fn flush(&self, patience: Patience) -> Result {
-        User::flush(self, patience)
+    fn flush(&self, wait: CloseWait) -> Result {
+        User::flush(self, wait)
     }
 
-    fn release(&self, patience: Patience) {
-        self.finish(patience);
+    fn release(&self, wait: CloseWait) {
+        self.finish(wait);
     }
 }

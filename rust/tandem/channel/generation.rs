@@ -1,9 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One generation of a channel, and a connection's hold on it.
+//! One generation of a channel: its buffers and its state between two resets.
 //!
-//! A queue pair's lock is taken before the generation's, so a user lets go of the generation before it sends.
+//! A queue pair's lock is taken before the generation's lock. So a user unlocks the generation before
+//! it sends.
 
+use super::attachment::Attachment;
 use crate::connection::session::Session;
 use kernel::{
     prelude::*,
@@ -21,29 +23,34 @@ use tandem_protocol::{
     wire::hello::Hello,
 };
 
-pub(crate) type Protocol = tandem_protocol::channel::Channel<VVec<u8>>;
+pub(super) type Protocol = tandem_protocol::channel::Channel<VVec<u8>>;
 pub(super) type Guard<'a> = SpinLockBhGuard<'a, State>;
+pub(super) type SharedQp = Arc<QueuePair<Session<Attachment>>>;
 
 pub(super) struct State {
     pub(super) protocol: Protocol,
     pub(super) pairing: Pairing,
-    /// What users get once the generation is over.
+    /// The error that users get once the generation has ended.
     pub(super) ended: Option<Error>,
-    /// The number of the attachment that is in charge.
-    attachment: u64,
-    qp: Option<Arc<QueuePair<Session>>>,
-    /// The connection had to leave a frame unsent, and will come back for it.
-    backlogged: bool,
+    /// The number of the newest [`Attachment`].
+    pub(super) attachment: u64,
+    /// The queue pair of that attachment's connection, while it is established.
+    pub(super) qp: Option<SharedQp>,
+    /// A frame is due, but the connection is out of credits or send slots. It sends the frame when it
+    /// gets more, so users need not try.
+    pub(super) backlogged: bool,
 
     pub(super) users: usize,
-    /// How many users have written, and whether a message has followed the last end mark.
+    /// How many of the users have written.
     pub(super) writers: usize,
+    /// A message has been written since the last end mark.
     pub(super) mark_due: bool,
     pub(super) has_reader: bool,
-    /// A call is part of the way through a message, and has let go of the lock.
+    /// A write has dropped the lock in the middle of a message.
     pub(super) writing: bool,
+    /// A read has dropped the lock in the middle of a message.
     pub(super) reading: bool,
-    /// The length of the write that last found no room, so that `poll` waits for that much.
+    /// The length of the last write that found no room. `poll` waits for that much room.
     pub(super) wanted: usize,
 }
 
@@ -52,7 +59,7 @@ pub(super) struct Generation {
     #[pin]
     pub(super) state: SpinLockBh<State>,
     pub(super) readable: PollCondVarBox,
-    /// Also signals acknowledgements.
+    /// Also notified when the peer acknowledges messages.
     pub(super) writable: PollCondVarBox,
 }
 
@@ -82,8 +89,10 @@ impl Generation {
         Arc::pin_init(generation, GFP_KERNEL)
     }
 
-    /// Fails every user with `error`. It gives the number of unacknowledged messages, and whether any
-    /// message is lost with no user there to hear of it.
+    /// Makes every user's calls fail with `error`.
+    ///
+    /// Returns the number of unacknowledged messages, and whether messages are lost while there is no
+    /// user to get the error.
     pub(super) fn end(&self, error: Error) -> (u64, bool) {
         let mut state = self.state.lock();
         (state.ended, state.qp) = (Some(error), None);
@@ -95,103 +104,31 @@ impl Generation {
         )
     }
 
+    /// Binds the generation to the sender of `hello`. Writers wait for this.
+    pub(super) fn pair(&self, hello: &Hello) {
+        self.state.lock().pairing.pair(hello);
+        self.writable.notify_all();
+    }
+
     pub(super) fn wake_all(&self) {
         self.readable.notify_all();
         self.writable.notify_all();
     }
 
-    /// Unlocks, and has the connection send whatever has become due.
+    /// Drops the lock, and sends any frames that are due.
     #[inline(always)]
     pub(super) fn unlock_and_send(state: Guard<'_>) {
         if !state.backlogged && state.protocol.demand() == Demand::Ready {
-            Self::nudge(state);
+            Self::kick(state);
         }
     }
 
-    fn nudge(state: Guard<'_>) {
+    fn kick(state: Guard<'_>) {
         let qp = state.qp.clone();
         drop(state);
         if let Some(qp) = qp {
-            // If the connection has ended, the next one sends it.
-            let _ = qp.send_with(Session::nudge);
+            // If the connection has ended, the next connection sends the frames.
+            let _ = qp.send_with(Session::kick);
         }
-    }
-}
-
-/// A connection's access to a generation. It lapses when a later one is made, or the generation ends.
-#[derive(Clone)]
-pub(crate) struct Attachment {
-    generation: Arc<Generation>,
-    number: u64,
-}
-
-impl Attachment {
-    pub(super) fn new(generation: Arc<Generation>) -> Self {
-        let mut state = generation.state.lock();
-        (state.attachment, state.qp) = (state.attachment + 1, None);
-        let number = state.attachment;
-        drop(state);
-        Self { generation, number }
-    }
-
-    #[inline]
-    fn lock(&self) -> Option<Guard<'_>> {
-        let state = self.generation.state.lock();
-        (state.attachment == self.number && state.ended.is_none()).then_some(state)
-    }
-
-    /// Lets the connection work on the channel, and wakes the users who can then go on.
-    #[inline]
-    pub(crate) fn with<R>(&self, work: impl FnOnce(&mut Protocol) -> R) -> Option<R> {
-        let state = &mut *self.lock()?;
-        let (was_empty, progress) = (
-            state.protocol.inbox.is_empty(),
-            state.protocol.outbox.progress(),
-        );
-        let result = work(&mut state.protocol);
-        state.backlogged = state.protocol.demand() == Demand::Ready;
-        if was_empty && !state.protocol.inbox.is_empty() {
-            self.generation.readable.notify_all();
-        }
-        if state.protocol.outbox.progress() != progress {
-            self.generation.writable.notify_all();
-        }
-        Some(result)
-    }
-
-    /// Tells users where to send, once the connection is established, or that it is gone.
-    pub(crate) fn set_queue_pair(&self, qp: Option<Arc<QueuePair<Session>>>) {
-        if let Some(mut state) = self.lock() {
-            state.qp = qp;
-            Generation::unlock_and_send(state);
-        }
-    }
-
-    /// How many of the channel's messages the peer has acknowledged.
-    pub(crate) fn acknowledged(&self) -> u64 {
-        self.generation.state.lock().protocol.outbox.acknowledged()
-    }
-
-    /// Fills in the channel's part of our hello.
-    pub(crate) fn introduce(&self, hello: &mut Hello) {
-        let pairing = self.generation.state.lock().pairing;
-        (hello.incarnation, hello.resumes) = (pairing.incarnation(), pairing.resumes());
-    }
-
-    /// Ties the channel to the sender of `hello`, which lets writers start.
-    pub(crate) fn pair(&self, hello: &Hello) {
-        self.generation.state.lock().pairing.pair(hello);
-        self.generation.writable.notify_all();
-    }
-
-    /// On a primary: pairs with the secondary, if its hello belongs to this channel.
-    pub(crate) fn pair_with_reply(&self, hello: &Hello) -> bool {
-        let belongs = self
-            .lock()
-            .is_some_and(|state| state.pairing.is_answered_by(hello));
-        if belongs {
-            self.pair(hello);
-        }
-        belongs
     }
 }

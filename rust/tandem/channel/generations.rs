@@ -1,11 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The current of an endpoint's channels.
+//! An endpoint's channel across resets: it holds the current generation, and makes the next.
 
-use super::{
-    generation::{Attachment, Generation},
-    user::User,
-};
+use super::{attachment::Attachment, generation::Generation, user::User};
+use crate::connection::workload::Persistent;
 use kernel::{
     new_mutex,
     prelude::*,
@@ -19,16 +17,16 @@ use tandem_protocol::{
 };
 
 struct Current {
-    /// Made when it is first needed, so that a reset cannot fail.
+    /// After a reset it is allocated on first use, so that the reset itself cannot fail.
     generation: Option<Arc<Generation>>,
-    /// What the next generation starts with.
-    fresh: Pairing,
+    /// The pairing with which `generation` starts.
+    first_pairing: Pairing,
     number: u64,
     has_connected: bool,
-    /// Of the generation before.
+    /// How many messages the previous generation left unacknowledged.
     unacknowledged: u64,
-    /// Messages were lost while nobody had the channel open.
-    loss_untold: bool,
+    /// A reset lost messages while the channel had no user. The next open fails, to report that.
+    loss_unreported: bool,
     removed: bool,
 }
 
@@ -38,7 +36,7 @@ impl Current {
             return Err(ENODEV);
         }
         if self.generation.is_none() {
-            self.generation = Some(Generation::new(self.fresh)?);
+            self.generation = Some(Generation::new(self.first_pairing)?);
         }
         self.generation.as_ref().ok_or(ENOMEM)
     }
@@ -46,7 +44,9 @@ impl Current {
     fn pairing(&self) -> Pairing {
         self.generation
             .as_ref()
-            .map_or(self.fresh, |generation| generation.state.lock().pairing)
+            .map_or(self.first_pairing, |generation| {
+                generation.state.lock().pairing
+            })
     }
 }
 
@@ -62,11 +62,11 @@ impl Generations {
     pub(crate) fn new(linger: Delta) -> Result<Arc<Self>> {
         let mut current = Current {
             generation: None,
-            fresh: Pairing::new(random::next_u64()),
+            first_pairing: Pairing::new(random::next_u64()),
             number: 1,
             has_connected: false,
             unacknowledged: 0,
-            loss_untold: false,
+            loss_unreported: false,
             removed: false,
         };
         current.generation()?;
@@ -76,57 +76,22 @@ impl Generations {
         )
     }
 
-    pub(super) fn open(&self) -> Result<User> {
+    /// Adds a user to the current generation.
+    pub(crate) fn open(&self) -> Result<User> {
         let mut current = self.current.lock();
         let generation = current.generation()?.clone();
-        if core::mem::take(&mut current.loss_untold) {
+        if core::mem::take(&mut current.loss_unreported) {
             return Err(ECONNRESET);
         }
         Ok(User::new(generation, self.linger))
     }
 
-    /// Makes a new connection the only one that the channel listens to.
-    pub(crate) fn attach(&self) -> Result<Attachment> {
+    /// Gives a new connection access to the current generation, and takes it from the previous one.
+    pub(super) fn attach(&self) -> Result<Attachment> {
         Ok(Attachment::new(self.current.lock().generation()?.clone()))
     }
 
-    pub(crate) fn admit(&self, hello: &Hello) -> Admission {
-        self.current.lock().pairing().admit(hello)
-    }
-
-    /// Whether a reset would matter to anybody.
-    pub(crate) fn is_used(&self) -> bool {
-        self.current
-            .lock()
-            .generation
-            .as_ref()
-            .is_some_and(|generation| {
-                let state = generation.state.lock();
-                state.pairing.is_paired() || state.users != 0
-            })
-    }
-
-    /// Records a connection, and says whether this generation has had one before.
-    pub(crate) fn note_connection(&self) -> bool {
-        core::mem::replace(&mut self.current.lock().has_connected, true)
-    }
-
-    /// Ends the present generation, and says how many of its messages were never acknowledged.
-    pub(crate) fn reset(&self) -> u64 {
-        let mut current = self.current.lock();
-        current.fresh = current.pairing().successor(random::next_u64());
-        let (unacknowledged, untold) = current
-            .generation
-            .take()
-            .map_or((0, false), |generation| generation.end(ECONNRESET));
-        current.number += 1;
-        current.has_connected = false;
-        current.unacknowledged = unacknowledged;
-        current.loss_untold |= untold;
-        unacknowledged
-    }
-
-    /// The endpoint is going.
+    /// Makes all calls fail with `ENODEV`, because the endpoint is being removed.
     pub(crate) fn remove(&self) {
         let mut current = self.current.lock();
         current.removed = true;
@@ -135,7 +100,7 @@ impl Generations {
         }
     }
 
-    /// How many messages await a reader here, and how many the peer has yet to acknowledge.
+    /// How many received messages are unread, and how many written ones are unacknowledged.
     pub(crate) fn backlog(&self) -> (u64, u64) {
         self.current
             .lock()
@@ -147,9 +112,49 @@ impl Generations {
             })
     }
 
-    /// The present generation's number, and what the one before left unacknowledged.
+    /// The current generation's number, and how many messages the previous one left unacknowledged.
     pub(crate) fn history(&self) -> (u64, u64) {
         let current = self.current.lock();
         (current.number, current.unacknowledged)
+    }
+}
+
+impl Persistent for Generations {
+    fn admit(&self, hello: &Hello) -> Admission {
+        self.current.lock().pairing().admit(hello)
+    }
+
+    fn pair(&self, hello: &Hello) -> Result {
+        self.current.lock().generation()?.pair(hello);
+        Ok(())
+    }
+
+    fn is_in_use(&self) -> bool {
+        self.current
+            .lock()
+            .generation
+            .as_ref()
+            .is_some_and(|generation| {
+                let state = generation.state.lock();
+                state.pairing.is_paired() || state.users != 0
+            })
+    }
+
+    fn note_connection(&self) -> bool {
+        core::mem::replace(&mut self.current.lock().has_connected, true)
+    }
+
+    fn reset(&self) -> u64 {
+        let mut current = self.current.lock();
+        current.first_pairing = current.pairing().successor(random::next_u64());
+        let (unacknowledged, unreported) = current
+            .generation
+            .take()
+            .map_or((0, false), |generation| generation.end(ECONNRESET));
+        current.number += 1;
+        current.has_connected = false;
+        current.unacknowledged = unacknowledged;
+        current.loss_unreported |= unreported;
+        unacknowledged
     }
 }

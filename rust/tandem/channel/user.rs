@@ -2,7 +2,8 @@
 
 //! Reading and writing a channel, for a file or a module.
 //!
-//! Copies happen under the generation's spin lock, a bounded piece at a time, and never fault there.
+//! Data is copied under the generation's spin lock, in pieces of bounded size and with page faults
+//! disabled. If a page is missing, the lock is dropped to fault it in.
 
 use super::generation::{Generation, Guard, State};
 use crate::connection::stats::Time;
@@ -17,23 +18,24 @@ use kernel::{
     time::{msecs_to_jiffies, Delta},
 };
 use rdma_support::{
-    chardev::{Patience, Readiness},
+    chardev::{CloseWait, Readiness},
     usercopy::{Destination, Source},
 };
 use tandem_protocol::{channel::Next, wire::MAX_MESSAGE};
 
-/// The most bytes to copy without letting softirqs run.
+/// The most bytes to copy in one hold of the lock, which keeps softirqs from running.
 const PIECE: usize = 64 << 10;
 
-/// One user's hold on one generation. The flags change only under the generation's lock.
-pub(super) struct User {
+/// An open file's or a module's handle to one generation. The flags change only under the
+/// generation's lock.
+pub(crate) struct User {
     generation: Arc<Generation>,
     linger: Delta,
     is_writer: Atomic<bool>,
     is_reader: Atomic<bool>,
     is_shut_down: Atomic<bool>,
-    /// A close has waited in vain, so the release need not wait again.
-    gave_up: Atomic<bool>,
+    /// The wait in `flush` has failed, so `release` does not wait again.
+    flush_failed: Atomic<bool>,
 }
 
 impl User {
@@ -46,7 +48,7 @@ impl User {
             is_writer: unset(),
             is_reader: unset(),
             is_shut_down: unset(),
-            gave_up: unset(),
+            flush_failed: unset(),
         }
     }
 
@@ -58,7 +60,7 @@ impl User {
         state.ended.map_or(Ok(()), Err)
     }
 
-    /// Sleeps until `event`, unless the user should not or need not wait.
+    /// Sleeps until `event`. Fails instead if the generation has ended or the call must not block.
     fn wait(&self, event: &CondVar, state: &mut Guard<'_>, nonblocking: bool) -> Result {
         self.check(state)?;
         if nonblocking {
@@ -70,16 +72,16 @@ impl User {
         Ok(())
     }
 
-    /// Has the peer asked to acknowledge soon what has been accepted.
-    fn hurry<'a>(&'a self, mut state: Guard<'a>) -> Guard<'a> {
+    /// Asks the peer for a prompt acknowledgement of all that was written. It drops and retakes the lock.
+    fn request_acknowledgement<'a>(&'a self, mut state: Guard<'a>) -> Guard<'a> {
         state.protocol.outbox.await_acknowledgement();
         Generation::unlock_and_send(state);
         self.generation.state.lock()
     }
 
-    /// Takes all of `source` as one message, or none of it.
+    /// Writes all of `source` as one message, or nothing.
     #[inline]
-    pub(super) fn write(&self, source: &mut impl Source, nonblocking: bool) -> Result<usize> {
+    pub(crate) fn write(&self, source: &mut impl Source, nonblocking: bool) -> Result<usize> {
         let len = source.remaining();
         if len > MAX_MESSAGE {
             return Err(EMSGSIZE);
@@ -105,11 +107,11 @@ impl User {
         };
         if copied < len {
             state.writing = true;
-            let drafted;
-            (state, drafted) = self.draft_slowly(state, source, copied, len, nonblocking);
+            let result;
+            (state, result) = self.write_slowly(state, source, copied, len, nonblocking);
             state.writing = false;
             self.generation.writable.notify_all();
-            drafted?;
+            result?;
         }
         state.protocol.outbox.commit(len);
         (state.mark_due, state.wanted) = (true, 1);
@@ -117,8 +119,8 @@ impl User {
         Ok(len)
     }
 
-    /// The part of a write that may wait for room, or for pages.
-    fn draft_slowly<'a>(
+    /// The slow path of a write: waits for room, and copies piece by piece, faulting pages in.
+    fn write_slowly<'a>(
         &'a self,
         mut state: Guard<'a>,
         source: &mut impl Source,
@@ -129,7 +131,7 @@ impl User {
         let fits = |state: &State| state.pairing.is_paired() && state.protocol.outbox.has_room(len);
         if !fits(&state) {
             state.wanted = len;
-            state = self.hurry(state);
+            state = self.request_acknowledgement(state);
         }
         while !fits(&state) {
             if let Err(error) = self.wait(&self.generation.writable, &mut state, nonblocking) {
@@ -147,21 +149,22 @@ impl User {
                 return (state, Ok(()));
             }
             drop(state);
-            let present = if got < wanted {
+            let faulted_in = if got < wanted {
                 source.fault_in(wanted - got)
             } else {
                 Ok(())
             };
             state = self.generation.state.lock();
-            if present.is_err() {
-                return (state, present);
+            if faulted_in.is_err() {
+                return (state, faulted_in);
             }
         }
     }
 
-    /// Gives bytes of one message, or 0 for an end mark. With `whole`, the message must fit.
+    /// Reads from one message and returns the length, or 0 for an end mark. With `whole`, a message
+    /// that does not fit gives `EMSGSIZE`.
     #[inline]
-    pub(super) fn read(
+    pub(crate) fn read(
         &self,
         destination: &mut impl Destination,
         nonblocking: bool,
@@ -207,7 +210,7 @@ impl User {
             }
             state.reading = false;
             self.generation.readable.notify_all();
-            // Nothing is consumed, so a bad buffer loses nothing.
+            // The message is not consumed yet, so a bad user buffer loses no data.
             result?;
         }
         state.protocol.inbox.consume(len);
@@ -217,7 +220,7 @@ impl User {
         Ok(len)
     }
 
-    /// Unlike [`Self::wait`], this goes on after a reset, because messages remain to be read.
+    /// Unlike [`Self::wait`], this does not fail after a reset, because messages remain to be read.
     fn wait_for_other_read(&self, state: &mut Guard<'_>, nonblocking: bool) -> Result {
         match nonblocking {
             true => Err(EAGAIN),
@@ -226,7 +229,7 @@ impl User {
         }
     }
 
-    /// How many bytes the next read can give.
+    /// How many bytes the next read can return.
     pub(super) fn readable_bytes(&self) -> usize {
         match self.generation.state.lock().protocol.inbox.peek() {
             Some(Next::Bytes(len)) => len,
@@ -247,24 +250,24 @@ impl User {
         }
     }
 
-    /// Waits until the peer has all that was accepted so far.
-    pub(super) fn sync(&self) -> Result {
+    /// Waits until the peer has acknowledged all messages written so far.
+    pub(crate) fn sync(&self) -> Result {
         self.check(&self.generation.state.lock())?;
-        self.drain(Patience::Interruptible)
+        self.drain(CloseWait::Interruptible)
     }
 
-    fn drain(&self, patience: Patience) -> Result {
+    fn drain(&self, wait: CloseWait) -> Result {
         let (started, state) = (Time::now(), self.generation.state.lock());
         let target = state.protocol.outbox.accepted();
-        let mut state = self.hurry(state);
+        let mut state = self.request_acknowledgement(state);
         while state.protocol.outbox.acknowledged() < target {
             self.check(&state)?;
-            match patience {
-                Patience::None => break,
-                Patience::Interruptible => {
+            match wait {
+                CloseWait::None => break,
+                CloseWait::Interruptible => {
                     self.wait(&self.generation.writable, &mut state, false)?
                 }
-                Patience::Bounded => {
+                CloseWait::Bounded => {
                     let left = (self.linger - started.elapsed()).as_millis().max(0) as u32;
                     let woken = self
                         .generation
@@ -279,37 +282,37 @@ impl User {
         Ok(())
     }
 
-    /// A descriptor is being closed. What is not waited for is still delivered.
-    pub(super) fn flush(&self, patience: Patience) -> Result {
+    /// Called when a descriptor is closed. If the wait ends early, the messages are still delivered.
+    pub(super) fn flush(&self, wait: CloseWait) -> Result {
         if !self.is_writer.load(Relaxed) {
             return Ok(());
         }
-        self.drain(patience)
-            .inspect_err(|_| self.gave_up.store(true, Relaxed))
+        self.drain(wait)
+            .inspect_err(|_| self.flush_failed.store(true, Relaxed))
     }
 
-    /// Stops being a writer. The last to do so queues an end mark, and waits for that.
-    pub(super) fn finish(&self, patience: Patience) {
+    /// Stops being a writer. The last writer queues an end mark, and waits for its acknowledgement.
+    pub(super) fn finish(&self, wait: CloseWait) {
         let mut state = self.generation.state.lock();
         if !self.is_writer.xchg(false, Relaxed) {
             return;
         }
         state.writers -= 1;
-        // Every write leaves room for the mark, and nobody is drafting, since that is a writer's work.
+        // Every write leaves room for the mark. No write is in progress, since no writer is left.
         if state.writers == 0 && state.ended.is_none() && core::mem::take(&mut state.mark_due) {
             state.protocol.outbox.commit(0);
             drop(state);
-            // Nobody is left to hear of a failure.
-            let _ = self.drain(if self.gave_up.load(Relaxed) {
-                Patience::None
+            // The file is closed, so there is no caller to return an error to.
+            let _ = self.drain(if self.flush_failed.load(Relaxed) {
+                CloseWait::None
             } else {
-                patience
+                wait
             });
         }
     }
 
-    /// Makes this user's calls fail, also those that are waiting.
-    pub(super) fn shut_down(&self) {
+    /// Makes this user's calls fail, including those that are waiting.
+    pub(crate) fn shut_down(&self) {
         let _locked = self.generation.state.lock();
         self.is_shut_down.store(true, Relaxed);
         self.generation.wake_all();
@@ -318,7 +321,7 @@ impl User {
 
 impl Drop for User {
     fn drop(&mut self) {
-        self.finish(Patience::None);
+        self.finish(CloseWait::None);
         let mut state = self.generation.state.lock();
         state.users -= 1;
         state.has_reader &= !self.is_reader.load(Relaxed);

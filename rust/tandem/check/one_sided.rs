@@ -1,34 +1,44 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The memory side of `mode=read` and `mode=write`: the secondary's region, and the primary's READs
-//! and WRITEs.
+//! `mode=read` and `mode=write`: checks in which the primary, the initiator, uses RDMA READ or WRITE
+//! on a region of the secondary, the target. Frames carry only the region's key and the progress.
 
-use crate::{connection::session::Ending, fabric::fault::Fault};
+use super::{Check, Parameters};
+use crate::{
+    connection::{
+        ending::Ending,
+        session::SessionState,
+        workload::{DataReport, Trigger},
+    },
+    fabric::fault::Fault,
+};
 use kernel::prelude::*;
 use rdma::{
     memory::{Buffer, Region, Remote},
     qp::SendQueue,
-    Access, Limits, ProtectionDomain,
+    Access, Device, ProtectionDomain,
 };
 use tandem_protocol::{
     check::{pattern, transfer::Transfer},
     flow::Traffic,
-    wire::{hello::Hello, Side, Violation, MAX_MESSAGE},
+    wire::{Side, Violation, MAX_MESSAGE},
 };
 
-/// Larger messages are gathered from segments of this size, which the kernel can always allocate.
+/// Larger messages use several segments of this size, which the kernel can reliably allocate.
 const SEGMENT_SIZE: usize = 32 << 10;
-const MOST_SEGMENTS: usize = 4;
+const MAX_SEGMENTS: usize = 4;
 const SCRATCH_SIZE: usize = 4 << 10;
 
-/// How many segments a buffer can have on a device with `limits`.
-pub(crate) fn segments(limits: Limits) -> usize {
-    limits.segments.min(MOST_SEGMENTS)
+/// The most segments of a buffer on `device`.
+pub(super) fn segments(device: &Device) -> usize {
+    device.limits().segments.min(MAX_SEGMENTS)
 }
 
-pub(crate) struct OneSided {
-    pub(crate) transfer: Transfer,
+pub(super) struct OneSided {
+    transfer: Transfer,
     memory: Memory,
+    /// Whether one of our READs or WRITEs has completed.
+    has_transferred: bool,
 }
 
 enum Memory {
@@ -37,13 +47,14 @@ enum Memory {
 }
 
 impl OneSided {
-    /// `sends` is the size of the send queue.
-    pub(crate) fn new(
-        pd: &ProtectionDomain,
-        side: Side,
-        request: &Hello,
-        sends: usize,
-    ) -> Result<Self, Fault> {
+    pub(super) fn create(parameters: Parameters<'_>) -> Result<Check, Fault> {
+        let Parameters {
+            pd,
+            side,
+            request,
+            sends,
+            ..
+        } = parameters;
         let transfer = Transfer::new(side, request);
         let memory = match side {
             Side::Primary => Memory::Primary(Initiator::new(pd, transfer.size(), sends)?),
@@ -52,42 +63,85 @@ impl OneSided {
                 scratch: KVec::zeroed(SCRATCH_SIZE, GFP_KERNEL)?,
             }),
         };
-        Ok(Self { transfer, memory })
+        let check = Self {
+            transfer,
+            memory,
+            has_transferred: false,
+        };
+        Ok(Check::OneSided(KBox::new(check, GFP_KERNEL)?))
     }
 
-    /// Moves or verifies all that it can.
-    pub(crate) fn work(
+    /// Not inlined, to keep it out of the two-sided checks' callbacks.
+    #[inline(never)]
+    pub(super) fn advance(
         &mut self,
+        session: &mut SessionState,
         send: &mut SendQueue<'_>,
-        traffic: &mut Traffic,
-    ) -> Result<(), Ending> {
-        match &mut self.memory {
-            Memory::Secondary(host) => host
-                .work(&mut self.transfer, send, traffic)
-                .map_err(Ending::Closed),
-            Memory::Primary(mover) => mover.post(&mut self.transfer, send, traffic),
+        trigger: Trigger<'_>,
+    ) {
+        let framing = &mut session.framing;
+        let mut step = || {
+            if let Trigger::Frame(frame) = trigger {
+                framing
+                    .receive(frame, &mut self.transfer)
+                    .map_err(Ending::Violation)?;
+            }
+            // Frames go first, or READs and WRITEs could keep the send queue full for ever.
+            framing.send_due(send, &mut self.transfer, |_| false);
+            self.move_data(send, &mut framing.link.traffic)?;
+            framing.send_due(send, &mut self.transfer, |_| false);
+            Ok(self.transfer.verdict())
+        };
+        match step() {
+            Ok(Some(verdict)) => session.conclude(verdict),
+            Ok(None) => {}
+            Err(ending) => session.end(ending),
         }
     }
 
-    pub(crate) fn transferred(&mut self, buffer: Buffer, traffic: &mut Traffic) {
-        if let Memory::Primary(mover) = &mut self.memory {
+    pub(super) fn report(&self) -> DataReport {
+        DataReport {
+            verdict: self.transfer.verdict(),
+            awaits_first_message: !self.has_transferred,
+            ..DataReport::default()
+        }
+    }
+
+    /// Posts, fills or verifies as many messages as it can.
+    fn move_data(&mut self, send: &mut SendQueue<'_>, traffic: &mut Traffic) -> Result<(), Ending> {
+        match &mut self.memory {
+            Memory::Secondary(target) => target
+                .serve(&mut self.transfer, send, traffic)
+                .map_err(Ending::Closed),
+            Memory::Primary(initiator) => initiator.post(&mut self.transfer, send, traffic),
+        }
+    }
+
+    pub(super) fn transferred(&mut self, session: &mut SessionState, buffer: Buffer) {
+        self.has_transferred = true;
+        if let (false, Memory::Primary(initiator)) = (session.has_ended(), &mut self.memory) {
             if !self.transfer.produces() {
-                mover.verify(&mut self.transfer, &buffer, traffic);
+                initiator.verify(
+                    &mut self.transfer,
+                    &buffer,
+                    &mut session.framing.link.traffic,
+                );
             }
-            // It came from here, so there is room.
-            let _ = mover.spare.push_within_capacity(buffer);
+            // The buffer was taken from this list, so the list has room.
+            let _ = initiator.spare.push_within_capacity(buffer);
         }
     }
 }
 
 struct Target {
     region: Region,
-    /// A region cannot be borrowed, so messages are made and verified here.
+    /// A region's bytes can only be copied, so messages are generated and verified in this buffer.
     scratch: KVec<u8>,
 }
 
 impl Target {
-    fn work(
+    /// Exposes the region once, and then fills or verifies the pending messages in it.
+    fn serve(
         &mut self,
         transfer: &mut Transfer,
         send: &mut SendQueue<'_>,
@@ -104,13 +158,13 @@ impl Target {
         for message in transfer.pending() {
             for offset in (0..transfer.size()).step_by(SCRATCH_SIZE) {
                 let piece = &mut self.scratch[..SCRATCH_SIZE.min(transfer.size() - offset)];
-                let place = transfer.offset(message) + offset;
+                let position = transfer.offset(message) + offset;
                 if transfer.produces() {
                     pattern::fill(message, offset, piece);
-                    self.region.copy_from(place, piece)?;
+                    self.region.copy_from(position, piece)?;
                     continue;
                 }
-                self.region.copy_to(place, piece)?;
+                self.region.copy_to(position, piece)?;
                 if let Err(corruption) = pattern::verify(message, offset, piece) {
                     transfer.fail(corruption);
                     return Ok(());
@@ -123,8 +177,9 @@ impl Target {
 }
 
 struct Initiator {
+    /// The buffers that are not posted.
     spare: KVec<Buffer>,
-    /// The message, and the place in it, at which the next request starts.
+    /// The message and the offset at which the next work request starts.
     next: (u64, usize),
     /// How much of the first pending message has been read and verified.
     verified: usize,
@@ -132,12 +187,10 @@ struct Initiator {
 
 impl Initiator {
     fn new(pd: &ProtectionDomain, size: usize, sends: usize) -> Result<Self, Fault> {
-        let count = size
-            .div_ceil(SEGMENT_SIZE)
-            .clamp(1, segments(pd.device().limits()));
-        let sizes = &[size.clamp(1, SEGMENT_SIZE); MOST_SEGMENTS][..count];
+        let count = size.div_ceil(SEGMENT_SIZE).clamp(1, segments(pd.device()));
+        let sizes = &[size.clamp(1, SEGMENT_SIZE); MAX_SEGMENTS][..count];
         let mut spare = KVec::new();
-        // Together they hold no more than the region does.
+        // The buffers together are no larger than the secondary's region.
         for _ in (0..sends).take_while(|made| (made + 1) * count * SEGMENT_SIZE <= MAX_MESSAGE) {
             spare.push(Buffer::with_segments(pd, sizes)?, GFP_KERNEL)?;
         }

@@ -5,11 +5,10 @@
 use super::{Allowed, Selector};
 use core::{fmt, ops::Deref};
 use kernel::{prelude::*, sync::Arc, time::Delta};
-use rdma::{AckTimeout, Netdev, Path, PathOptions, Port, RetryCount, ServiceLevel};
+use rdma::{AckTimeout, PathOptions, Port, RetryCount, ServiceLevel};
 use tandem_protocol::{
     policy::Route,
     settings::{AllowList, Role, KEYS},
-    wire::refusal::{Reason, Refusal},
 };
 
 /// Logs why a request to `endpoint` is refused, and returns `EINVAL`.
@@ -137,34 +136,6 @@ impl Settings {
     /// Whether a secondary accepts requests on `port`.
     pub(crate) fn serves(&self, port: &Port) -> bool {
         self.selects(|selector| selector.matches(port))
-    }
-
-    /// Whether `allow` is unset, or covers the far end of `path`.
-    pub(crate) fn allows(&self, path: &Path) -> bool {
-        let is_on = |zone: &str| Netdev::find(zone).is_some_and(|netdev| netdev.carries(path));
-        let covers = |entry: &Allowed| match entry {
-            Allowed::Peer(peer) => {
-                path.ends_at(peer.address) && peer.zone.as_deref().is_none_or(is_on)
-            }
-            Allowed::Subnet(subnet) => subnet.contains(path.dgid()),
-        };
-        self.allow.is_none() || self.allowed().iter().any(covers)
-    }
-
-    /// Checks the path of a request to a secondary against `allow`, `device` and `pkey`.
-    pub(crate) fn admit(&self, path: &Path) -> Result<(), Refusal> {
-        if !self.allows(path) {
-            return Err(Reason::NotAllowed.into());
-        }
-        if !self.selects(|selector| selector.admits(path)) {
-            return Err(Reason::WrongPort.into());
-        }
-        match self.pkey {
-            Some(pkey) if !pkey.is_same_partition(path.pkey()) => {
-                Err(Refusal::new(Reason::WrongPartition, pkey.get().into()))
-            }
-            _ => Ok(()),
-        }
     }
 
     pub(crate) fn connect_timeout(&self) -> Option<Delta> {

@@ -1,42 +1,37 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Keeping a connection armed with an alternate path.
+//! Keeps a connection armed with an alternate path.
 //!
-//! A migration uses the alternate up, and Linux cannot send LAP. So the primary resolves and loads a
-//! new one, and names it in a frame until the secondary has done likewise and the adapters have armed.
+//! After a migration a connection has no alternate path, and Linux cannot send the CM's LAP message
+//! to load another. So the primary resolves and loads a new path itself. It then offers the path in
+//! frames, until the secondary has loaded it too and the queue pair is armed.
 
+use super::{context::Notifier, log::Log, transport::ActiveQp};
 use crate::{
     config::{Route, Settings},
-    connection::{session::Session, stats::Time},
-    endpoint::status::Shared,
     fabric::{
         candidate::{self, Candidate},
+        clock,
         fault::{Code, Fault},
         Fabric,
     },
 };
 use core::fmt::Display;
-use kernel::{prelude::*, time::Delta};
+use kernel::prelude::*;
 use rdma::{
-    qp::{Migration, QueuePair},
-    Address, Gid, LinkLayer, Path, PathOptions, PathQuery, Port, RejectReason,
+    qp::Migration, Address, Gid, LinkLayer, Path, PathOptions, PathQuery, Port, RejectReason,
 };
-use tandem_protocol::flow::Alternate;
+use tandem_protocol::{flow::Alternate, policy::Arming};
 
-const RETRY_PAUSE: Delta = Delta::from_millis(500);
-/// The secondary needs one path query to load what it is offered.
-const ARMING_TIME: Delta = Delta::from_secs(5);
-
-/// Starts to resolve the alternate of `path`, from `port` to `peer`.
+/// Starts to resolve an alternate for `path`, from `port` to `peer`.
 pub(crate) fn query(
-    shared: &Shared,
+    notifier: Notifier,
     path: &Path,
     mut options: PathOptions,
     (port, peer): (Port, Address),
 ) -> Result<PathQuery, Fault> {
     options.pkey = Some(path.pkey());
-    let waker = shared.waker.clone();
-    PathQuery::start(&port, peer, options, move || waker.wake())
+    PathQuery::start(&port, peer, options, move || notifier.notify())
         .map_err(|error| Fault::from(error).at(&port))
 }
 
@@ -46,22 +41,22 @@ fn cannot_migrate(why: impl Display) -> Fault {
     ))
 }
 
-/// Whether a REJ for `reason` is about the alternate path alone.
+/// Whether a REJ for `reason` rejects only the alternate path.
 pub(crate) fn is_refusal(reason: RejectReason) -> bool {
     let about_address =
         RejectReason::INVALID_ALT_GID.code()..=RejectReason::INVALID_ALT_PACKET_RATE.code();
     about_address.contains(&reason.code()) || reason == RejectReason::INVALID_ALT_FLOW_LABEL
 }
 
-/// Why a connection has no alternate path after such a REJ.
+/// Says why a connection has no alternate path, after a REJ for which [`is_refusal`] holds.
 pub(crate) fn refused(reason: RejectReason) -> Fault {
     cannot_migrate(format_args!(
         "the peer refused it with REJ {reason}; a QP cannot migrate to another adapter"
     ))
 }
 
-/// The candidate of the primary's `route` whose `turn` it is, if a connection on `path` can migrate
-/// to it.
+/// On a primary: picks a candidate of `route` to which a connection on `path` can migrate. Successive
+/// values of `turn` rotate through the candidates.
 pub(crate) fn locate(
     fabric: &Fabric,
     settings: &Settings,
@@ -86,84 +81,74 @@ pub(crate) fn locate(
     Ok(candidates[index].clone())
 }
 
-/// Where the primary's `offer` starts and ends, from the secondary's side.
+/// On a secondary: the local port and the peer's address for the path that the primary offers.
 pub(crate) fn locate_offer([theirs, ours]: Alternate, path: &Path) -> Option<(Port, Address)> {
-    // It was sent before a migration to that very path.
+    // The offer is out of date: the connection has since migrated to the offered path.
     if (path.dgid().0, path.source().gid.0) == (theirs, ours) {
         return None;
     }
-    let is_named = |port: &Port| {
+    let has_our_gid = |port: &Port| {
         port.link_layer() == LinkLayer::InfiniBand
             && port
                 .gids()
                 .is_ok_and(|gids| gids.iter().any(|own| own.gid.0 == ours))
     };
     Some((
-        path.port().device().ports().find(is_named)?,
+        path.port().device().ports().find(has_our_gid)?,
         Address::Gid(Gid(theirs)),
     ))
 }
 
-/// One connection's progress towards being armed.
+/// One connection's steps towards an armed alternate path. Each migration starts a new one.
 #[derive(Default)]
-pub(crate) struct Spare {
-    /// On the heap, since every connection would otherwise carry room for it over the stack.
+pub(super) struct Rearming {
+    /// Boxed to keep the supervisor small, since that is moved on the stack.
     query: Option<KBox<PathQuery>>,
-    tried: Option<Time>,
-    turn: usize,
-    /// Since when a loaded path has waited for the peer.
-    loaded: Option<Time>,
-    armed: bool,
-    /// The obstacle that was last logged, and whether a path was loaded then.
-    obstacle: Option<(Code, bool)>,
+    timers: Arming,
+    is_armed: bool,
+    /// The code of the last fault that was logged, and whether a path was loaded at the time.
+    logged: Option<(Code, bool)>,
 }
 
-impl Spare {
-    /// After a migration, there is nothing to arm.
-    pub(crate) fn spent(&mut self) {
-        *self = Self::default();
-    }
-
-    pub(crate) fn is_armed(&self) -> bool {
-        self.armed
-    }
-
-    /// Logs why there is no alternate path, unless that is known.
-    fn report(&mut self, shared: &Shared, fault: Fault) {
-        let obstacle = (fault.code, self.loaded.is_some());
-        if self.obstacle.replace(obstacle) != Some(obstacle) {
-            shared
-                .log
-                .step(format_args!("no alternate path: {}", fault.text));
+impl Rearming {
+    /// Logs why there is no alternate path, unless the same reason was logged last.
+    fn log_obstacle(&mut self, log: &Log, fault: Fault) {
+        let obstacle = (fault.code, self.timers.is_loaded());
+        if self.logged.replace(obstacle) != Some(obstacle) {
+            log.step(format_args!("no alternate path: {}", fault.text));
         }
     }
 
-    /// Takes the next step. `find` starts a query for the alternate of a path, if there is one to try,
-    /// and is told how often it has been called.
-    /// The result is a path that is loaded, but not yet armed.
-    pub(crate) fn advance(
+    /// Takes the next step. Returns the alternate path while it is loaded but not armed.
+    ///
+    /// `start_query` gets the current path and the number of earlier queries. It returns `None` if
+    /// there is no alternate to resolve.
+    pub(super) fn advance(
         &mut self,
-        shared: &Shared,
-        qp: &QueuePair<Session>,
-        find: impl FnOnce(&Path, usize) -> Option<Result<PathQuery, Fault>>,
+        log: &Log,
+        qp: &dyn ActiveQp,
+        start_query: impl FnOnce(&Path, usize) -> Option<Result<PathQuery, Fault>>,
     ) -> Option<Path> {
-        let path = qp.path().ok()?;
+        if self.is_armed {
+            return None;
+        }
+        let (path, now) = (qp.path()?, clock::now());
         if let Some(alternate) = path.alternate() {
-            self.armed = qp
+            self.is_armed = qp
                 .attributes()
-                .is_ok_and(|now| now.migration == Migration::Armed);
-            if self.armed {
-                shared.log.step(format_args!(
+                .is_some_and(|it| it.migration == Migration::Armed);
+            if self.is_armed {
+                log.step(format_args!(
                     "armed to migrate to {}: {alternate}",
                     alternate.port()
                 ));
-            } else if self.loaded.get_or_insert_with(Time::now).elapsed() >= ARMING_TIME {
+            } else if self.timers.is_peer_late(now) {
                 let why = "the peer has not loaded it; its port may be on another adapter";
-                self.report(shared, cannot_migrate(why));
+                self.log_obstacle(log, cannot_migrate(why));
             }
-            return (!self.armed).then_some(alternate);
+            return (!self.is_armed).then_some(alternate);
         }
-        let outcome = match self.query.as_mut() {
+        let loaded = match self.query.as_mut() {
             Some(query) => {
                 let found = query.poll()?;
                 self.query = None;
@@ -171,14 +156,13 @@ impl Spare {
                     .and_then(|found| qp.load_alternate(&found).map(|()| Some(found)))
                     .map_err(Fault::from)
             }
-            None if self.tried.is_some_and(|at| at.elapsed() < RETRY_PAUSE) => return None,
             None => {
-                let started = find(&path, self.turn)?;
-                (self.tried, self.turn) = (Some(Time::now()), self.turn.wrapping_add(1));
+                let started = start_query(&path, self.timers.next_query(now)?)?;
+                self.timers.queried(now);
                 let boxed = started.and_then(|query| Ok(KBox::new(query, GFP_KERNEL)?));
                 boxed.map(|query| self.query = Some(query)).map(|()| None)
             }
         };
-        outcome.map_err(|fault| self.report(shared, fault)).ok()?
+        loaded.map_err(|fault| self.log_obstacle(log, fault)).ok()?
     }
 }

@@ -1,36 +1,33 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Finding the cause when a connection goes silent or its queue pair is flushed.
+//! Looks for the cause when a connection goes silent or its queue pair is flushed.
 
-use crate::{
-    connection::session::Report,
-    fabric::fault::{Code, Fault},
-};
+use super::session::Report;
+use crate::fabric::fault::{Code, Fault};
 use rdma::{Cause, Path};
-use tandem_protocol::wire::hello::Mode;
 
-/// The payload of the CM's messages, which crossed both ways.
+/// The size of a CM message. The handshake shows that packets of this size cross in both directions.
 const HANDSHAKE_BYTES: usize = 256;
 
-/// `fault` ended an established connection along `path`. The result says more, if more is known.
+/// Adds the likely cause to the `fault` that ended an established connection on `path`.
 #[inline(never)]
-pub(crate) fn explain(fault: Fault, path: &Path, report: &Report) -> Fault {
+pub(super) fn explain(fault: Fault, path: &Path, report: &Report) -> Fault {
     if !matches!(
         fault.code,
         Code::PeerTimeout | Code::Transport | Code::Disconnected
     ) {
         return fault;
     }
-    let is_hung_up = fault.code == Code::Disconnected;
+    let is_disconnect = fault.code == Code::Disconnected;
     match path.check().map_err(|error| error.cause()) {
         Err(
             cause @ (Cause::LinkDown | Cause::StalePath(_) | Cause::NoPath(_) | Cause::RouteMtu(_)),
-        ) if !is_hung_up => return Fault::from(cause).at(path.port()),
+        ) if !is_disconnect => return Fault::from(cause).at(path.port()),
         _ => {}
     }
     let mtu = path.mtu().bytes() as usize;
-    let ours = || lost_frame(report, mtu).filter(|_| !is_hung_up);
-    match lost_message(report).or_else(ours) {
+    let frame = || lost_frame(report, mtu).filter(|_| !is_disconnect);
+    match lost_message(report).or_else(frame) {
         Some(len) => fault.code.because(format_args!(
             "large packets are lost: small ones crossed, but none of {} bytes; \
              look for a hop with a smaller MTU than the two ends ({})",
@@ -41,21 +38,17 @@ pub(crate) fn explain(fault: Fault, path: &Path, report: &Report) -> Fault {
     }
 }
 
-/// The size of a check's messages, if those are large and not one has been through both ends.
+/// On a primary: the size of the check's messages, if they are large and none has crossed.
 fn lost_message(report: &Report) -> Option<usize> {
-    let hello = report.theirs.filter(|_| report.is_primary)?;
-    let has_crossed = match hello.mode {
-        Mode::Ping => report.rx_messages != 0,
-        Mode::Read | Mode::Write => report.has_transferred,
-        Mode::Stream | Mode::Channel => return None,
-    };
-    Some(hello.size as usize).filter(|&size| !has_crossed && size > HANDSHAKE_BYTES)
+    let size = report.theirs?.size as usize;
+    (report.is_primary && report.data.awaits_first_message && size > HANDSHAKE_BYTES)
+        .then_some(size)
 }
 
-/// The length of our first frame with packets of a new size, if nothing has got through since.
+/// The length of an unconfirmed frame of ours whose packets were larger than any that had arrived.
 fn lost_frame(report: &Report, mtu: usize) -> Option<usize> {
     let frame = report.longest_in_doubt?;
-    // A peer that fell silent after smaller frames has more likely gone.
+    // If the peer confirmed earlier frames and then fell silent, it has more likely gone away.
     let is_peer_there = frame.is_peer_heard || report.credits_returned == 0;
     let is_larger = frame.len.min(mtu) > frame.longest_arrived.max(HANDSHAKE_BYTES);
     (is_peer_there && is_larger).then_some(frame.len)

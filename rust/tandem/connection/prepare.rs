@@ -1,26 +1,25 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Making what a connection needs before its handshake.
+//! Makes a connection's PD, CQ and QP, and starts its handshake.
 
-use crate::{
-    channel::Attachment,
-    check::one_sided::{self, OneSided},
-    config::Settings,
-    connection::{
-        session::{Session, Stopwatch, Work},
-        stats::{Latency, Meter},
-    },
-    endpoint::status::Shared,
-    fabric::fault::Fault,
+use super::{
+    context::Notifier,
+    latency::Latency,
+    session::{Session, SessionState},
+    stats::Meter,
+    supervisor::Supervisor,
+    transport::{Handshake, InitQp, Unconnected},
+    workload::DataPath,
 };
+use crate::{config::Settings, fabric::fault::Fault};
 use core::fmt::Display;
 use kernel::{prelude::*, sync::Arc, time::Delta};
 use rdma::{
-    qp::{self, Init, QueuePair},
-    Access, Port, ProtectionDomain,
+    cm::{Request, ServiceId},
+    qp::{self, QueuePair},
+    Path, Port, ProtectionDomain, Psn, Qpn,
 };
 use tandem_protocol::{
-    check::Check,
     flow::FREE_FRAMES,
     wire::{
         hello::{Hello, Identity, Mode},
@@ -28,162 +27,192 @@ use tandem_protocol::{
     },
 };
 
-/// The largest allocation that the kernel does not give up on easily.
+/// The largest size that the page allocator does not treat as costly, and so retries hard for.
 const FRAME_SIZE: usize = 32 << 10;
-/// With the spare receives and the sends, a connection's frames take 1.4 MiB.
+/// The credits given to the peer. With the spare receives and the sends, the frames take 1.4 MiB.
 const WINDOW: usize = 18;
+/// The most RDMA READs in flight.
 const READS: u8 = 16;
 
-/// A queue pair that is ready for the handshake.
-pub(crate) struct Prepared {
-    pub(crate) qp: QueuePair<Session, Init>,
+/// Logs one step of a connection's set-up.
+pub(crate) type Trace<'a> = &'a mut dyn FnMut(&dyn Display);
+
+/// A queue pair that is about to be made. A workload can adjust `hello` and `config` first.
+pub(crate) struct QpSetup<'a> {
     pub(crate) side: Side,
+    /// What we will send to the peer. Its mode, count and size are the primary's.
     pub(crate) hello: Hello,
-    pub(crate) parts: Parts,
-    pd: ProtectionDomain,
+    pub(crate) config: qp::Config,
+    pub(crate) pd: ProtectionDomain,
+    /// On a primary: the histogram for round trips.
+    pub(crate) latency: Option<Arc<Latency>>,
+    /// The primary's hello, on a secondary that has received a REQ.
+    pub(crate) request: Option<&'a Hello>,
+    port: &'a Port,
+    peer_timeout: Delta,
+    notifier: Notifier,
+    trace: Trace<'a>,
 }
 
-/// What a [`crate::connection::supervisor::Supervisor`] needs besides its connection.
-pub(crate) struct Parts {
-    pub(crate) meter: Arc<Meter>,
-    pub(crate) attachment: Option<Attachment>,
-    pub(crate) timeout: Delta,
-}
+impl<'a> QpSetup<'a> {
+    /// Makes the PD.
+    #[inline(never)]
+    pub(crate) fn new(
+        settings: &Settings,
+        port: &'a Port,
+        request: Option<&'a Hello>,
+        notifier: Notifier,
+        trace: Trace<'a>,
+    ) -> Result<Self, Fault> {
+        let (device, limits) = (port.device(), port.device().limits());
+        let window = WINDOW
+            .min(limits.queue_depth.saturating_sub(FREE_FRAMES))
+            .max(1);
+        let side = if settings.is_secondary() {
+            Side::Secondary
+        } else {
+            Side::Primary
+        };
+        let (mode, count, size) = match (request, side) {
+            (Some(request), _) => (request.mode, request.count, request.size),
+            (None, Side::Primary) => (settings.mode, settings.count, settings.size),
+            // With `connect=manual`, these stand in until `remote_info` is written.
+            (None, Side::Secondary) => (Mode::Ping, 0, 0),
+        };
+        let hello = Hello {
+            mode,
+            count,
+            size,
+            identity: Identity {
+                node: device.guid().0,
+                name: notifier.context().name,
+            },
+            incarnation: rdma_support::random::next_u64().max(1),
+            resumes: 0,
+            frame_size: FRAME_SIZE as u32,
+            window: window as u16,
+            timeout_ms: settings.peer_timeout_ms,
+        };
 
-/// What a connection is to carry.
-pub(crate) enum Purpose {
-    /// The check in the settings. A ping's round trips go to the histogram.
-    OurCheck(Arc<Latency>),
-    /// The check in the peer's hello.
-    TheirCheck,
-    Channel(Attachment),
-}
+        // No more sends can be in flight than the peer has receives.
+        let sends = settings
+            .depth
+            .min(WINDOW + FREE_FRAMES)
+            .min(limits.queue_depth);
+        let mut config = qp::Config::new(sends, window + FREE_FRAMES, FRAME_SIZE);
+        config.ack_timeout = settings.ack_timeout();
+        (config.retry_count, config.rnr_retry) = (settings.retry_count, settings.rnr_retry);
+        config.reads = READS;
 
-fn check(
-    pd: &ProtectionDomain,
-    side: Side,
-    request: &Hello,
-    sends: usize,
-    latency: Option<Arc<Latency>>,
-) -> Result<Work, Fault> {
-    Ok(match request.mode {
-        Mode::Read | Mode::Write => Work::OneSided(KBox::new(
-            OneSided::new(pd, side, request, sends)?,
-            GFP_KERNEL,
-        )?),
-        mode => {
-            let stopwatch = latency.filter(|_| mode == Mode::Ping).map(Stopwatch::new);
-            Work::Check(Check::new(side, request), stopwatch)
-        }
-    })
-}
-
-/// Makes the PD, the CQ and the QP, and tells `trace` of each. A secondary passes the primary's hello
-/// if it has that yet.
-pub(crate) fn prepare(
-    shared: &Shared,
-    settings: &Settings,
-    port: &Port,
-    theirs: Option<Hello>,
-    purpose: Purpose,
-    mut trace: impl FnMut(&dyn Display),
-) -> Result<Prepared, Fault> {
-    let (device, limits) = (port.device(), port.device().limits());
-    let window = WINDOW
-        .min(limits.queue_depth.saturating_sub(FREE_FRAMES))
-        .max(1);
-    let side = if settings.is_secondary() {
-        Side::Secondary
-    } else {
-        Side::Primary
-    };
-    let (mode, count, size) = match (theirs, side) {
-        (Some(theirs), _) => (theirs.mode, theirs.count, theirs.size),
-        (None, Side::Primary) => (settings.mode, settings.count, settings.size),
-        (None, Side::Secondary) => (Mode::Ping, 0, 0),
-    };
-    let mut hello = Hello {
-        mode,
-        count,
-        size,
-        identity: Identity {
-            node: device.guid().0,
-            name: shared.name,
-        },
-        incarnation: rdma_support::random::next_u64().max(1),
-        resumes: 0,
-        frame_size: FRAME_SIZE as u32,
-        window: window as u16,
-        timeout_ms: settings.peer_timeout_ms,
-    };
-
-    // More sends than the peer has receives could never be in flight.
-    let sends = settings
-        .depth
-        .min(WINDOW + FREE_FRAMES)
-        .min(limits.queue_depth);
-    let mut config = qp::Config::new(sends, window + FREE_FRAMES, FRAME_SIZE);
-    config.ack_timeout = settings.ack_timeout();
-    (config.retry_count, config.rnr_retry) = (settings.retry_count, settings.rnr_retry);
-    config.reads = READS;
-    match (side, mode) {
-        (Side::Primary, Mode::Read | Mode::Write) => config.segments = one_sided::segments(limits),
-        // The mode is not known yet. Only a region's own rights give access to it.
-        (Side::Secondary, _) if theirs.is_none() => config.remote_access = Access::ReadWrite,
-        (Side::Secondary, Mode::Read) => config.remote_access = Access::Read,
-        (Side::Secondary, Mode::Write) => config.remote_access = Access::Write,
-        _ => {}
+        let pd = ProtectionDomain::new(device)?;
+        trace(&pd);
+        Ok(Self {
+            side,
+            hello,
+            config,
+            pd,
+            latency: None,
+            request,
+            port,
+            peer_timeout: settings.peer_timeout(),
+            notifier,
+            trace,
+        })
     }
 
-    let meter = Meter::new()?;
-    let pd = ProtectionDomain::new(device)?;
-    trace(&pd);
-    let (work, attachment) = match purpose {
-        Purpose::OurCheck(latency) => (check(&pd, side, &hello, sends, Some(latency))?, None),
-        Purpose::TheirCheck => (check(&pd, side, &hello, sends, None)?, None),
-        Purpose::Channel(attachment) => {
-            attachment.introduce(&mut hello);
-            (Work::Channel(attachment.clone()), Some(attachment))
-        }
-    };
-    let session = Session::new(side, hello, theirs, work, meter.clone(), shared.qp_ticket());
-    let qp = QueuePair::new(&pd, port, config, session)?;
-    let granted = qp.resources();
-    qp.with_handler(|session| session.set_qpn(granted.qpn))?;
-    trace(&format_args!(
-        "CQ with {} entries on vector {}",
-        granted.completions, granted.completion_vector
-    ));
-    trace(&format_args!(
-        "QP {} in INIT, PSN {}, {sends} sends and {} receives of {FRAME_SIZE} bytes, inline to {}",
-        granted.qpn,
-        qp.psn(),
-        config.receives,
-        granted.inline_size
-    ));
-    let parts = Parts {
-        meter,
-        attachment,
-        timeout: settings.peer_timeout(),
-    };
-    Ok(Prepared {
-        qp,
-        side,
-        hello,
-        parts,
-        pd,
-    })
+    /// Makes the CQ and the QP.
+    #[inline(never)]
+    pub(crate) fn finish<D: DataPath>(self, data_path: D) -> Result<Prepared, Fault> {
+        let Self {
+            side,
+            hello,
+            config,
+            pd,
+            notifier,
+            trace,
+            ..
+        } = self;
+        let (meter, request) = (Meter::new()?, self.request.copied());
+        let state = SessionState::new(side, hello, request, meter.clone(), notifier.clone());
+        let qp = QueuePair::new(&pd, self.port, config, Session { data_path, state })?;
+        let (granted, psn) = (qp.resources(), qp.psn());
+        qp.with_handler(|session| session.state.framing.qpn = granted.qpn.get())?;
+        trace(&format_args!(
+            "CQ with {} entries on vector {}",
+            granted.completions, granted.completion_vector
+        ));
+        trace(&format_args!(
+            "QP {} in INIT, PSN {psn}, {} sends and {} receives of {FRAME_SIZE} bytes, inline to {}",
+            granted.qpn, config.sends, config.receives, granted.inline_size
+        ));
+        Ok(Prepared {
+            qp: KBox::new(Unconnected { qp, pd, side }, GFP_KERNEL)?,
+            side,
+            hello,
+            qpn: granted.qpn,
+            psn,
+            meter,
+            peer_timeout: self.peer_timeout,
+            notifier,
+        })
+    }
+}
+
+/// A queue pair that is ready for its handshake.
+pub(crate) struct Prepared {
+    qp: KBox<dyn InitQp>,
+    pub(crate) side: Side,
+    pub(crate) hello: Hello,
+    pub(crate) qpn: Qpn,
+    pub(crate) psn: Psn,
+    meter: Arc<Meter>,
+    peer_timeout: Delta,
+    notifier: Notifier,
 }
 
 impl Prepared {
-    /// Without the CM: gives the session the other end's hello, and a secondary the check in it.
-    pub(crate) fn introduce(&self, theirs: Hello) -> Result<(), Fault> {
-        let mut work = match self.side {
-            Side::Primary => None,
-            Side::Secondary => Some(check(&self.pd, self.side, &theirs, 0, None)?),
-        };
-        Ok(self
-            .qp
-            .with_handler(|session| session.introduce(theirs, work.as_mut()))?)
+    /// Whether its device still exists.
+    pub(crate) fn is_alive(&self) -> bool {
+        self.qp.is_alive()
+    }
+
+    /// Sends a REQ.
+    pub(crate) fn connect(self, path: &Path, service: ServiceId) -> Result<Supervisor, Fault> {
+        self.start(path, Handshake::Connect(path, service))
+    }
+
+    /// Sends a REP.
+    pub(crate) fn accept(self, request: Request) -> Result<Supervisor, Fault> {
+        self.start(&request.path().clone(), Handshake::Accept(request))
+    }
+
+    /// Moves to RTR and RTS without the CM. `qpn`, `psn` and `theirs` describe the other end.
+    pub(crate) fn connect_manually(
+        self,
+        path: &Path,
+        qpn: Qpn,
+        psn: Psn,
+        theirs: &Hello,
+    ) -> Result<Supervisor, Fault> {
+        self.start(
+            path,
+            Handshake::Manual {
+                path,
+                qpn,
+                psn,
+                theirs,
+            },
+        )
+    }
+
+    fn start(self, path: &Path, handshake: Handshake<'_>) -> Result<Supervisor, Fault> {
+        let transport = self.qp.start(handshake, &self.hello)?;
+        Supervisor::new(
+            transport,
+            path,
+            self.meter,
+            self.peer_timeout,
+            self.notifier,
+        )
     }
 }

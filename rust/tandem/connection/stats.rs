@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Counters that the data path writes and sysfs reads, with no lock and nothing shared between
-//! connections.
+//! Counters that the data path writes and sysfs reads. They need no lock, and no two connections
+//! share one.
 
 use core::ops::AddAssign;
 use kernel::{
@@ -42,6 +42,7 @@ pub(crate) enum Counter {
     ElapsedNs,
 }
 
+/// A value for each [`Counter`].
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Totals([u64; COUNTERS.len()]);
 
@@ -70,11 +71,11 @@ impl AddAssign for Totals {
     }
 }
 
-/// One connection's counters. Each has one writer.
+/// One connection's counters. Each counter has only one writer.
 pub(crate) struct Meter {
     values: [Atomic<u64>; COUNTERS.len()],
     created: Time,
-    /// When the clock started, in ns since `created`; 0 while it stands still.
+    /// When `elapsed_ns` started to count, in ns since `created`. It is 0 while the clock is stopped.
     running_since: Atomic<i64>,
 }
 
@@ -132,67 +133,5 @@ impl Meter {
             totals.0[Counter::ElapsedNs as usize] = elapsed;
         }
         totals
-    }
-}
-
-/// 32 buckets for each doubling, so a percentile is at most 1.6% off.
-const FINE_BITS: u32 = 5;
-const BUCKETS: usize = 40 << FINE_BITS;
-
-/// A histogram of round trips. Only one session writes it.
-pub(crate) struct Latency {
-    buckets: KVVec<Atomic<u64>>,
-    min: Atomic<u64>,
-    max: Atomic<u64>,
-}
-
-impl Latency {
-    pub(crate) fn new() -> Result<Arc<Self>> {
-        let mut buckets = KVVec::with_capacity(BUCKETS, GFP_KERNEL)?;
-        for _ in 0..BUCKETS {
-            buckets.push(Atomic::new(0), GFP_KERNEL)?;
-        }
-        let latency = Self {
-            buckets,
-            min: Atomic::new(u64::MAX),
-            max: Atomic::new(0),
-        };
-        Ok(Arc::new(latency, GFP_KERNEL)?)
-    }
-
-    #[inline(always)]
-    pub(crate) fn record(&self, ns: u64) {
-        let shift = (u64::BITS - ns.leading_zeros()).saturating_sub(FINE_BITS + 1);
-        let index = ((shift as usize) << FINE_BITS) + (ns >> shift) as usize;
-        let bucket = &self.buckets[index.min(BUCKETS - 1)];
-        bucket.store(bucket.load(Relaxed) + 1, Relaxed);
-        if ns < self.min.load(Relaxed) {
-            self.min.store(ns, Relaxed);
-        }
-        if ns > self.max.load(Relaxed) {
-            self.max.store(ns, Relaxed);
-        }
-    }
-
-    /// In ns. The 0th and the 100th are exact; without a round trip, all are 0.
-    pub(crate) fn percentile(&self, percent: u64) -> u64 {
-        let (min, max) = (self.min.load(Relaxed), self.max.load(Relaxed));
-        let counts = || self.buckets.iter().map(|bucket| bucket.load(Relaxed));
-        let (rank, mut seen) = (
-            counts().sum::<u64>().saturating_mul(percent).div_ceil(100),
-            0,
-        );
-        let index = counts().position(|count| {
-            seen += count;
-            seen >= rank
-        });
-        let index = index.unwrap_or(0) as u64;
-        let shift = (index >> FINE_BITS).saturating_sub(1);
-        let middle = ((index - (shift << FINE_BITS)) << shift) + ((1 << shift) >> 1);
-        if percent == 100 {
-            max
-        } else {
-            middle.max(min).min(max)
-        }
     }
 }

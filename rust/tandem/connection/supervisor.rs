@@ -1,150 +1,108 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One connection as an endpoint's worker sees it: its heartbeats, its migrations and its end.
+//! Watches one connection from the endpoint's worker: its handshake, heartbeats, migrations and end.
 
-use crate::{
-    channel::Attachment,
-    connection::{
-        alternate::Spare,
-        diagnosis,
-        prepare::Parts,
-        progress::Progress,
-        session::{Ending, Report, Session},
-        stats::Time,
-    },
-    endpoint::status::{Shared, View},
-    fabric::fault::{Code, Fault},
+use super::{
+    alternate::Rearming, context::Notifier, diagnosis, ending::Ending, session::Report,
+    stats::Meter, transport::Transport, view::View,
+};
+use crate::fabric::{
+    clock,
+    fault::{Code, Fault},
 };
 use kernel::{prelude::*, sync::Arc, time::Delta};
-use rdma::{
-    cm::Connection,
-    qp::{Attributes, QueuePair},
-    Path, PathQuery,
+use rdma::{Path, PathQuery};
+use tandem_protocol::{
+    check::Verdict,
+    flow::Alternate,
+    policy::{Counts, Instant, Keepalive, Progress},
+    wire::hello::Hello,
 };
-use tandem_protocol::{check::Verdict, flow::Alternate, wire::hello::Hello};
 
-/// The least time that a peer has to finish the handshake. The CM would let it ask for hours.
-const HANDSHAKE_TIME: Delta = Delta::from_secs(15);
-const LONGEST_TICK: Delta = Delta::from_millis(250);
-
-/// How a queue pair was connected.
-pub(crate) enum Transport {
-    Cm(Connection<Session>),
-    Manual(QueuePair<Session>),
-}
-
-impl Transport {
-    fn with_handler<R>(&self, look: impl FnOnce(&mut Session) -> R) -> rdma::Result<R> {
-        match self {
-            Self::Cm(connection) => connection.with_handler(look),
-            Self::Manual(qp) => qp.with_handler(look),
-        }
-    }
-
-    fn attributes(&self) -> Option<Attributes> {
-        match self {
-            Self::Cm(connection) => connection.attributes().ok(),
-            Self::Manual(qp) => qp.attributes().ok(),
-        }
-    }
-
-    fn queue_pair(&self) -> Option<&QueuePair<Session>> {
-        match self {
-            Self::Cm(connection) => connection.queue_pair().ok()?,
-            Self::Manual(qp) => Some(qp),
-        }
-    }
-}
-
-/// What [`Supervisor::poll`] found.
+/// The result of [`Supervisor::poll`].
 pub(crate) enum Event {
     Nothing,
-    /// The handshake is over; this is the peer's hello. It comes once, before any ending.
+    /// The handshake is over; this is the peer's hello. It is returned once, before any ending.
     Established(Hello),
-    /// A secondary has found a wrong byte. It repeats.
+    /// A secondary's check has failed. Every poll returns this until the connection ends.
     Verdict(Verdict),
-    /// The connection has moved to its alternate path, which this is.
+    /// The connection has migrated to this path.
     Migrated(Path),
+    /// The session has ended.
     Ended(Ending),
+    /// A timeout has passed, the device is gone, or memory is short.
     Lost(Fault),
 }
 
-/// When a count last changed.
-struct Activity {
-    count: u64,
-    at: Time,
-}
-
-impl Activity {
-    fn idle_for(&mut self, count: u64, now: Time) -> Delta {
-        if core::mem::replace(&mut self.count, count) != count {
-            self.at = now;
-        }
-        now - self.at
-    }
-}
-
+/// Owns a connection. Dropping it disconnects.
 pub(crate) struct Supervisor {
-    connection: Transport,
+    transport: KBox<dyn Transport>,
     pub(crate) view: Arc<View>,
-    attachment: Option<Attachment>,
-    timeout: Delta,
-    /// Set once the handshake is over.
-    heartbeat: Option<Delta>,
-    heard: Activity,
-    spoke: Activity,
-    /// Of a channel.
+    notifier: Notifier,
+    keepalive: Keepalive,
+    /// Only for a persistent workload.
     progress: Option<Progress>,
     migrations: u64,
-    spare: Spare,
+    rearming: Rearming,
 }
 
 impl Supervisor {
     #[inline(never)]
-    pub(crate) fn new(connection: Transport, path: &Path, parts: Parts) -> Result<Self, Fault> {
-        let activity = || Activity {
-            count: 0,
-            at: Time::now(),
-        };
+    pub(super) fn new(
+        transport: KBox<dyn Transport>,
+        path: &Path,
+        meter: Arc<Meter>,
+        peer_timeout: Delta,
+        notifier: Notifier,
+    ) -> Result<Self, Fault> {
+        let now = clock::now();
+        let acknowledged = transport
+            .report()
+            .ok()
+            .and_then(|report| report.data.acknowledged);
         Ok(Self {
-            view: View::new(path.clone(), parts.meter)?,
-            connection,
-            progress: parts.attachment.as_ref().map(Progress::new),
-            attachment: parts.attachment,
-            timeout: parts.timeout,
-            heartbeat: None,
-            heard: activity(),
-            spoke: activity(),
+            view: View::new(path.clone(), meter)?,
+            transport,
+            notifier,
+            keepalive: Keepalive::new(now, clock::duration(peer_timeout)),
+            progress: acknowledged.map(|acknowledged| Progress::new(now, acknowledged)),
             migrations: 0,
-            spare: Spare::default(),
+            rearming: Rearming::default(),
         })
     }
 
+    /// The connection is notified through this.
+    pub(crate) fn notifier(&self) -> &Notifier {
+        &self.notifier
+    }
+
     pub(crate) fn is_established(&self) -> bool {
-        self.heartbeat.is_some()
+        self.keepalive.is_established()
     }
 
+    /// Whether it was connected without the CM.
     pub(crate) fn is_manual(&self) -> bool {
-        matches!(self.connection, Transport::Manual(_))
+        self.transport.is_manual()
     }
 
-    /// Whether a channel has got any further on this connection.
+    /// Whether a persistent workload has made [`Progress`] on this connection.
     pub(crate) fn has_progressed(&self) -> bool {
-        self.progress
-            .as_ref()
-            .is_some_and(|progress| progress.is_made)
+        self.progress.as_ref().is_some_and(Progress::is_made)
     }
 
-    /// Counts the connection of a channel. Its first pairs the two ends, which is progress.
-    pub(crate) fn count_channel_connection(&mut self, shared: &Shared) {
-        if let Some(progress) = &mut self.progress {
-            progress.is_made |= !shared.channel_connected();
-        }
+    /// Records that this is a persistent workload's first connection, which counts as progress.
+    pub(crate) fn mark_as_first(&mut self) {
+        self.progress.iter_mut().for_each(Progress::paired);
     }
 
-    /// Says more than `fault` of why an established connection ended, if more is known.
+    /// A check's verdict, once this end knows it.
+    pub(crate) fn verdict(&self) -> Option<Verdict> {
+        self.transport.report().ok()?.data.verdict
+    }
+
+    /// Adds the likely cause to the `fault` that ended an established connection, if one is found.
     pub(crate) fn explain(&self, fault: Fault) -> Fault {
-        match self.connection.with_handler(|session| session.report()) {
+        match self.transport.report() {
             Ok(report)
                 if self.is_established() && !matches!(report.ending, Some(Ending::Damaged)) =>
             {
@@ -154,176 +112,129 @@ impl Supervisor {
         }
     }
 
-    /// How soon [`Self::poll`] must be called again.
-    pub(crate) fn tick(&self) -> Delta {
-        self.heartbeat
-            .map_or(LONGEST_TICK, |heartbeat| heartbeat.min(LONGEST_TICK))
+    /// How soon [`Self::poll`] must be called again, if no notification comes first.
+    pub(crate) fn poll_period(&self) -> Delta {
+        clock::delta(self.keepalive.poll_period())
     }
 
+    /// Returns the next event, and sends a heartbeat if one is due.
     pub(crate) fn poll(&mut self) -> Event {
-        match self.connection.with_handler(|session| session.report()) {
-            Ok(report) => self.review(report).unwrap_or_else(Event::Lost),
+        let now = clock::now();
+        match self.transport.report() {
+            Ok(report) if self.is_established() => self.poll_established(&report, now),
+            Ok(report) => self.poll_handshake(&report, now),
             Err(error) => Event::Lost(Code::from(error.cause()).because("the device was removed")),
         }
     }
 
-    fn review(&mut self, report: Report) -> Result<Event, Fault> {
-        let now = Time::now();
-        let Some(mut heartbeat) = self.heartbeat else {
-            return Ok(match (report.opened, report.theirs, report.ending) {
-                (true, Some(theirs), _) => {
-                    self.establish(&theirs, now)?;
-                    Event::Established(theirs)
-                }
-                (_, _, Some(ending)) => Event::Ended(ending),
-                // The user has yet to write the other line.
-                _ if self.is_manual() => Event::Nothing,
-                _ if now - self.heard.at < HANDSHAKE_TIME.max(self.timeout) => Event::Nothing,
-                _ => Event::Lost(Code::NoAnswer.because("the peer did not finish the handshake")),
-            });
-        };
-        if let (Some(progress), Some(attachment)) = (&mut self.progress, &self.attachment) {
-            progress.update(&report, attachment);
-            heartbeat = progress.heartbeat(heartbeat);
+    fn poll_handshake(&mut self, report: &Report, now: Instant) -> Event {
+        match (report.opened, report.theirs, report.ending) {
+            (true, Some(theirs), _) => match self.establish(&theirs, now) {
+                Ok(()) => Event::Established(theirs),
+                Err(errno) => Event::Lost(errno.into()),
+            },
+            (_, _, Some(ending)) => Event::Ended(ending),
+            // The user may take any time to write the other end's `remote_info`.
+            _ if self.is_manual() || !self.keepalive.is_handshake_overdue(now) => Event::Nothing,
+            _ => Event::Lost(Code::NoAnswer.because("the peer did not finish the handshake")),
         }
-        if let Some(ending) = report.ending {
-            return Ok(Event::Ended(ending));
-        }
-        if report.migrations != self.migrations {
-            if let Some(path) = self.connection.queue_pair().and_then(|qp| qp.path().ok()) {
-                self.migrations += 1;
-                self.spare.spent();
-                self.view.migrated(path.clone(), self.migrations);
-                return Ok(Event::Migrated(path));
-            }
-        }
-        if self.heard.idle_for(report.frames_received, now) >= self.timeout {
-            let ms = self.timeout.as_millis();
-            return Err(Code::PeerTimeout.because(format_args!(
-                "the peer has been silent for {ms} ms (peer_timeout_ms)"
-            )));
-        }
-        let beat = self.spoke.idle_for(report.frames_sent, now) >= heartbeat;
-        if let Some(qp) = self.connection.queue_pair() {
-            // If this fails, the session has ended and we are woken again.
-            let _ = qp.send_with(|session, send| session.tick(send, beat));
-        }
-        Ok(report
-            .verdict
-            .filter(|verdict| *verdict != Verdict::Pass)
-            .map_or(Event::Nothing, Event::Verdict))
     }
 
-    fn establish(&mut self, theirs: &Hello, now: Time) -> Result<(), Fault> {
-        let shorter = self
-            .timeout
-            .min(Delta::from_millis(theirs.timeout_ms.into()));
-        // Noticing silence can take two ticks, so this keeps well inside the peer's patience.
-        self.heartbeat = Some(Delta::from_nanos(shorter.as_nanos() / 8));
-        (self.heard.at, self.spoke.at) = (now, now);
-        self.progress
-            .iter_mut()
-            .for_each(|progress| progress.start(now));
-        // A short check may be over already.
-        self.view.remember(self.connection.attributes());
-        if let Some(qp) = self.connection.queue_pair() {
-            let qp = Arc::new(qp.clone(), GFP_KERNEL)?;
-            self.view.set_queue_pair(Some(qp.clone()));
-            if let Some(attachment) = &self.attachment {
-                attachment.set_queue_pair(Some(qp));
-            }
+    fn establish(&mut self, theirs: &Hello, now: Instant) -> Result {
+        self.keepalive.establish(now, theirs.timeout_ms);
+        if let Some(progress) = &mut self.progress {
+            progress.establish(now);
         }
+        // A short check may be over already, and then `bind` gives no queue pair to query later.
+        self.view.save_attributes(self.transport.attributes());
+        self.view.set_queue_pair(self.transport.bind()?);
         Ok(())
     }
 
-    /// On a primary: works towards an armed alternate path, which `find` starts to resolve.
-    pub(crate) fn arm(
+    fn poll_established(&mut self, report: &Report, now: Instant) -> Event {
+        if let (Some(progress), Some(acknowledged)) = (&mut self.progress, report.data.acknowledged)
+        {
+            let counts = Counts {
+                acknowledged,
+                messages_received: report.rx_messages,
+                frames_received: report.frames_received,
+                credits_spent: report.credits_spent,
+                credits_returned: report.credits_returned,
+            };
+            progress.update(now, counts);
+        }
+        if let Some(ending) = report.ending {
+            return Event::Ended(ending);
+        }
+        if report.migrations != self.migrations {
+            if let Some(path) = self.transport.active().and_then(|qp| qp.path()) {
+                self.migrations += 1;
+                self.rearming = Rearming::default();
+                self.view.migrated(path.clone(), self.migrations);
+                return Event::Migrated(path);
+            }
+        }
+        if self.keepalive.is_peer_silent(now, report.frames_received) {
+            let ms = self.keepalive.timeout().as_millis();
+            return Event::Lost(Code::PeerTimeout.because(format_args!(
+                "the peer has been silent for {ms} ms (peer_timeout_ms)"
+            )));
+        }
+        let progress = self.progress.as_ref();
+        let heartbeat = self
+            .keepalive
+            .is_heartbeat_due(now, report.frames_sent, progress);
+        if let Some(qp) = self.transport.active() {
+            qp.tick(heartbeat);
+        }
+        match report.data.verdict {
+            None | Some(Verdict::Pass) => Event::Nothing,
+            Some(verdict) => Event::Verdict(verdict),
+        }
+    }
+
+    /// On a primary: takes the next step towards an armed alternate path.
+    ///
+    /// `query` starts to resolve an alternate. It gets the current path and the number of earlier
+    /// queries.
+    pub(crate) fn offer_alternate(
         &mut self,
-        shared: &Shared,
-        find: impl FnOnce(&Path, usize) -> Result<PathQuery, Fault>,
+        query: impl FnOnce(&Path, usize) -> Result<PathQuery, Fault>,
     ) {
-        let Some(qp) = self
-            .connection
-            .queue_pair()
-            .filter(|_| !self.spare.is_armed())
-        else {
+        let Some(qp) = self.transport.active() else {
             return;
         };
+        let log = &self.notifier.context().log;
         if let Some(path) = self
-            .spare
-            .advance(shared, qp, |path, turn| Some(find(path, turn)))
+            .rearming
+            .advance(log, qp, |path, turn| Some(query(path, turn)))
         {
-            let alternate = [path.source().gid.0, path.dgid().0];
-            // If this fails, the session has ended and we are woken again.
-            let _ = qp.send_with(|session, send| session.offer(send, alternate));
+            qp.offer_alternate([path.source().gid.0, path.dgid().0]);
         }
     }
 
-    /// On a secondary: loads what the primary offers, which `find` starts to resolve.
-    pub(crate) fn follow(
+    /// On a secondary: takes the next step towards loading the alternate path that the primary offers.
+    ///
+    /// `query` starts to resolve the offer, unless it is unusable. It also gets the current path.
+    pub(crate) fn accept_alternate(
         &mut self,
-        shared: &Shared,
-        find: impl FnOnce(Alternate, &Path) -> Option<Result<PathQuery, Fault>>,
+        query: impl FnOnce(Alternate, &Path) -> Option<Result<PathQuery, Fault>>,
     ) {
-        let offer = self
-            .connection
-            .with_handler(Session::take_offer)
-            .ok()
-            .flatten();
-        if let Some(qp) = self
-            .connection
-            .queue_pair()
-            .filter(|_| !self.spare.is_armed())
-        {
-            self.spare.advance(shared, qp, |path, _| find(offer?, path));
+        let offer = self.transport.take_offered_alternate();
+        if let Some(qp) = self.transport.active() {
+            let log = &self.notifier.context().log;
+            self.rearming
+                .advance(log, qp, |path, _| query(offer?, path));
         }
-    }
-
-    /// The secondary's verdict, if it has one.
-    pub(crate) fn verdict(&self) -> Option<Verdict> {
-        self.connection
-            .with_handler(|session| session.report().verdict)
-            .ok()?
     }
 }
 
 impl Drop for Supervisor {
     fn drop(&mut self) {
-        // On a removed device the session has already ended.
-        let _ = self.connection.with_handler(Session::halt);
+        self.transport.halt();
         if self.is_established() {
-            self.view.remember(self.connection.attributes());
+            self.view.save_attributes(self.transport.attributes());
         }
         self.view.set_queue_pair(None);
-        if let Some(attachment) = &self.attachment {
-            attachment.set_queue_pair(None);
-        }
-    }
-}
-
-impl Ending {
-    /// What went wrong, unless a check passed.
-    pub(crate) fn fault(self) -> Option<Fault> {
-        Some(match self {
-            Self::Verdict(Verdict::Pass) => return None,
-            Self::Verdict(Verdict::Corrupt(side, corruption)) => {
-                let side = side.name();
-                Code::Corrupt.because(format_args!("{corruption}, as the {side} received it"))
-            }
-            Self::Violation(violation) => {
-                Code::Protocol.because(format_args!("the peer broke the protocol: {violation}"))
-            }
-            Self::Damaged => Code::Transport.because(
-                "a frame's seal is wrong: it was repeated, cut or spliced, as Soft-RoCE can do when it resends",
-            ),
-            Self::Refused(refusal) => {
-                Code::Rejected.because(format_args!("the secondary refused (REJ 28): {refusal}"))
-            }
-            Self::BadReply(refusal) => {
-                Code::Rejected.because(format_args!("refused the secondary's REP: {refusal}"))
-            }
-            Self::Closed(error) => error.into(),
-            Self::Halted => Code::Stopped.because("stopped"),
-        })
     }
 }

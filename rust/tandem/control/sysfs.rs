@@ -5,17 +5,22 @@
 use crate::{
     channel::Generations,
     config::{refuse, Shown},
-    connection::stats::{Totals, COUNTERS},
-    control::qp_files,
-    endpoint::{
-        check_namespace, manual,
-        status::{Shared, View},
+    connection::{
+        stats::{Totals, COUNTERS},
+        view::View,
     },
+    control::qp_files,
+    endpoint::{check_namespace, store_remote_info, Shared, SysfsLayout},
 };
 use core::fmt::Write;
-use kernel::{prelude::*, str::CString, sync::Arc};
-use rdma_support::sysfs::{Directory, Files, Group};
+use kernel::{prelude::*, sync::Arc};
+use rdma_support::sysfs::{Files, Group};
 use tandem_protocol::wire::hello::Mode;
+
+pub(crate) const LAYOUT: SysfsLayout = SysfsLayout {
+    endpoint,
+    connection,
+};
 
 const PERCENTILES: [(&CStr, u64); 4] = [
     (c"rtt_min_ns", 0),
@@ -46,14 +51,14 @@ enum Subject {
 impl Subject {
     fn view(&self) -> Option<Arc<View>> {
         match self {
-            Self::Endpoint(shared) => shared.status.lock().latest.clone(),
+            Self::Endpoint(shared) => shared.status.latest_connection(),
             Self::Connection(view) => Some(view.clone()),
         }
     }
 
     fn totals(&self) -> Totals {
         match self {
-            Self::Endpoint(shared) => shared.status.lock().totals(),
+            Self::Endpoint(shared) => shared.status.totals(),
             Self::Connection(view) => view.meter.read(),
         }
     }
@@ -97,7 +102,7 @@ impl Files for StatsFiles {
             let (_, percent) = PERCENTILES
                 .iter()
                 .find(|(name, _)| name.to_bytes() == file.as_bytes())?;
-            Some(shared.status.lock().latency.as_ref()?.percentile(*percent))
+            Some(shared.status.latency()?.percentile(*percent))
         };
         Ok(write!(
             out,
@@ -167,7 +172,7 @@ struct EndpointFiles(Arc<Shared>);
 
 impl EndpointFiles {
     fn run(&self, value: &[u8]) -> Result {
-        let (shared, name) = (&self.0, &*self.0.log.name);
+        let (shared, name) = (&self.0, self.0.name());
         let start = kernel::str::kstrtobool_bytes(value.trim_ascii());
         let start = start.map_err(|_| {
             refuse(
@@ -175,7 +180,7 @@ impl EndpointFiles {
                 format_args!("run={}: expected 0 or 1", Shown(value.trim_ascii())),
             )
         })?;
-        let is_secondary = shared.status.lock().settings.is_secondary();
+        let is_secondary = shared.status.settings().is_secondary();
         match (start, is_secondary) {
             (true, true) => Err(refuse(
                 name,
@@ -183,16 +188,16 @@ impl EndpointFiles {
             )),
             (true, false) => {
                 check_namespace(name)?;
-                shared.order_start()?;
+                shared.status.request_start()?;
                 // So that `local_info` is there when the write returns.
-                if shared.status.lock().settings.is_manual {
-                    shared.waker.wake_and_wait();
+                if shared.status.settings().is_manual {
+                    shared.run_worker();
                 }
                 Ok(())
             }
             (false, _) => {
-                shared.status.lock().commands.stop = true;
-                shared.waker.wake_and_wait();
+                shared.status.request_stop();
+                shared.run_worker();
                 Ok(())
             }
         }
@@ -201,65 +206,51 @@ impl EndpointFiles {
 
 impl Files for EndpointFiles {
     fn show(&self, file: &str, out: &mut dyn Write) -> Result {
-        let status = self.0.status.lock();
-        let settings = &status.settings;
+        let status = &self.0.status;
         Ok(match file {
-            "state" => out.write_str(status.state.word().to_str()?),
-            "result" => out.write_str(status.outcome.word()),
-            "error_code" => out.write_str(
-                status
-                    .fault
-                    .as_ref()
-                    .map_or("none", |fault| fault.code.word()),
-            ),
-            "last_error" => out.write_str(
-                status
-                    .fault
-                    .as_ref()
-                    .map_or("", |fault| fault.text.as_str()),
-            ),
-            "local_info" => status
-                .exchange
-                .as_ref()
-                .map_or(Ok(()), |it| write!(out, "{}", it.ours)),
-            "remote_info" => {
-                let theirs = status.exchange.as_ref().and_then(|it| it.theirs);
-                theirs.map_or(Ok(()), |theirs| write!(out, "{theirs}"))
-            }
-            "mode" => out.write_str(settings.mode.name()),
-            "count" => write!(out, "{}", settings.count),
-            "size" => write!(out, "{}", settings.size),
-            "depth" => write!(out, "{}", settings.depth),
-            _ => write!(out, "{}", u8::from(self.0.is_running(&status))),
+            "state" => out.write_str(status.state().word().to_str()?),
+            "result" => out.write_str(status.result().word()),
+            "error_code" => out.write_str(status.fault().map_or("none", |it| it.code.word())),
+            "last_error" => status
+                .fault()
+                .map_or(Ok(()), |it| write!(out, "{}", it.text)),
+            "local_info" => status.local_info().map_or(Ok(()), |it| write!(out, "{it}")),
+            "remote_info" => status
+                .remote_info()
+                .map_or(Ok(()), |it| write!(out, "{it}")),
+            "mode" => out.write_str(status.settings().mode.name()),
+            "count" => write!(out, "{}", status.settings().count),
+            "size" => write!(out, "{}", status.settings().size),
+            "depth" => write!(out, "{}", status.settings().depth),
+            _ => write!(out, "{}", u8::from(status.is_running())),
         }?)
     }
 
     fn store(&self, file: &str, value: &[u8]) -> Result {
         match file {
             "run" => return self.run(value),
-            "remote_info" => return manual::take_remote_info(&self.0, value),
+            "remote_info" => return store_remote_info(&self.0, value),
             _ => {}
         }
-        let (name, mut status) = (&*self.0.log.name, self.0.status.lock());
-        let mut settings = status.settings.clone();
-        settings.set(name, file, value)?;
-        if (settings.mode == Mode::Channel) != self.0.generations.is_some() {
-            let mode = settings.mode.name();
-            return Err(refuse(
-                name,
-                format_args!("mode={mode}: an endpoint has a channel, or none, from its making"),
-            ));
-        }
-        if !settings.is_secondary() && self.0.is_running(&status) {
-            return Err(EBUSY);
-        }
-        status.settings = settings;
-        Ok(())
+        let name = self.0.name();
+        self.0.status.change_settings(|settings| {
+            settings.set(name, file, value)?;
+            if (settings.mode == Mode::Channel) != self.0.channel().is_some() {
+                let mode = settings.mode.name();
+                return Err(refuse(
+                    name,
+                    format_args!(
+                        "mode={mode}: an endpoint has a channel, or none, from its making"
+                    ),
+                ));
+            }
+            Ok(())
+        })
     }
 }
 
 /// Every file that an endpoint has from the start.
-pub(crate) fn endpoint(shared: &Arc<Shared>) -> Result<KVec<Group>> {
+fn endpoint(shared: &Arc<Shared>) -> Result<KVec<Group>> {
     let mut groups = Subject::Endpoint(shared.clone()).groups()?;
     let top = Group {
         directory: None,
@@ -274,7 +265,7 @@ pub(crate) fn endpoint(shared: &Arc<Shared>) -> Result<KVec<Group>> {
         files: Arc::new(EndpointFiles(shared.clone()), GFP_KERNEL)?,
     };
     groups.push(top, GFP_KERNEL)?;
-    if let Some(generations) = &shared.generations {
+    if let Some(generations) = shared.channel() {
         let files = group(
             c"channel",
             &[c"generation", c"unacknowledged", c"unread", c"undelivered"],
@@ -285,12 +276,7 @@ pub(crate) fn endpoint(shared: &Arc<Shared>) -> Result<KVec<Group>> {
     Ok(groups)
 }
 
-/// Makes `connections/<number>/`.
-pub(crate) fn connection(
-    parent: &Arc<Directory>,
-    number: u64,
-    view: &Arc<View>,
-) -> Result<Directory> {
-    let name = CString::try_from_fmt(fmt!("{number}"))?;
-    Directory::add(parent, &name, &Subject::Connection(view.clone()).groups()?)
+/// The files of `connections/<number>/`.
+fn connection(view: &Arc<View>) -> Result<KVec<Group>> {
+    Subject::Connection(view.clone()).groups()
 }

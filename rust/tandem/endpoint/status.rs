@@ -1,371 +1,402 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What an endpoint's worker and its sysfs files share.
+//! An endpoint's state, and every transition of it.
+//!
+//! The lock is private to this file. Each method holds it once, so a reader never sees half of a
+//! transition: whoever reads a new `state` or `result` also finds its fault, counters and log line.
 
+use super::{
+    manual::{Answer, Exchange},
+    state::{CheckResult, State},
+};
 use crate::{
-    channel::Generations,
     config::Settings,
     connection::{
-        session::Session,
-        stats::{Counter, Latency, Meter, Totals},
+        context::Context,
+        latency::Latency,
+        stats::{Counter, Totals},
+        view::View,
     },
-    endpoint::{log::Log, manual::Exchange},
-    fabric::fault::{Code, Fault},
+    fabric::fault::Fault,
 };
 use kernel::{
     new_mutex,
     prelude::*,
-    str::CString,
-    sync::{
-        atomic::{Acquire, Atomic, Full, Relaxed},
-        Arc, Mutex,
-    },
+    sync::{Arc, Mutex},
 };
-use rdma::{
-    qp::{Attributes, QueuePair},
-    PKey, Path, Text,
-};
-use rdma_support::{sysfs, trace, worker::Waker};
-use tandem_protocol::wire::hello::Name;
+use rdma_support::{sysfs, trace};
+use tandem_protocol::wire::info_line::InfoLine;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum State {
-    Waiting,
-    Listening,
-    Connecting,
-    Connected,
-    Closed,
-}
-
-impl State {
-    pub(crate) fn word(self) -> &'static CStr {
-        match self {
-            Self::Waiting => c"waiting",
-            Self::Listening => c"listening",
-            Self::Connecting => c"connecting",
-            Self::Connected => c"connected",
-            Self::Closed => c"closed",
-        }
-    }
-}
-
-/// The `result` file.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum CheckResult {
-    None,
-    Running,
-    Pass,
-    Fail,
-}
-
-impl CheckResult {
-    pub(crate) fn word(self) -> &'static str {
-        match self {
-            Self::None => "none",
-            Self::Running => "running",
-            Self::Pass => "pass",
-            Self::Fail => "fail",
-        }
-    }
-}
-
-struct Adapter {
-    qp: Option<Arc<QueuePair<Session>>>,
-    /// What it last reported, for when the queue pair is gone.
-    attributes: Option<Attributes>,
-    /// The path that it last migrated to.
-    moved: Option<Path>,
-}
-
-/// What sysfs shows of one connection. It can outlive that.
-#[pin_data]
-pub(crate) struct View {
-    /// The path that it connected on.
-    pub(crate) path: Path,
-    /// Our port's own, whichever membership the path was asked for with.
-    pub(crate) pkey: PKey,
-    pub(crate) meter: Arc<Meter>,
-    #[pin]
-    adapter: Mutex<Adapter>,
-}
-
-impl View {
-    pub(crate) fn new(path: Path, meter: Arc<Meter>) -> Result<Arc<Self>> {
-        let pkey = path.port().membership(path.pkey()).unwrap_or(path.pkey());
-        let adapter = Adapter {
-            qp: None,
-            attributes: None,
-            moved: None,
-        };
-        Arc::pin_init(
-            pin_init!(Self { path, pkey, meter, adapter <- new_mutex!(adapter) }),
-            GFP_KERNEL,
-        )
-    }
-
-    pub(crate) fn set_queue_pair(&self, qp: Option<Arc<QueuePair<Session>>>) {
-        self.adapter.lock().qp = qp;
-    }
-
-    pub(crate) fn migrated(&self, path: Path, count: u64) {
-        self.adapter.lock().moved = Some(path);
-        self.meter.set_migrations(count);
-    }
-
-    pub(crate) fn current_path(&self) -> Path {
-        self.adapter
-            .lock()
-            .moved
-            .as_ref()
-            .unwrap_or(&self.path)
-            .clone()
-    }
-
-    /// The VLAN or partition that it is on.
-    pub(crate) fn network(&self) -> Text<32> {
-        match self.path.source().netdev {
-            Some(netdev) => Text::new(format_args!("over {netdev}")),
-            None => Text::new(format_args!("with P_Key {}", self.pkey)),
-        }
-    }
-
-    pub(crate) fn remember(&self, attributes: Option<Attributes>) {
-        let mut adapter = self.adapter.lock();
-        adapter.attributes = attributes.or(adapter.attributes);
-    }
-
-    pub(crate) fn attributes(&self) -> Option<Attributes> {
-        let adapter = self.adapter.lock();
-        adapter
-            .qp
-            .as_ref()
-            .and_then(|qp| qp.attributes().ok())
-            .or(adapter.attributes)
-    }
-}
-
-/// What was written to `run`, and has not yet reached the worker.
+/// The writes to `run` that the worker has not seen yet.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Commands {
-    pub(crate) start: bool,
-    pub(crate) stop: bool,
+pub(super) struct Commands {
+    pub(super) start: bool,
+    pub(super) stop: bool,
 }
 
-pub(crate) struct Status {
-    pub(crate) settings: Settings,
-    pub(crate) state: State,
-    pub(crate) outcome: CheckResult,
-    pub(crate) fault: Option<Fault>,
-    pub(crate) commands: Commands,
+struct Inner {
+    context: Arc<Context>,
+    /// Whether the endpoint's workload outlives its connections.
+    is_persistent: bool,
+    settings: Settings,
+    state: State,
+    result: CheckResult,
+    fault: Option<Fault>,
+    commands: Commands,
     /// With `connect=manual`.
-    pub(crate) exchange: Option<Exchange>,
-    /// Of the connections that have ended, and of the endpoint itself.
+    exchange: Option<Exchange>,
+    /// The counters of the connections that have ended, and the endpoint's own.
     past: Totals,
+    /// The established connections.
     live: KVec<Arc<View>>,
-    pub(crate) latest: Option<Arc<View>>,
-    pub(crate) latency: Option<Arc<Latency>>,
+    /// The connection that was established last. It may have ended.
+    latest: Option<Arc<View>>,
+    /// The round trips of a primary's latest check.
+    latency: Option<Arc<Latency>>,
     /// Set while the endpoint is in sysfs.
-    pub(crate) device: Option<Arc<sysfs::Device>>,
+    device: Option<Arc<sysfs::Device>>,
 }
 
-impl Status {
-    pub(crate) fn totals(&self) -> Totals {
-        let mut totals = self.past;
-        self.live
-            .iter()
-            .for_each(|view| totals += view.meter.read());
-        totals
+impl Inner {
+    fn set_state(&mut self, next: State) {
+        let name = &*self.context.log.name;
+        if self.state == next {
+            return;
+        }
+        if !self.state.may_become(next) {
+            pr_err!(
+                "{}: BUG: state {} cannot become {}\n",
+                name,
+                self.state.word(),
+                next.word()
+            );
+            return;
+        }
+        self.state = next;
+        trace::state(name, next.word());
+        self.notify(c"state");
     }
 
-    pub(crate) fn count(&mut self, counter: Counter) {
-        self.past.count(counter);
-    }
-
-    pub(crate) fn restart_statistics(&mut self, latency: Arc<Latency>) {
-        (self.past, self.latency) = (Totals::default(), Some(latency));
-    }
-
-    pub(crate) fn set_outcome(&mut self, outcome: CheckResult) {
-        self.outcome = outcome;
+    fn set_result(&mut self, result: CheckResult) {
+        self.result = result;
         self.notify(c"result");
     }
 
+    /// Wakes those who poll `file`.
     fn notify(&self, file: &CStr) {
         if let Some(device) = &self.device {
             device.notify(file);
         }
     }
-}
 
-/// Counts one queue pair of an endpoint. Dropping it wakes the worker, which may be waiting for that.
-pub(crate) struct QpTicket {
-    count: Arc<Atomic<usize>>,
-    pub(crate) waker: Waker,
-}
+    fn show_fault(&mut self, fault: Fault) {
+        if self.fault.as_ref() != Some(&fault) {
+            self.context.log.fault("", &fault);
+        }
+        self.fault = Some(fault);
+    }
 
-impl Drop for QpTicket {
-    fn drop(&mut self) {
-        self.count.fetch_sub(1, Full);
-        self.waker.wake();
+    fn count_fault(&mut self, prefix: &str, fault: Fault) {
+        self.past.count(Counter::Errors);
+        self.context.log.fault(prefix, &fault);
+        self.fault = Some(fault);
+    }
+
+    fn add_connection(&mut self, view: &Arc<View>) -> Result {
+        self.live.push(view.clone(), GFP_KERNEL)?;
+        (self.latest, self.fault) = (Some(view.clone()), None);
+        Ok(())
+    }
+
+    fn close(&mut self, result: CheckResult) {
+        self.exchange = None;
+        self.set_state(State::Closed);
+        self.set_result(result);
+    }
+
+    fn totals(&self) -> Totals {
+        let mut totals = self.past;
+        for view in &self.live {
+            totals += view.meter.read();
+        }
+        totals
+    }
+
+    fn is_running(&self) -> bool {
+        self.result == CheckResult::Running
+            || (self.is_persistent && (self.state != State::Closed || self.commands.start))
     }
 }
 
 #[pin_data]
-pub(crate) struct Shared {
-    pub(crate) name: Name,
+pub(crate) struct Status {
     #[pin]
-    pub(crate) log: Log,
-    pub(crate) waker: Waker,
-    queue_pairs: Arc<Atomic<usize>>,
-    /// With `mode=channel`.
-    pub(crate) generations: Option<Arc<Generations>>,
-    #[pin]
-    pub(crate) status: Mutex<Status>,
+    inner: Mutex<Inner>,
 }
 
-impl Shared {
-    #[inline(never)]
-    pub(crate) fn new(
-        name: Name,
-        text: CString,
+impl Status {
+    pub(super) fn new(
+        context: Arc<Context>,
         settings: &Settings,
-        waker: Waker,
-        generations: Option<Arc<Generations>>,
-    ) -> Result<Arc<Self>> {
-        // In place, since it is large.
-        let status = init!(Status {
-            settings: settings.clone(),
-            state: State::Closed,
-            outcome: CheckResult::None,
-            fault: None,
-            commands: Commands::default(),
-            exchange: None,
-            past: Totals::default(),
-            live: KVec::new(),
-            latest: None,
-            latency: None,
-            device: None,
-        });
-        let queue_pairs = Arc::new(Atomic::new(0), GFP_KERNEL)?;
-        let shared = pin_init!(Self {
-            name,
-            log <- Log::new(text),
-            waker,
-            queue_pairs,
-            generations,
-            status <- new_mutex!(status),
-        });
-        Arc::pin_init(shared, GFP_KERNEL)
+        is_persistent: bool,
+    ) -> impl PinInit<Self, Error> + '_ {
+        pin_init::pin_init_scope(move || {
+            // Room for a primary's only connection, so that `connected` cannot fail.
+            let live = KVec::with_capacity(1, GFP_KERNEL)?;
+            // Initialised in place, since it is too large for the stack.
+            let inner = init!(Inner {
+                context,
+                is_persistent,
+                settings: settings.clone(),
+                state: State::Closed,
+                result: CheckResult::None,
+                fault: None,
+                commands: Commands::default(),
+                exchange: None,
+                past: Totals::default(),
+                live,
+                latest: None,
+                latency: None,
+                device: None,
+            });
+            Ok(try_pin_init!(Self { inner <- new_mutex!(inner) }))
+        })
     }
 
-    pub(crate) fn qp_ticket(&self) -> QpTicket {
-        self.queue_pairs.add(1, Relaxed);
-        QpTicket {
-            count: self.queue_pairs.clone(),
-            waker: self.waker.clone(),
+    /// Sets the device whose files are notified of changes.
+    pub(super) fn set_device(&self, device: Option<Arc<sysfs::Device>>) {
+        let old = core::mem::replace(&mut self.inner.lock().device, device);
+        // Dropped outside the lock: removing the files waits for their readers, who take the lock.
+        drop(old);
+    }
+}
+
+/// What the operator asks for.
+impl Status {
+    /// Clears a primary's last result and wakes its worker, which starts the check or the channel.
+    /// Fails with `EBUSY` if that is already running.
+    pub(crate) fn request_start(&self) -> Result {
+        let latency = Latency::new()?;
+        let mut inner = self.inner.lock();
+        if inner.is_running() {
+            return Err(EBUSY);
         }
-    }
-
-    /// How many queue pairs it has, with those that it has dropped and the library has yet to destroy.
-    pub(crate) fn queue_pairs(&self) -> usize {
-        self.queue_pairs.load(Acquire)
-    }
-
-    pub(crate) fn set_state(&self, state: State) {
-        let mut status = self.status.lock();
-        if core::mem::replace(&mut status.state, state) != state {
-            trace::state(&self.log.name, state.word());
-            status.notify(c"state");
+        (inner.commands.start, inner.commands.stop, inner.fault) = (true, false, None);
+        if inner.is_persistent {
+            inner.set_result(CheckResult::None);
+        } else {
+            (inner.past, inner.latency) = (Totals::default(), Some(latency));
+            inner.set_result(CheckResult::Running);
         }
+        inner.context.waker.wake();
+        Ok(())
     }
 
-    /// Shows a fault that may persist, and logs it unless it is the one already shown.
-    pub(crate) fn set_fault(&self, fault: Fault) {
-        if self.status.lock().fault.replace(fault.clone()).as_ref() != Some(&fault) {
-            self.log.fault("", &fault);
+    /// Asks the worker to stop at its next run.
+    pub(crate) fn request_stop(&self) {
+        self.inner.lock().commands.stop = true;
+    }
+
+    pub(super) fn take_commands(&self) -> Commands {
+        core::mem::take(&mut self.inner.lock().commands)
+    }
+
+    /// Applies `edit` to a copy of the settings, and keeps the copy if that succeeds. Fails with
+    /// `EBUSY` on a running primary.
+    pub(crate) fn change_settings(&self, edit: impl FnOnce(&mut Settings) -> Result) -> Result {
+        let mut inner = self.inner.lock();
+        let mut settings = inner.settings.clone();
+        edit(&mut settings)?;
+        if !settings.is_secondary() && inner.is_running() {
+            return Err(EBUSY);
+        }
+        inner.settings = settings;
+        Ok(())
+    }
+}
+
+/// Transitions of `state`. Only the worker makes them.
+impl Status {
+    /// No port is usable, because of `fault`.
+    pub(super) fn waiting(&self, fault: Fault) {
+        let mut inner = self.inner.lock();
+        inner.show_fault(fault);
+        inner.set_state(State::Waiting);
+    }
+
+    /// A secondary takes requests on all of its ports. `has_recovered` says that it did not before,
+    /// and clears the fault.
+    pub(super) fn listening(&self, has_recovered: bool) {
+        let mut inner = self.inner.lock();
+        if has_recovered {
+            inner.fault = None;
+        }
+        inner.set_state(State::Listening);
+    }
+
+    /// A secondary takes requests on some of its ports, and `fault` says why not on all.
+    pub(super) fn listening_in_part(&self, fault: Fault) {
+        let mut inner = self.inner.lock();
+        inner.show_fault(fault);
+        inner.set_state(State::Listening);
+    }
+
+    /// A primary starts an attempt.
+    pub(super) fn connecting(&self) {
+        self.inner.lock().set_state(State::Connecting);
+    }
+
+    /// A primary's connection is established.
+    pub(super) fn connected(&self, view: &Arc<View>, is_reconnect: bool) -> Result {
+        let mut inner = self.inner.lock();
+        inner.add_connection(view)?;
+        if is_reconnect {
+            inner.past.count(Counter::Reconnects);
+        }
+        inner.set_state(State::Connected);
+        Ok(())
+    }
+
+    /// A primary has lost its connection to `fault`, and will make another.
+    pub(super) fn reconnecting(&self, fault: Fault) {
+        let mut inner = self.inner.lock();
+        inner.count_fault("", fault);
+        inner.set_state(State::Connecting);
+    }
+
+    /// A primary's check has passed. `log` gets the final counters and the connection, under the lock.
+    pub(super) fn passed(&self, log: impl FnOnce(&Totals, Option<&View>)) {
+        let mut inner = self.inner.lock();
+        inner.fault = None;
+        log(&inner.totals(), inner.latest.as_deref());
+        inner.close(CheckResult::Pass);
+    }
+
+    /// A primary's check has failed, or it has given up its channel.
+    pub(super) fn failed(&self, fault: Fault) {
+        let mut inner = self.inner.lock();
+        inner.count_fault("fail: ", fault);
+        inner.close(CheckResult::Fail);
+    }
+}
+
+/// Faults and connections that leave `state` as it is.
+impl Status {
+    /// Shows a fault that may recur at each retry, and logs it unless it is already shown.
+    pub(super) fn show_fault(&self, fault: Fault) {
+        self.inner.lock().show_fault(fault);
+    }
+
+    /// Shows and logs `fault`, unless any fault is already shown.
+    pub(super) fn show_first_fault(&self, fault: Fault) {
+        let mut inner = self.inner.lock();
+        if inner.fault.is_none() {
+            inner.show_fault(fault);
         }
     }
 
     /// Shows, counts and logs a fault that ended or prevented a connection.
-    pub(crate) fn count_fault(&self, fault: Fault) {
-        let mut status = self.status.lock();
-        status.count(Counter::Errors);
-        self.log.fault("", &fault);
-        status.fault = Some(fault);
+    pub(super) fn count_fault(&self, fault: Fault) {
+        self.inner.lock().count_fault("", fault);
     }
 
-    /// A connection is established: its counters now add to the endpoint's.
-    pub(crate) fn connected(&self, view: &Arc<View>) -> Result {
-        let mut status = self.status.lock();
-        status.live.push(view.clone(), GFP_KERNEL)?;
-        (status.latest, status.fault) = (Some(view.clone()), None);
+    pub(super) fn count_reconnect(&self) {
+        self.inner.lock().past.count(Counter::Reconnects);
+    }
+
+    /// A secondary's connection is established, so its counters now add to the endpoint's.
+    pub(super) fn add_connection(&self, view: &Arc<View>) -> Result {
+        self.inner.lock().add_connection(view)
+    }
+
+    /// Keeps the counters of a connection that has ended, if it was established.
+    pub(super) fn remove_connection(&self, view: &Arc<View>) {
+        let mut inner = self.inner.lock();
+        if let Some(index) = inner.live.iter().position(|live| Arc::ptr_eq(live, view)) {
+            inner.past += view.meter.read();
+            drop(inner.live.remove(index));
+        }
+    }
+}
+
+/// The exchange of `local_info` and `remote_info`, with `connect=manual`.
+impl Status {
+    pub(super) fn set_exchange(&self, exchange: Option<Exchange>) {
+        self.inner.lock().exchange = exchange;
+    }
+
+    /// The exchange, if it still waits for `remote_info`.
+    pub(super) fn unanswered_exchange(&self) -> Option<Exchange> {
+        self.inner
+            .lock()
+            .exchange
+            .clone()
+            .filter(|it| it.theirs.is_none())
+    }
+
+    /// Records `answer` to the line `ours`. Fails with `EBUSY` if that line has been replaced or
+    /// answered.
+    pub(super) fn answer_exchange(&self, ours: &InfoLine, answer: Answer) -> Result {
+        let mut inner = self.inner.lock();
+        let is_open = |it: &&mut Exchange| it.ours == *ours && it.theirs.is_none();
+        let exchange = inner.exchange.as_mut().filter(is_open).ok_or(EBUSY)?;
+        (exchange.theirs, exchange.path) = (Some(answer.theirs), Some(answer.path));
+        inner.fault = None;
         Ok(())
     }
 
-    /// Keeps the counters of a connection that has ended.
-    pub(crate) fn disconnected(&self, view: &Arc<View>) {
-        let mut status = self.status.lock();
-        if let Some(index) = status.live.iter().position(|live| Arc::ptr_eq(live, view)) {
-            status.past += view.meter.read();
-            drop(status.live.remove(index));
-        }
+    /// Returns what was written to `remote_info`, only once.
+    pub(super) fn take_answer(&self) -> Option<Answer> {
+        let mut inner = self.inner.lock();
+        let exchange = inner.exchange.as_mut()?;
+        let (theirs, path) = exchange.theirs.zip(exchange.path.take())?;
+        Some(Answer { theirs, path })
+    }
+}
+
+/// Snapshots.
+impl Status {
+    pub(crate) fn state(&self) -> State {
+        self.inner.lock().state
     }
 
-    /// Counts every connection of a channel after its first as a reconnect, and says whether this is one.
-    pub(crate) fn channel_connected(&self) -> bool {
-        let is_reconnect = self
-            .generations
-            .as_ref()
-            .is_some_and(|generations| generations.note_connection());
-        if is_reconnect {
-            self.status.lock().count(Counter::Reconnects);
-        }
-        is_reconnect
+    pub(crate) fn result(&self) -> CheckResult {
+        self.inner.lock().result
     }
 
-    /// Ends the channel, and starts a fresh one.
-    pub(crate) fn reset_channel(&self, why: &str) {
-        if let Some(lost) = self
-            .generations
-            .as_ref()
-            .map(|generations| generations.reset())
-        {
-            self.count_fault(Code::ChannelReset.because(format_args!(
-                "{why}; {lost} messages were never acknowledged"
-            )));
-        }
+    pub(crate) fn fault(&self) -> Option<Fault> {
+        self.inner.lock().fault.clone()
     }
 
-    /// Whether a check is under way, or the channel has not been given up.
-    pub(crate) fn is_running(&self, status: &Status) -> bool {
-        status.outcome == CheckResult::Running
-            || (self.generations.is_some()
-                && (status.state != State::Closed || status.commands.start))
+    pub(crate) fn settings(&self) -> Settings {
+        self.inner.lock().settings.clone()
     }
 
-    /// Readies a primary for a new check, or for its channel. The worker then starts it.
-    pub(crate) fn order_start(&self) -> Result {
-        let latency = Latency::new()?;
-        let mut status = self.status.lock();
-        if self.is_running(&status) {
-            return Err(EBUSY);
-        }
-        (status.commands, status.fault) = (
-            Commands {
-                start: true,
-                stop: false,
-            },
-            None,
-        );
-        if self.generations.is_none() {
-            status.restart_statistics(latency);
-        }
-        status.set_outcome(if self.generations.is_some() {
-            CheckResult::None
-        } else {
-            CheckResult::Running
-        });
-        self.waker.wake();
-        Ok(())
+    /// Whether a check is under way, or the endpoint has a channel that it has not given up.
+    pub(crate) fn is_running(&self) -> bool {
+        self.inner.lock().is_running()
+    }
+
+    /// The sum of the counters of all connections, past and present.
+    pub(crate) fn totals(&self) -> Totals {
+        self.inner.lock().totals()
+    }
+
+    /// The connection that was established last. It may have ended.
+    pub(crate) fn latest_connection(&self) -> Option<Arc<View>> {
+        self.inner.lock().latest.clone()
+    }
+
+    /// The round trips of a primary's latest check.
+    pub(crate) fn latency(&self) -> Option<Arc<Latency>> {
+        self.inner.lock().latency.clone()
+    }
+
+    pub(crate) fn local_info(&self) -> Option<InfoLine> {
+        Some(self.inner.lock().exchange.as_ref()?.ours)
+    }
+
+    pub(crate) fn remote_info(&self) -> Option<InfoLine> {
+        self.inner.lock().exchange.as_ref()?.theirs
     }
 }

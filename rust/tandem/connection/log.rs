@@ -10,36 +10,38 @@ use rdma_support::ratelimit::RateLimit;
 #[pin_data]
 pub(crate) struct Log {
     pub(crate) name: CString,
-    /// Apart, so that a flood of steps hides no outcome.
+    /// Steps and results have separate limits, so that a flood of steps hides no result.
     #[pin]
     steps: RateLimit,
     #[pin]
-    outcomes: RateLimit,
+    results: RateLimit,
 }
 
 impl Log {
-    pub(crate) fn new(name: CString) -> impl PinInit<Self> {
+    pub(super) fn new(name: CString) -> impl PinInit<Self> {
         pin_init!(Self {
             name,
             steps <- RateLimit::new(c"ib_tandem steps", 50),
-            outcomes <- RateLimit::new(c"ib_tandem outcomes", 20),
+            results <- RateLimit::new(c"ib_tandem results", 20),
         })
     }
 
+    /// Logs a step of setting up or closing a connection.
     pub(crate) fn step(&self, line: impl Display) {
         if self.steps.allows() {
             pr_info!("{}: {}\n", &*self.name, format_args!("{line}"));
         }
     }
 
-    pub(crate) fn outcome(&self, line: impl Display) {
-        if self.outcomes.allows() {
+    /// Logs the settings, a pass or a migration.
+    pub(crate) fn result(&self, line: impl Display) {
+        if self.results.allows() {
             pr_info!("{}: {}\n", &*self.name, format_args!("{line}"));
         }
     }
 
     pub(crate) fn fault(&self, prefix: &str, fault: &Fault) {
-        if self.outcomes.allows() {
+        if self.results.allows() {
             pr_warn!(
                 "{}: {}{}: {}\n",
                 &*self.name,

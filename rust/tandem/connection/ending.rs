@@ -1,0 +1,55 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Why a connection ended, and the fault that reports it.
+
+use crate::fabric::fault::{Code, Fault};
+use tandem_protocol::{
+    check::Verdict,
+    wire::{refusal::Refusal, Violation},
+};
+
+/// Unlike a [`Fault`], this can be made without sleeping.
+#[derive(Clone, Copy)]
+pub(crate) enum Ending {
+    /// The primary's check is over.
+    Verdict(Verdict),
+    /// The peer broke the protocol.
+    Violation(Violation),
+    /// A frame's seal was wrong.
+    Damaged,
+    /// The secondary rejected our REQ.
+    Refused(Refusal),
+    /// We rejected the secondary's REP.
+    BadReply(Refusal),
+    /// The queue pair failed, or the peer disconnected.
+    Closed(rdma::Error),
+    /// The endpoint ended the connection.
+    Halted,
+}
+
+impl Ending {
+    /// `None` if a check passed. It sleeps.
+    pub(crate) fn fault(self) -> Option<Fault> {
+        Some(match self {
+            Self::Verdict(Verdict::Pass) => return None,
+            Self::Verdict(Verdict::Corrupt(side, corruption)) => {
+                let side = side.name();
+                Code::Corrupt.because(format_args!("{corruption}, as the {side} received it"))
+            }
+            Self::Violation(violation) => {
+                Code::Protocol.because(format_args!("the peer broke the protocol: {violation}"))
+            }
+            Self::Damaged => Code::Transport.because(
+                "a frame's seal is wrong: it was repeated, cut or spliced, as Soft-RoCE can do when it resends",
+            ),
+            Self::Refused(refusal) => {
+                Code::Rejected.because(format_args!("the secondary refused (REJ 28): {refusal}"))
+            }
+            Self::BadReply(refusal) => {
+                Code::Rejected.because(format_args!("refused the secondary's REP: {refusal}"))
+            }
+            Self::Closed(error) => error.into(),
+            Self::Halted => Code::Stopped.because("stopped"),
+        })
+    }
+}

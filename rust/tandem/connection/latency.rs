@@ -1,0 +1,73 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A histogram of round-trip times.
+
+use kernel::{
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc,
+    },
+};
+
+/// Each power of two has 32 buckets, so a percentile is off by at most 1.6%.
+const FINE_BITS: u32 = 5;
+const BUCKETS: usize = 40 << FINE_BITS;
+
+/// Only one session writes it, so it needs no atomic additions.
+pub(crate) struct Latency {
+    buckets: KVVec<Atomic<u64>>,
+    min: Atomic<u64>,
+    max: Atomic<u64>,
+}
+
+impl Latency {
+    pub(crate) fn new() -> Result<Arc<Self>> {
+        let mut buckets = KVVec::with_capacity(BUCKETS, GFP_KERNEL)?;
+        for _ in 0..BUCKETS {
+            buckets.push(Atomic::new(0), GFP_KERNEL)?;
+        }
+        let latency = Self {
+            buckets,
+            min: Atomic::new(u64::MAX),
+            max: Atomic::new(0),
+        };
+        Ok(Arc::new(latency, GFP_KERNEL)?)
+    }
+
+    #[inline(always)]
+    pub(crate) fn record(&self, ns: u64) {
+        let shift = (u64::BITS - ns.leading_zeros()).saturating_sub(FINE_BITS + 1);
+        let index = ((shift as usize) << FINE_BITS) + (ns >> shift) as usize;
+        let bucket = &self.buckets[index.min(BUCKETS - 1)];
+        bucket.store(bucket.load(Relaxed) + 1, Relaxed);
+        if ns < self.min.load(Relaxed) {
+            self.min.store(ns, Relaxed);
+        }
+        if ns > self.max.load(Relaxed) {
+            self.max.store(ns, Relaxed);
+        }
+    }
+
+    /// In ns. Percentiles 0 and 100 are exact. All are 0 if no round trip was recorded.
+    pub(crate) fn percentile(&self, percent: u64) -> u64 {
+        let (min, max) = (self.min.load(Relaxed), self.max.load(Relaxed));
+        let counts = || self.buckets.iter().map(|bucket| bucket.load(Relaxed));
+        let (rank, mut seen) = (
+            counts().sum::<u64>().saturating_mul(percent).div_ceil(100),
+            0,
+        );
+        let index = counts().position(|count| {
+            seen += count;
+            seen >= rank
+        });
+        let index = index.unwrap_or(0) as u64;
+        let shift = (index >> FINE_BITS).saturating_sub(1);
+        let middle = ((index - (shift << FINE_BITS)) << shift) + ((1 << shift) >> 1);
+        if percent == 100 {
+            max
+        } else {
+            middle.max(min).min(max)
+        }
+    }
+}

@@ -1,0 +1,83 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What sysfs shows of one connection.
+
+use super::{stats::Meter, transport::ActiveQp};
+use kernel::{
+    new_mutex,
+    prelude::*,
+    sync::{Arc, Mutex},
+};
+use rdma::{qp::Attributes, PKey, Path, Text};
+
+struct QpState {
+    /// Set while the connection is established.
+    qp: Option<Arc<dyn ActiveQp>>,
+    /// The last attributes that were saved, to show after the queue pair is destroyed.
+    attributes: Option<Attributes>,
+    /// The path of the last migration.
+    migrated_to: Option<Path>,
+}
+
+/// A connection's path, counters and queue pair attributes. It can outlive the connection.
+#[pin_data]
+pub(crate) struct View {
+    /// The path of the handshake.
+    pub(crate) path: Path,
+    /// The P_Key in our port's table, whose membership bit can differ from the path's.
+    pub(crate) pkey: PKey,
+    pub(crate) meter: Arc<Meter>,
+    #[pin]
+    state: Mutex<QpState>,
+}
+
+impl View {
+    pub(super) fn new(path: Path, meter: Arc<Meter>) -> Result<Arc<Self>> {
+        let pkey = path.port().membership(path.pkey()).unwrap_or(path.pkey());
+        let state = QpState {
+            qp: None,
+            attributes: None,
+            migrated_to: None,
+        };
+        Arc::pin_init(
+            pin_init!(Self { path, pkey, meter, state <- new_mutex!(state) }),
+            GFP_KERNEL,
+        )
+    }
+
+    pub(super) fn set_queue_pair(&self, qp: Option<Arc<dyn ActiveQp>>) {
+        self.state.lock().qp = qp;
+    }
+
+    /// Records the connection's migration number `count`, to `path`.
+    pub(super) fn migrated(&self, path: Path, count: u64) {
+        self.state.lock().migrated_to = Some(path);
+        self.meter.set_migrations(count);
+    }
+
+    /// Keeps `attributes`, unless the query for them failed.
+    pub(super) fn save_attributes(&self, attributes: Option<Attributes>) {
+        let mut state = self.state.lock();
+        state.attributes = attributes.or(state.attributes);
+    }
+
+    pub(crate) fn current_path(&self) -> Path {
+        let state = self.state.lock();
+        state.migrated_to.as_ref().unwrap_or(&self.path).clone()
+    }
+
+    /// Names the connection's VLAN or partition, for the log.
+    pub(crate) fn network(&self) -> Text<32> {
+        match self.path.source().netdev {
+            Some(netdev) => Text::new(format_args!("over {netdev}")),
+            None => Text::new(format_args!("with P_Key {}", self.pkey)),
+        }
+    }
+
+    /// Queries the adapter, or returns the saved attributes if the queue pair is gone.
+    pub(crate) fn attributes(&self) -> Option<Attributes> {
+        let state = self.state.lock();
+        let current = state.qp.as_ref().and_then(|qp| qp.attributes());
+        current.or(state.attributes)
+    }
+}

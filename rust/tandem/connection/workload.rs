@@ -1,0 +1,123 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The traits between a connection and what it carries: a check or a channel.
+//!
+//! The primary and the secondary use a [`Workload`] to set a connection up. The workload gives each
+//! connection a [`DataPath`], which is a type parameter of the [`Session`], so that no message goes
+//! through a `dyn` call.
+
+use super::{
+    prepare::{Prepared, QpSetup},
+    session::{Session, SessionState},
+    stats::{Counter, Totals},
+};
+use crate::fabric::fault::Fault;
+use kernel::{prelude::*, sync::Arc};
+use rdma::{
+    memory::Buffer,
+    qp::{QueuePair, SendQueue},
+    ProtectionDomain,
+};
+use tandem_protocol::{channel::Admission, check::Verdict, flow::Traffic, wire::hello::Hello};
+
+/// The implementation of one value of `mode`. Its methods run on the endpoint's worker, and may sleep.
+pub(crate) trait Workload {
+    /// Makes a connection's [`DataPath`], and passes it to [`QpSetup::finish`].
+    fn create_qp(&self, setup: QpSetup<'_>) -> Result<Prepared, Fault>;
+
+    /// How many messages a primary reports as delivered when it logs a pass.
+    fn delivered(&self, totals: &Totals) -> u64 {
+        totals.get(Counter::TxMessages)
+    }
+
+    /// Its further methods, if it outlives its connections.
+    fn as_persistent(&self) -> Option<&dyn Persistent> {
+        None
+    }
+}
+
+/// A workload that outlives its connections, as a channel does. It has one connection at a time, and
+/// the primary reconnects when that is lost. Other workloads end with their only connection.
+pub(crate) trait Persistent {
+    /// On a secondary: decides what to do with the REQ that carries `hello`.
+    fn admit(&self, hello: &Hello) -> Admission;
+
+    /// On a secondary: binds the workload to the admitted primary that sent `hello`.
+    fn pair(&self, hello: &Hello) -> Result;
+
+    /// Records an established connection. Returns whether it is a reconnect: not the first
+    /// connection since the last reset.
+    fn note_connection(&self) -> bool;
+
+    /// Whether it has a peer or a user, who would notice a reset.
+    fn is_in_use(&self) -> bool;
+
+    /// Discards all state. Returns how many messages the peer never acknowledged.
+    fn reset(&self) -> u64;
+}
+
+/// Why [`DataPath::advance`] is called.
+#[derive(Clone, Copy)]
+pub(crate) enum Trigger<'a> {
+    /// The handshake is over.
+    Ready,
+    /// This frame has arrived.
+    Frame(&'a [u8]),
+    SendCompleted,
+    /// A user or a timer may have made a frame due.
+    Kick,
+}
+
+/// A workload's part of one connection.
+///
+/// Methods that take `self` run under the queue pair's spin lock, and must not sleep.
+pub(crate) trait DataPath: Send + Sized + 'static {
+    /// What [`Self::bind`] returns. It is dropped, without a lock held, when the connection ends.
+    type Binding: Send;
+
+    /// Takes in the frame, if `trigger` has one, and sends all that is due. It reports a verdict or a
+    /// failure to `session`, and is not called again once the session has ended.
+    fn advance(
+        &mut self,
+        session: &mut SessionState,
+        send: &mut SendQueue<'_>,
+        trigger: Trigger<'_>,
+    );
+
+    /// Describes its progress to the endpoint's worker.
+    fn report(&self, traffic: &Traffic) -> DataReport;
+
+    /// Called a few times a second, just before [`Self::advance`].
+    fn tick(&mut self) {}
+
+    /// An RDMA READ or WRITE has completed. [`Self::advance`] is called next.
+    fn transferred(&mut self, _session: &mut SessionState, _buffer: Buffer) {}
+
+    /// On a primary: whether to accept the REP that carries `theirs`.
+    fn accept_reply(&mut self, _theirs: &Hello) -> bool {
+        true
+    }
+
+    /// Called on the worker once the connection is established, for a workload whose users send on
+    /// `qp` themselves.
+    fn bind(_qp: &Arc<QueuePair<Session<Self>>>) -> Option<Self::Binding> {
+        None
+    }
+
+    /// With `connect=manual`, a secondary learns the primary's `request` only after it has made its
+    /// queue pair. This makes the data path that then replaces the first. It may sleep.
+    fn for_late_request(_pd: &ProtectionDomain, _request: &Hello) -> Result<Self, Fault> {
+        Err(EOPNOTSUPP.into())
+    }
+}
+
+/// The result of [`DataPath::report`].
+#[derive(Clone, Copy, Default)]
+pub(crate) struct DataReport {
+    /// A check's verdict, once this end knows it.
+    pub(crate) verdict: Option<Verdict>,
+    /// Whether a primary can tell that none of its check's messages has crossed yet.
+    pub(crate) awaits_first_message: bool,
+    /// For a [`Persistent`] workload: how many messages the peer has acknowledged, on all connections.
+    pub(crate) acknowledged: Option<u64>,
+}

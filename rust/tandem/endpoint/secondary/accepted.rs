@@ -1,0 +1,189 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! One connection of a secondary, from its REP to its end.
+
+use crate::{
+    config::Settings,
+    connection::{
+        alternate,
+        ending::Ending,
+        stats::{Counter, Time},
+        supervisor::{Event, Supervisor},
+        view::View,
+    },
+    endpoint::{Shared, SysfsLayout},
+    fabric::fault::{Code, Fault},
+};
+use core::{
+    fmt::{self, Display},
+    ops::ControlFlow::{self, Break, Continue},
+};
+use kernel::{prelude::*, str::CString, sync::Arc, time::Delta};
+use rdma::Cause;
+use rdma_support::sysfs::Directory;
+use tandem_protocol::check::Verdict;
+
+/// How long a connection stays open after its check has failed, so that the primary gets the verdict.
+const LINGER: Delta = Delta::from_secs(2);
+
+/// A secondary's `connections/` in sysfs.
+pub(super) struct ConnectionsDirectory {
+    directory: Arc<Directory>,
+    layout: SysfsLayout,
+}
+
+impl ConnectionsDirectory {
+    pub(super) fn new(directory: Directory, layout: SysfsLayout) -> Result<Self> {
+        let directory = Arc::new(directory, GFP_KERNEL)?;
+        Ok(Self { directory, layout })
+    }
+
+    fn add(&self, number: u64, view: &Arc<View>) -> Result<Directory> {
+        let name = CString::try_from_fmt(fmt!("{number}"))?;
+        Directory::add(&self.directory, &name, &(self.layout.connection)(view)?)
+    }
+}
+
+/// Fields drop in order: the sysfs files are removed before the connection closes.
+pub(super) struct Accepted {
+    files: Option<Directory>,
+    pub(super) supervisor: Supervisor,
+    number: u64,
+    /// Whether it carries the endpoint's persistent workload.
+    pub(super) is_persistent: bool,
+    /// When its check failed. The fault was reported then.
+    failed: Option<Time>,
+}
+
+impl Display for Accepted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let from = self.supervisor.view.path.dgid();
+        write!(f, "connection {} from {from}", self.number)
+    }
+}
+
+impl Accepted {
+    pub(super) fn new(supervisor: Supervisor, number: u64, is_persistent: bool) -> Self {
+        Self {
+            files: None,
+            supervisor,
+            number,
+            is_persistent,
+            failed: None,
+        }
+    }
+
+    pub(super) fn slot(&self) -> usize {
+        self.supervisor.notifier().slot()
+    }
+
+    fn has_passed(&self) -> bool {
+        self.supervisor.verdict() == Some(Verdict::Pass)
+    }
+
+    /// Handles the connection's events. `Break` means that it must be closed, and has the fault to
+    /// report, if any.
+    #[inline(never)]
+    pub(super) fn poll(
+        &mut self,
+        shared: &Shared,
+        settings: &Settings,
+        directory: &ConnectionsDirectory,
+    ) -> ControlFlow<Option<Fault>> {
+        loop {
+            match self.supervisor.poll() {
+                Event::Nothing => {
+                    let slot = self.slot();
+                    self.supervisor.accept_alternate(|offer, path| {
+                        let ends = alternate::locate_offer(offer, path)?;
+                        Some(alternate::query(
+                            shared.notifier(slot),
+                            path,
+                            settings.path,
+                            ends,
+                        ))
+                    });
+                    return Continue(());
+                }
+                Event::Migrated(path) => shared.log().result(format_args!(
+                    "connection {}: migrated to {}: {path}",
+                    self.number,
+                    path.port()
+                )),
+                Event::Established(_) => {
+                    if let Err(errno) = self.established(shared, directory) {
+                        return Break(Some(errno.into()));
+                    }
+                }
+                Event::Verdict(verdict) => return self.linger(shared, verdict),
+                _ if self.failed.is_some() => return Break(None),
+                // Without the CM, a primary cannot say that it is leaving.
+                _ if self.supervisor.is_manual() && self.has_passed() => return Break(None),
+                Event::Ended(ending) => return Break(self.fault_of(ending)),
+                Event::Lost(fault) => return Break(Some(fault)),
+            }
+        }
+    }
+
+    fn established(&mut self, shared: &Shared, directory: &ConnectionsDirectory) -> Result {
+        let (number, view) = (self.number, &self.supervisor.view);
+        let message = if self.supervisor.is_manual() {
+            "first frame"
+        } else {
+            "RTU"
+        };
+        shared.log().step(format_args!(
+            "connection {number}: {message} received: connected"
+        ));
+        shared.status.add_connection(view)?;
+        self.files = Some(directory.add(number, view)?);
+        if let Some(workload) = shared.persistent().filter(|_| self.is_persistent) {
+            if workload.note_connection() {
+                shared.status.count_reconnect();
+            } else {
+                self.supervisor.mark_as_first();
+            }
+        }
+        Ok(())
+    }
+
+    /// Reports a failed check once, and keeps the connection open for [`LINGER`].
+    fn linger(&mut self, shared: &Shared, verdict: Verdict) -> ControlFlow<Option<Fault>> {
+        match self.failed {
+            Some(at) if at.elapsed() >= LINGER => return Break(None),
+            Some(_) => {}
+            None => {
+                self.failed = Some(Time::now());
+                if let Some(fault) = Ending::Verdict(verdict).fault() {
+                    shared.status.count_fault(fault.at(&*self));
+                }
+            }
+        }
+        Continue(())
+    }
+
+    fn fault_of(&self, ending: Ending) -> Option<Fault> {
+        match (self.supervisor.verdict(), ending) {
+            (Some(verdict @ Verdict::Corrupt(..)), _) => Ending::Verdict(verdict).fault(),
+            // A primary may disconnect at any time.
+            (_, Ending::Closed(error)) if error.cause() == Cause::Disconnected => None,
+            _ => ending.fault(),
+        }
+    }
+
+    /// Reports that the connection has ended with `fault`, or cleanly.
+    pub(super) fn log_end(&self, shared: &Shared, fault: Option<Fault>) {
+        // A timeout after a pass is no fault: after a migration, the primary's DREQ can be lost.
+        match fault.filter(|fault| !(fault.code == Code::PeerTimeout && self.has_passed())) {
+            Some(fault) => shared
+                .status
+                .count_fault(self.supervisor.explain(fault).at(self)),
+            None => {
+                let messages = self.supervisor.view.meter.read().get(Counter::RxMessages);
+                shared
+                    .log()
+                    .step(format_args!("{self}: closed after {messages} messages"));
+            }
+        }
+    }
+}
