@@ -128,6 +128,7 @@ mod device;
 pub mod memory;
 mod path;
 pub mod qp;
+mod queue;
 
 pub use client::{Client, ClientHandler};
 pub use device::{Device, GidEntry, Limits, LinkLayer, Netdev, Port, PortStatus};

@@ -22,7 +22,7 @@ bool rust_rdma_rdma_is_grh_required(const struct ib_device *device, u32 port)
 	return rdma_is_grh_required(device, port);
 }
 
-/* C moves this bit-field, and srq after it, on to the next word; bindgen's accessors do not. */
+/* The C compiler puts this bit-field, and srq after it, in the next word. bindgen's accessors miss that. */
 u8 rust_rdma_req_rnr_retry_count(const struct ib_cm_req_event_param *request)
 {
 	return request->rnr_retry_count;
@@ -34,7 +34,7 @@ int rust_rdma_ib_dealloc_pd(struct ib_pd *pd)
 	return ib_dealloc_pd_user(pd, NULL);
 }
 
-/* Waits for the poller of a queue from ib_alloc_cq(), and keeps it from running again. */
+/* Waits for the poller of a CQ from ib_alloc_cq(), and disables it until rust_rdma_cq_resume(). */
 void rust_rdma_cq_pause(struct ib_cq *cq)
 {
 	if (cq->poll_ctx == IB_POLL_SOFTIRQ)
@@ -82,7 +82,7 @@ int rust_rdma_ib_dma_mapping_error(struct ib_device *device, u64 address)
 	return ib_dma_mapping_error(device, address);
 }
 
-/* ib_dma_unmap_single() has no form that takes attributes. */
+/* ib_dma_unmap_single() with DMA_ATTR_SKIP_CPU_SYNC, for which the core has no call. */
 void rust_rdma_ib_dma_unmap_unsynced(struct ib_device *device, u64 address, size_t size,
 				     enum dma_data_direction direction)
 {
@@ -112,7 +112,7 @@ void rust_rdma_ib_update_fast_reg_key(struct ib_mr *mr, u8 key)
 	ib_update_fast_reg_key(mr, key);
 }
 
-/* Whether a port's QP1 is in the error state. The resource tracker files it under port and number. */
+/* Whether a port's QP1 is in the error state. Its ID in the resource tracker is port << 24 | QPN. */
 bool rust_rdma_qp1_has_failed(struct ib_device *device, u32 port)
 {
 	struct rdma_restrack_entry *entry = rdma_restrack_get_byid(device, RDMA_RESTRACK_QP, port << 24 | 1);
@@ -128,10 +128,10 @@ bool rust_rdma_qp1_has_failed(struct ib_device *device, u32 port)
 }
 
 /*
- * Keeps ib_destroy_cm_id() from sending its REJ, DREQ or DREP. The CM has no call for that, but in
- * IB_CM_SIDR_REQ_SENT it only cancels the message that awaits an answer, and then frees the ID as
- * in any other state. Its lock is private: should a message change the state at this very moment, that
- * state stands, and the CM sends as usual.
+ * Keeps ib_destroy_cm_id() from sending its REJ, DREQ or DREP. The CM has no call for that, so this
+ * sets the state to IB_CM_SIDR_REQ_SENT. In that state, destroying only cancels the outstanding message
+ * and frees the ID as usual. The CM's lock is private, hence the cmpxchg(): if an incoming message
+ * changes the state at the same moment, the CM's state wins and it sends as usual.
  */
 void rust_rdma_cm_id_silence(struct ib_cm_id *id)
 {

@@ -1,29 +1,33 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A connection, and its active opening.
+//! A connection, and the side of the handshake that sends the REQ.
 
-use super::{id::Id, link::Link, listener::SharedHandler, Handler, ServiceId, REQ_PRIVATE_DATA};
+use super::{
+    events::ConnectionEvents, id::Id, listener::SharedHandler, Handler, ServiceId, REQ_PRIVATE_DATA,
+};
 use crate::{
     path::Path,
-    qp::{Attributes, Engine, Init, QueuePair},
+    qp::{Attributes, Init, QueuePair},
+    queue::Consumer,
     runtime::{Cause, CauseResult, During, Phrase, Qpn, Result, Scope},
 };
 use core::ptr;
 use kernel::{error::to_result, prelude::*, sync::Arc};
 use rdma_sys as sys;
 
-/// The peer has 4.096 µs × 2^18, about a second, to answer each try.
+/// The peer has 4.096 µs × 2^18, about a second, to answer each message.
 const RESPONSE_TIMEOUT: u8 = 18;
 const RETRIES: u8 = 4;
-/// A peer can ask the CM for hours, and a wait in a callback holds up the device's removal.
+/// Bounds [`Connection::wait`]. With an MRA, a peer can make the CM wait for hours, and a wait in a
+/// callback delays the device's removal.
 const WAIT_LIMIT_MS: u32 = 30_000;
 
-/// A queue pair and the CM ID that connects it. Dropping it tells the peer, once and without waiting
-/// for an answer, and abandons sends that are still in flight.
+/// A queue pair and the CM ID that connects it. Dropping it sends the peer one DREQ or REJ and does
+/// not wait for an answer. Sends that are still in flight may be lost.
 #[doc(alias = "ib_cm_id")]
 pub struct Connection<H: Handler> {
     pub(super) id: Id,
-    /// Lent out only once it has opened.
+    /// Its type says "ready to send", so users get it only after the handshake.
     qp: QueuePair<H>,
     path: Path,
 }
@@ -35,23 +39,40 @@ impl<H: Handler> Connection<H> {
         path: &Path,
         listener: Option<Arc<SharedHandler>>,
     ) -> CauseResult<Self> {
-        qp.check_port(path)?;
+        qp.queue().check_port(path)?;
         let connection = Self {
             id,
-            qp: qp.share(),
+            qp: qp.clone_as(),
             path: path.clone(),
         };
         let (path, is_accepted) = (path.clone(), listener.is_some());
-        connection.id.attach(Link { qp, path, listener })?;
-        if is_accepted {
-            connection.qp.engine(Engine::mark_accepted)?;
-        }
+        connection
+            .id
+            .attach(ConnectionEvents { qp, path, listener })?;
+        let notifier = connection.id.notifier();
+        (connection.qp).with_engine(|engine| engine.attach_cm(notifier, is_accepted))?;
         Ok(connection)
     }
 
     /// Sends a REQ for `service` along `path`, with up to [`REQ_PRIVATE_DATA`] bytes for the listener.
     /// It sleeps, but does not wait for the answer. The CM tries for about eight seconds, unless
     /// the peer asks for more time.
+    ///
+    /// # Errors
+    ///
+    /// After a failure, `qp` is dropped. A failure of the handshake itself is reported later, by
+    /// [`Self::wait`] and [`crate::qp::Handler::closed`].
+    ///
+    /// - [`Cause::Limit`] if `private_data` is too long.
+    /// - [`Cause::Mismatch`] if `path` does not start at the port of `qp`.
+    /// - [`Cause::StalePath`] or [`Cause::MissingPKey`] if a port has lost the GID or P_Key of `path` or
+    ///   of its alternate.
+    /// - [`Cause::CmUnavailable`] if the CM cannot send along `path`.
+    /// - On Soft-RoCE, [`Cause::LinkDown`] or [`Cause::NoPath`] if the path has lost its link or its
+    ///   route, and [`Cause::Qp1Failed`] if the driver has stopped QP1.
+    /// - [`Cause::Errno`] if memory runs out or the driver refuses.
+    /// - [`Cause::Revoked`] if the device has been removed.
+    /// - [`Cause::AtomicContext`] if the caller must not sleep.
     #[doc(alias = "ib_send_cm_req")]
     pub fn connect(
         qp: QueuePair<H, Init>,
@@ -79,7 +100,7 @@ impl<H: Handler> Connection<H> {
         let config = self.qp.config();
         let to_raw = |path: &Path| {
             let mut record = path.to_raw();
-            // The peer derives its acknowledgement timeout from this, and the CM its own.
+            // The peer's ACK timeout and the CM's own timeouts derive from the packet lifetime.
             if let Some(half) = config.ack_timeout.get().checked_sub(1) {
                 record.packet_life_time = record.packet_life_time.min(half);
             }
@@ -89,7 +110,7 @@ impl<H: Handler> Connection<H> {
         let (mut record, mut alternate_record) =
             (to_raw(&self.path), alternate.as_ref().map(to_raw));
         self.id.enter(|gate, id| {
-            // The CM would answer both with a bare errno.
+            // The CM would report a missing GID or P_Key only as an errno.
             let source = self.path.source_ref(gate)?;
             self.path.port().pkey_index(gate, self.path.pkey())?;
             if let Some(alternate) = &alternate {
@@ -126,52 +147,90 @@ impl<H: Handler> Connection<H> {
         })
     }
 
-    /// The number of its queue pair, by which [`super::ListenHandler::ended`] names it.
+    /// The number of its queue pair, which identifies it in [`super::ListenHandler::ended`].
     pub fn number(&self) -> Qpn {
         self.qp.number()
     }
 
-    /// The way to the peer when it connected; see also [`QueuePair::path`].
+    /// The path that the connection started on. After a migration, see [`QueuePair::path`].
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// The queue pair if it is in service, `None` during the handshake, or else why it is not.
+    /// The queue pair if it is in service, or `None` during the handshake.
+    ///
+    /// # Errors
+    ///
+    /// - If the handshake has failed or the connection has ended: the reason, as for
+    ///   [`crate::qp::Handler::closed`].
+    /// - Those of [`QueuePair::with_handler`].
     pub fn queue_pair(&self) -> Result<Option<&QueuePair<H>>> {
         let status = self
             .qp
-            .engine(|engine| engine.status().map(|()| engine.is_settled()));
+            .with_engine(|engine| engine.status().map(|()| !engine.is_connecting()));
         Ok(status.during(phrase!("connecting"))??.then_some(&self.qp))
     }
 
-    /// Sleeps until the handshake is over, for 30 seconds at most, or until a signal comes. It must
-    /// not be called where it would keep a [`super::ListenHandler`] of the same client from answering.
+    /// Sleeps until the handshake is over, and returns the queue pair.
+    ///
+    /// A device's callbacks run one at a time. So do not wait in one of them for a connection to a
+    /// [`super::ListenHandler`] of the same client and device: the listener could not answer.
+    ///
+    /// # Errors
+    ///
+    /// - If the handshake fails or the connection has ended: the reason, as for
+    ///   [`crate::qp::Handler::closed`]. Common ones are [`Cause::Rejected`], [`Cause::PeerMtu`] and
+    ///   [`Cause::NoAnswer`].
+    /// - [`Cause::NoAnswer`] after 30 seconds, and [`Cause::Errno`] with `EINTR` if a signal arrives. In
+    ///   both cases the handshake goes on.
+    /// - [`Cause::Revoked`] if the device has been removed.
+    /// - [`Cause::AtomicContext`] if the caller must not sleep.
     pub fn wait(&self) -> Result<&QueuePair<H>> {
         self.qp
-            .wait_until_settled(WAIT_LIMIT_MS)
+            .queue()
+            .wait_while_connecting(WAIT_LIMIT_MS)
             .during(phrase!("connecting"))?;
         self.queue_pair().map(|_| &self.qp)
     }
 
-    /// As [`QueuePair::with_handler`], at any stage.
-    pub fn with_handler<R>(&self, look: impl FnOnce(&mut H) -> R) -> Result<R> {
-        self.qp.with_handler(look)
+    /// As [`QueuePair::with_handler`], also during the handshake.
+    ///
+    /// # Errors
+    ///
+    /// As for [`QueuePair::with_handler`].
+    pub fn with_handler<R>(&self, call: impl FnOnce(&mut H) -> R) -> Result<R> {
+        self.qp.with_handler(call)
     }
 
-    /// As [`QueuePair::attributes`], at any stage.
+    /// As [`QueuePair::attributes`], also during the handshake.
+    ///
+    /// # Errors
+    ///
+    /// As for [`QueuePair::attributes`].
     pub fn attributes(&self) -> Result<Attributes> {
         self.qp.attributes()
     }
 
-    /// Sends a DREQ, again if need be. [`crate::qp::Handler::closed`] follows the peer's DREP. It
-    /// sleeps, but does not wait for that. A handler uses [`crate::qp::SendQueue::disconnect`].
+    /// Sends a DREQ, which the CM retransmits until the peer's DREP arrives or the retries run out.
+    /// [`crate::qp::Handler::closed`] then follows. This call sleeps, but does not wait for the DREP.
+    /// In a handler, use [`crate::qp::SendQueue::disconnect`] instead.
+    ///
+    /// # Errors
+    ///
+    /// - [`Cause::Mismatch`] if the connection is not yet established, or has ended.
+    /// - On Soft-RoCE, [`Cause::LinkDown`], [`Cause::NoPath`] or [`Cause::StalePath`] if the path has lost
+    ///   its link, its route or its GID.
+    /// - [`Cause::Errno`] if the CM cannot send the DREQ.
+    /// - [`Cause::Revoked`] if the device has been removed.
+    /// - [`Cause::AtomicContext`] if the caller must not sleep.
     #[doc(alias = "ib_send_cm_dreq")]
     pub fn disconnect(&self) -> Result {
         let sent = self.id.enter(|_, id| id.send_dreq());
         sent.during(phrase!("sending the DREQ"))
     }
 
-    /// Drops it, and waits until the ID and, unless it was cloned, the queue pair are destroyed.
+    /// Drops the connection, and waits until its CM ID and its queue pair are destroyed. If a clone of
+    /// the queue pair exists, the queue pair stays.
     #[doc(alias = "ib_destroy_cm_id")]
     pub fn close(self) {
         Scope::close(self.id.scope().clone(), self);

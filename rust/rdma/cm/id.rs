@@ -2,20 +2,21 @@
 
 //! CM IDs, and how their events find an owner.
 //!
-//! The CM reports an unanswered message after it has let go of the ID, so that callback can run
-//! during or after `ib_destroy_cm_id`. No callback therefore reads an ID's context: the ID's address
-//! is only a key into a table.
+//! The CM reports that a message has timed out without holding a reference to the ID, so that callback
+//! can run during or after `ib_destroy_cm_id`. Therefore no callback reads an ID's context. The ID's
+//! address is only used as a key into [`ID_TABLE`].
 //!
-//! An ID keeps the GID that it began with, even if that address is removed and added again. When the
-//! network stack refuses one of its messages, Soft-RoCE stops QP1 for good, and the node can never
-//! connect again. So on that driver an ID whose path is out of order sends nothing.
+//! An ID keeps its first GID table entry, even if that address is removed and added again. When the
+//! network stack refuses one of the ID's messages, Soft-RoCE stops QP1 for good, and the node can never
+//! connect again. So on that driver an ID sends nothing while its GID, link or route is unusable.
 
 use super::{REJ_PRIVATE_DATA, REP_PRIVATE_DATA};
 use crate::{
     device::Device,
     path::Path,
     runtime::{
-        code_of, Cause, CauseResult, Event, Gate, Handle, Object, RejectReason, Scope, Singleton,
+        code_of, Cause, CauseResult, Event, Gate, Handle, Notifier, Object, RejectReason, Scope,
+        Singleton,
     },
 };
 use core::ptr;
@@ -31,7 +32,11 @@ use kernel::{
 };
 use rdma_sys as sys;
 
-/// An ID that is valid for `'a`.
+/// A borrowed CM ID.
+///
+/// # Invariants
+///
+/// The pointer is valid for `'a`.
 #[derive(Clone, Copy)]
 pub(super) struct IdRef<'a>(*mut sys::ib_cm_id, core::marker::PhantomData<&'a ()>);
 
@@ -42,12 +47,12 @@ impl IdRef<'_> {
 
     pub(super) fn send_rtu(self) -> CauseResult {
         // SAFETY: The ID is valid, and the CM checks its state.
-        answered(unsafe { sys::ib_send_cm_rtu(self.0, ptr::null(), 0) })
+        check_reply(unsafe { sys::ib_send_cm_rtu(self.0, ptr::null(), 0) })
     }
 
     pub(super) fn send_drep(self) -> CauseResult {
         // SAFETY: The ID is valid, and the CM checks its state.
-        answered(unsafe { sys::ib_send_cm_drep(self.0, ptr::null(), 0) })
+        check_reply(unsafe { sys::ib_send_cm_drep(self.0, ptr::null(), 0) })
     }
 
     pub(super) fn send_dreq(self) -> CauseResult {
@@ -58,7 +63,7 @@ impl IdRef<'_> {
         }
     }
 
-    /// `info` is the additional reject information; `private_data` fits a REJ.
+    /// Sends a REJ. `info` is its additional reject information (ARI).
     pub(super) fn reject(
         self,
         reason: RejectReason,
@@ -71,7 +76,7 @@ impl IdRef<'_> {
             0..=REJ_PRIVATE_DATA,
         )?;
         // SAFETY: The ID is valid, and the CM checks the lengths and only reads the slices.
-        answered(unsafe {
+        check_reply(unsafe {
             sys::ib_send_cm_rej(
                 self.0,
                 reason.code(),
@@ -84,8 +89,9 @@ impl IdRef<'_> {
     }
 }
 
-/// The status of an answer to the peer. The CM refuses one once the peer has moved on.
-pub(super) fn answered(status: c_int) -> CauseResult {
+/// Converts the status of sending a REP, RTU, REJ or DREP. The CM returns `EINVAL` if the ID is no longer
+/// in the state for that reply, because the peer has given up.
+pub(super) fn check_reply(status: c_int) -> CauseResult {
     to_result(status).map_err(|errno| match errno {
         EINVAL => Cause::Withdrawn,
         errno => errno.into(),
@@ -95,7 +101,7 @@ pub(super) fn answered(status: c_int) -> CauseResult {
 /// A message from the peer, borrowed from the CM.
 pub(super) enum Message<'a> {
     Reply(&'a sys::ib_cm_rep_event_param, &'a [u8; REP_PRIVATE_DATA]),
-    /// The RTU, or data in its place.
+    /// The RTU, or data that arrived before it.
     Established,
     /// The reason, the first byte of additional information, and private data.
     Reject(RejectReason, Option<u8>, &'a [u8; REJ_PRIVATE_DATA]),
@@ -105,43 +111,45 @@ pub(super) enum Message<'a> {
 
 /// Which message of ours got no answer.
 #[derive(Clone, Copy)]
-pub(super) enum Unanswered {
+pub(super) enum TimedOut {
     Request,
     Reply,
     DisconnectRequest,
 }
 
-/// The owner of an ID.
-pub(super) trait Events: Send + Sync {
-    /// A REQ for a listener has made `child`. Unless this returns `Ok`, the CM destroys that.
+/// Handles an ID's events.
+pub(super) trait IdOwner: Send + Sync {
+    /// A REQ has arrived for a listener, and the CM has created `child` for it. If this fails, the CM
+    /// destroys `child`.
     fn request(&self, _child: IdRef<'_>, _event: &sys::ib_cm_event) -> Result {
         Err(EINVAL)
     }
 
-    /// It may sleep; calls for one ID do not overlap.
+    /// A message has arrived. The call may sleep, and calls for one ID do not overlap.
     fn message(&self, _id: IdRef<'_>, _message: Message<'_>) {}
 
-    /// Called with the table locked, so it must not take the gate.
-    fn unanswered(&self, _message: Unanswered) {}
+    /// A message of ours got no answer. The call holds the table's lock, so it must not take the gate.
+    fn timed_out(&self, _message: TimedOut) {}
 
-    /// Called now and then on the scope's worker, with the ID unless that has been destroyed.
+    /// Runs on the scope's worker after [`Id::notifier`] was notified. `id` is `None` if the ID has been
+    /// destroyed.
     fn serve(&self, _id: Option<IdRef<'_>>) {}
 
-    /// Called on the scope's worker when the ID's path is out of order. Says whether that has ended
-    /// the connection, in which case the ID is destroyed.
+    /// Runs on the scope's worker when the ID's path has become unusable. Returns `true` if that ends
+    /// the connection; the ID is then destroyed.
     fn path_failed(&self, _cause: Cause) -> bool {
         false
     }
 }
 
-/// The owner of every CM ID.
+/// The owner of every CM ID, by the ID's address.
 // SAFETY: `Module` initialises it, and outlives every user of the library.
 pub(crate) static ID_TABLE: Singleton<IdTable> = unsafe { Singleton::new() };
 
 #[pin_data]
 pub(crate) struct IdTable {
     #[pin]
-    owners: Mutex<RBTree<usize, Arc<dyn Events>>>,
+    owners: Mutex<RBTree<usize, Arc<dyn IdOwner>>>,
 }
 
 impl IdTable {
@@ -149,35 +157,38 @@ impl IdTable {
         pin_init!(Self { owners <- new_mutex!(RBTree::new()) })
     }
 
-    fn owner(&self, id: *mut sys::ib_cm_id) -> Option<Arc<dyn Events>> {
+    fn owner(&self, id: *mut sys::ib_cm_id) -> Option<Arc<dyn IdOwner>> {
         self.owners.lock().get(&id.addr()).cloned()
     }
 
-    /// The lock is all that makes the ID's release wait for this.
-    fn unanswered(&self, id: *mut sys::ib_cm_id, message: Unanswered) {
+    /// Holds the table's lock during the call, so that the ID's release waits for it.
+    fn timed_out(&self, id: *mut sys::ib_cm_id, message: TimedOut) {
         if let Some(owner) = self.owners.lock().get(&id.addr()) {
-            owner.unanswered(message);
+            owner.timed_out(message);
         }
     }
 }
 
+/// The `cm_handler` of every ID.
+///
 /// # Safety
 ///
-/// Only the CM calls this. `event` is valid, and so is `id` unless the event is an error.
+/// Only the CM calls this. `event` is valid, and so is `id` unless the event reports a timeout.
 unsafe extern "C" fn dispatch(id: *mut sys::ib_cm_id, event: *const sys::ib_cm_event) -> c_int {
     // SAFETY: By this function's requirements.
     let (ids, event) = (&*ID_TABLE, unsafe { &*event });
-    let unanswered = match event.event {
-        sys::IB_CM_REQ_ERROR => Some(Unanswered::Request),
-        sys::IB_CM_REP_ERROR => Some(Unanswered::Reply),
-        sys::IB_CM_DREQ_ERROR => Some(Unanswered::DisconnectRequest),
+    let timed_out = match event.event {
+        sys::IB_CM_REQ_ERROR => Some(TimedOut::Request),
+        sys::IB_CM_REP_ERROR => Some(TimedOut::Reply),
+        sys::IB_CM_DREQ_ERROR => Some(TimedOut::DisconnectRequest),
         _ => None,
     };
-    if let Some(message) = unanswered {
-        ids.unanswered(id, message);
+    if let Some(message) = timed_out {
+        ids.timed_out(id, message);
         return 0;
     }
 
+    // INVARIANT: The event is not a timeout.
     let valid_id = IdRef(id, core::marker::PhantomData);
     // SAFETY: The event's type says which member of the union is in use, and how much private data
     // it points to. A REJ's `ari` points into the message, whatever its length claims.
@@ -190,7 +201,7 @@ unsafe extern "C" fn dispatch(id: *mut sys::ib_cm_id, event: *const sys::ib_cm_e
                     .and_then(|it| it.request(valid_id, event));
                 return taken.map_or_else(Error::to_errno, |()| 0);
             }
-            // It made a child that nobody wants.
+            // We do not serve SIDR. The error makes the CM destroy the ID that it created for the request.
             sys::IB_CM_SIDR_REQ_RECEIVED => return EINVAL.to_errno(),
             sys::IB_CM_REP_RECEIVED => {
                 Message::Reply(event.param.rep_rcvd.as_ref(), &*event.private_data.cast())
@@ -216,16 +227,20 @@ unsafe extern "C" fn dispatch(id: *mut sys::ib_cm_id, event: *const sys::ib_cm_e
     0
 }
 
+/// The object that the scope owns.
+///
+/// # Invariants
+///
+/// `id` is null or valid. It changes only under the gate, or in the release.
 #[pin_data]
 pub(super) struct RawId {
-    /// Null, or valid. It changes under the gate, or in the release.
     id: Atomic<*mut sys::ib_cm_id>,
-    /// What its messages travel along. A listener has none.
+    /// The path of the ID's messages. A listener has none.
     #[pin]
     path: Mutex<Option<Path>>,
-    /// The same as in the table, but until the release.
+    /// The owner that is in the table. It stays here until the release, even if the ID is destroyed first.
     #[pin]
-    owner: Mutex<Option<Arc<dyn Events>>>,
+    owner: Mutex<Option<Arc<dyn IdOwner>>>,
 }
 
 impl RawId {
@@ -238,9 +253,9 @@ impl RawId {
             return;
         }
         ID_TABLE.owners.lock().remove(&id.addr());
-        // SAFETY: We own the ID, and its device stays while the scope's worker runs. Destroying waits
+        // SAFETY: We own the ID, and its device stays registered while the scope's worker runs. Destroying waits
         // for the callbacks that found the owner in the table, and sends the REJ, DREQ or DREP that
-        // the state calls for.
+        // the ID's state calls for.
         unsafe {
             if path.is_some_and(|path| path.check_cm_egress((*id).device).is_err()) {
                 sys::cm_id_silence(id);
@@ -252,7 +267,7 @@ impl RawId {
 
 impl Object for RawId {
     unsafe fn release(&self, _revoked: bool) {
-        // SAFETY: This is the scope's worker, and nobody can enter any more.
+        // SAFETY: This is the scope's worker, and no handle can reach the ID any more.
         unsafe { self.destroy(self.id.xchg(ptr::null_mut(), Relaxed)) };
         let owner = self.owner.lock().take();
         drop(owner);
@@ -261,13 +276,13 @@ impl Object for RawId {
     fn serve(&self) {
         let owner = self.owner.lock().clone();
         if let Some(owner) = owner {
-            // Only this worker destroys it.
+            // INVARIANT: Only this worker destroys the ID, so it stays valid during the call.
             let id = self.id.load(Relaxed);
             owner.serve((!id.is_null()).then_some(IdRef(id, core::marker::PhantomData)));
         }
     }
 
-    /// Only destroying the ID keeps the CM from sending its last message again.
+    /// Destroys the ID if its path has failed, since nothing else stops the CM from retransmitting.
     fn port_event(&self, port: u32, _event: Event) {
         let path = self.path.lock().clone();
         let Some(path) = path.filter(|path| path.port().number() == port) else {
@@ -280,20 +295,20 @@ impl Object for RawId {
         if owner.path_failed(error.cause()) {
             let take = |_gate| self.id.xchg(ptr::null_mut(), Relaxed);
             if let Ok(id) = path.port().device().enter().map(take) {
-                // SAFETY: This is the scope's worker, and it has left the gate.
+                // SAFETY: This is the scope's worker, and it has released the gate.
                 unsafe { self.destroy(id) };
             }
         }
     }
 }
 
-/// An ID, which belongs to a scope.
+/// A handle to a CM ID.
 pub(super) struct Id(Handle<RawId>);
 
 impl Id {
-    /// An ID to connect along `path`, or without one to listen.
+    /// Creates an ID to connect along `path` or, without a path, to listen.
     pub(super) fn new(device: &Device, path: Option<&Path>) -> CauseResult<Self> {
-        Self::with(device, path, |gate| {
+        Self::in_scope(device, path, |gate| {
             // SAFETY: The gate keeps the device, and `dispatch` uses no context.
             let id =
                 unsafe { sys::ib_create_cm_id(gate.device(), Some(dispatch), ptr::null_mut()) };
@@ -301,14 +316,17 @@ impl Id {
         })
     }
 
+    /// Takes over the ID that the CM created for a REQ.
+    ///
     /// # Safety
     ///
-    /// `child` is new and on the device of `path`. If this succeeds, its callback returns 0.
+    /// `child` is new and on the device of `path`. If this succeeds, the REQ's callback returns 0, so
+    /// that the CM does not destroy `child`.
     pub(super) unsafe fn adopt(path: &Path, child: IdRef<'_>) -> CauseResult<Self> {
-        Self::with(path.port().device(), Some(path), |_| Ok(child.0))
+        Self::in_scope(path.port().device(), Some(path), |_| Ok(child.0))
     }
 
-    fn with(
+    fn in_scope(
         device: &Device,
         path: Option<&Path>,
         make: impl FnOnce(&Gate<'_>) -> CauseResult<*mut sys::ib_cm_id>,
@@ -328,8 +346,13 @@ impl Id {
         self.0.scope()
     }
 
-    /// Calls `call` under the gate, which together with `self` keeps the ID. It fails if the ID must
-    /// not send.
+    /// Makes the scope's worker call [`IdOwner::serve`].
+    pub(super) fn notifier(&self) -> Notifier {
+        self.0.notifier().clone()
+    }
+
+    /// Calls `call` under the gate, which together with `self` keeps the ID valid. Fails if the ID has
+    /// been destroyed, or must not send along its path.
     pub(super) fn enter<T>(
         &self,
         call: impl FnOnce(&Gate<'_>, IdRef<'_>) -> CauseResult<T>,
@@ -337,7 +360,9 @@ impl Id {
         let gate = self.scope().enter()?;
         let id = self.0.id.load(Relaxed);
         if id.is_null() {
-            return Err(mismatch!("the connection has ended with its path"));
+            return Err(mismatch!(
+                "the connection has ended because its path failed"
+            ));
         }
         if let Some(path) = &*self.0.path.lock() {
             // SAFETY: The gate keeps the device, which is the path's.
@@ -346,12 +371,12 @@ impl Id {
         call(&gate, IdRef(id, core::marker::PhantomData))
     }
 
-    /// Sends the ID's events to `owner` until it is released. Called once.
-    pub(super) fn attach<E: Events + 'static>(&self, owner: E) -> CauseResult {
+    /// Passes the ID's events to `owner`, until the ID is released. Called once.
+    pub(super) fn attach<E: IdOwner + 'static>(&self, owner: E) -> CauseResult {
         self.enter(|_, id| {
-            // The module that compiles this need not be the one that made the queue pair.
+            // The code for `E` is in the calling module, which may not be the one that created the QP.
             self.0.set_code(code_of::<E>())?;
-            let owner: Arc<dyn Events> = Arc::new(owner, GFP_KERNEL)?;
+            let owner: Arc<dyn IdOwner> = Arc::new(owner, GFP_KERNEL)?;
             *self.0.owner.lock() = Some(owner.clone());
             let mut owners = ID_TABLE.owners.lock();
             owners.try_create_and_insert(id.0.addr(), owner, GFP_KERNEL)?;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What `rdma_cm` adds to the CM's messages.
+//! The header that `rdma_cm` puts in the private data of a REQ.
 
 use super::REQ_PRIVATE_DATA;
 use crate::{
@@ -10,18 +10,19 @@ use crate::{
 };
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+/// The size of `struct cma_hdr`, which is private to `cma.c`.
 const HEADER: usize = 36;
 
-/// The start of the private data in every REQ of `rdma_cm`, and so of most programs.
+/// The start of the private data in every REQ of `rdma_cm`, which most RDMA programs use.
 ///
-/// To reach one, connect to [`super::ServiceId::from_port`] with [`Self::encode`] as the private data.
-/// To serve one, listen there, and [`Self::decode`] each request. A REP has no such header.
+/// To reach such a program, connect to [`super::ServiceId::from_port`] with [`Self::encode`] as the private data.
+/// To serve one, listen on that service, and [`Self::decode`] each request. A REP has no such header.
 #[doc(alias = "rdma_connect", alias = "cma_hdr")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct IpHeader {
-    /// Who connects. The port only labels the connection.
+    /// The address that connects. The port only labels the connection.
     pub source: SocketAddr,
-    /// Whom it connects to. An `rdma_cm` listener checks that this is an address of the netdev that
+    /// The address that it connects to. An `rdma_cm` listener checks that this is an address of the netdev that
     /// the REQ came through, which on InfiniBand means IPoIB.
     pub destination: IpAddr,
 }
@@ -39,6 +40,11 @@ impl IpHeader {
     }
 
     /// The header, followed by up to [`Self::PRIVATE_DATA`] bytes for the listener.
+    ///
+    /// # Errors
+    ///
+    /// - [`Cause::Limit`] if `private_data` is too long.
+    /// - [`Cause::Mismatch`] if one address is IPv4 and the other IPv6.
     pub fn encode(&self, private_data: &[u8]) -> Result<[u8; REQ_PRIVATE_DATA]> {
         const STEP: Phrase = phrase!("making the rdma_cm header");
         let len = private_data.len();
@@ -53,7 +59,7 @@ impl IpHeader {
                 (4, from.to_ipv6_compatible(), to.to_ipv6_compatible())
             }
             (IpAddr::V6(from), IpAddr::V6(to)) => (6, from, to),
-            _ => return Err(mismatch!("one address is IPv4, and one IPv6").during(STEP)),
+            _ => return Err(mismatch!("one address is IPv4, and the other IPv6").during(STEP)),
         };
         let mut bytes = [0; REQ_PRIVATE_DATA];
         bytes[1] = version << 4;

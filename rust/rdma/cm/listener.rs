@@ -3,7 +3,7 @@
 //! Listening for REQs.
 
 use super::{
-    id::{Events, Id, IdRef},
+    id::{Id, IdOwner, IdRef},
     Request, ServiceId,
 };
 use crate::{
@@ -21,22 +21,23 @@ use kernel::{
 use rdma_support::new_shared;
 use rdma_sys as sys;
 
-/// REQs beyond this many undelivered ones are ignored; their senders try again.
+/// While this many requests wait for the handler, further REQs are ignored. Their senders retransmit.
 const BACKLOG: usize = 256;
 
-/// Hears of requests, and of the end of each connection that came of one.
+/// Handles connection requests, and the end of each connection that it accepted.
 pub trait ListenHandler: Send + 'static {
-    /// A peer wants to connect. The call may sleep, but holds up this device's other callbacks.
+    /// A peer wants to connect. The call may sleep, but that delays this device's other callbacks.
     fn request(&mut self, request: Request);
 
     /// The accepted connection with this [`super::Connection::number`] is out of service, and its
-    /// handler has been told the same `reason`. Drop it to free its queue pair. This is called once
-    /// for each, unless the connection or the listener was dropped first, or the device goes. It may
-    /// sleep.
+    /// own handler has been given the same `reason`. Drop the connection to free its queue pair.
+    ///
+    /// This is called once for each connection, unless the connection or the listener is dropped first
+    /// or the device is removed. The call may sleep.
     fn ended(&mut self, _number: Qpn, _reason: Error) {}
 }
 
-/// A listener's handler, which its connections reach without keeping the listener.
+/// A listener's handler. Accepted connections share it, without keeping the listener open.
 #[pin_data]
 pub(super) struct SharedHandler {
     #[pin]
@@ -44,9 +45,10 @@ pub(super) struct SharedHandler {
 }
 
 impl SharedHandler {
-    /// Only the scope's worker calls this. After the listener's release it does nothing.
+    /// Calls `call` with the handler, unless the listener has been released. Only the scope's worker
+    /// calls this.
     pub(super) fn call(&self, call: impl FnOnce(&mut dyn ListenHandler)) {
-        // Taken out, so that no lock of ours is held in the call.
+        // The handler is taken out, so that it runs under none of the library's locks.
         let handler = self.handler.lock().take();
         if let Some(mut handler) = handler {
             call(&mut *handler);
@@ -55,8 +57,8 @@ impl SharedHandler {
     }
 }
 
-/// Carries requests from the CM's workqueue to the scope's worker, where the handler can destroy IDs
-/// without waiting for itself.
+/// Carries requests from the CM's workqueue to the scope's worker, where the handler runs. In the
+/// CM's callback, destroying an ID would deadlock, because it waits for that callback.
 #[pin_data]
 struct Backlog {
     #[pin]
@@ -79,32 +81,40 @@ impl Object for Backlog {
     }
 }
 
-struct Receiver {
+/// The owner of a listener's CM ID.
+struct ListenerEvents {
     device: Device,
     backlog: Handle<Backlog>,
 }
 
-impl Events for Receiver {
+impl IdOwner for ListenerEvents {
     fn request(&self, child: IdRef<'_>, event: &sys::ib_cm_event) -> Result {
-        // With `ENOMEM` the CM stays silent.
+        // After `ENOMEM`, the CM destroys `child` without sending a REJ.
         if self.backlog.requests.lock().len() >= BACKLOG {
             return Err(ENOMEM);
         }
         let listener = self.backlog.shared.clone();
-        // SAFETY: We are called for a REQ on this device, and return `Ok` from here on.
+        // SAFETY: `event` is a REQ on this device. If the call succeeds, we return `Ok`.
         let request = unsafe { Request::receive(&self.device, child, event, listener) }?;
         // A failure drops the request, which rejects it.
         let _ = self.backlog.requests.lock().push(request, GFP_KERNEL);
-        self.backlog.scope().request_service();
+        self.backlog.notifier().notify();
         Ok(())
     }
 }
 
-/// Listens on one service, on all ports of one device. The connections that it gave outlive it.
+/// Listens on one service, on all ports of one device. Accepted connections outlive the listener.
 pub struct Listener(Id);
 
 impl Listener {
     /// Starts to listen. It sleeps.
+    ///
+    /// # Errors
+    ///
+    /// - [`Cause::ServiceInUse`] if `service` already has a listener on this device.
+    /// - [`Cause::Errno`] if memory runs out or the CM refuses.
+    /// - [`Cause::Revoked`] if the device has been removed.
+    /// - [`Cause::AtomicContext`] if the caller must not sleep.
     #[doc(alias = "ib_cm_listen")]
     pub fn new(
         device: &Device,
@@ -129,12 +139,12 @@ impl Listener {
             requests <- new_shared!(Mutex(KVec::new()), "rdma::Listener::requests"),
             shared,
         });
-        let receiver = Receiver {
+        let events = ListenerEvents {
             device: device.clone(),
             backlog: Scope::adopt_calling(device.scope(), backlog, code_of::<H>())?,
         };
         let id = Id::new(device, None)?;
-        id.attach(receiver)?;
+        id.attach(events)?;
         id.enter(|_, id| {
             // SAFETY: The ID is valid and idle.
             match to_result(unsafe { sys::ib_cm_listen(id.as_ptr(), service.get().to_be()) }) {
@@ -145,7 +155,7 @@ impl Listener {
         Ok(Self(id))
     }
 
-    /// Drops it, and waits until the service is free and the handler has been dropped.
+    /// Drops the listener, and waits until the service is free and the handler has been dropped.
     pub fn close(self) {
         Scope::close(self.0.scope().clone(), self);
     }

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! An incoming REQ, and the passive opening of a connection.
+//! An incoming REQ, and the side of the handshake that answers it.
 
 use super::{
-    id::{answered, Id, IdRef},
+    id::{check_reply, Id, IdRef},
     listener::SharedHandler,
     Connection, Handler, REP_PRIVATE_DATA, REQ_PRIVATE_DATA,
 };
@@ -17,7 +17,8 @@ use kernel::{error::code::*, sync::Arc};
 use rdma_address::Guid;
 use rdma_sys as sys;
 
-/// A peer's wish to connect. Answer within a few seconds, from any thread. Dropping it rejects it.
+/// A peer's request to connect. Accept or reject it within a few seconds, from any thread. Dropping the
+/// request rejects it.
 pub struct Request {
     id: Id,
     listener: Arc<SharedHandler>,
@@ -27,8 +28,9 @@ pub struct Request {
     qpn: Qpn,
     psn: Psn,
     rnr_retry: RetryCount,
-    /// How many READs the peer takes, and how many it wants to make.
+    /// How many outstanding RDMA READs the peer accepts from us.
     reads: u8,
+    /// How many outstanding RDMA READs the peer wants to send.
     peer_reads: u8,
 }
 
@@ -41,11 +43,12 @@ fn with_alternate(path: &Path, alternate: &sys::sa_path_rec) -> Option<Path> {
 }
 
 impl Request {
-    /// Checks what the peer sent, and rejects by itself what no queue pair here could serve.
+    /// Checks the REQ. One that no local queue pair could serve is rejected without asking the handler.
     ///
     /// # Safety
     ///
-    /// `event` is the REQ that made `child` on `device`. If this succeeds, its callback returns 0.
+    /// `event` is the REQ for which the CM created `child` on `device`. If this succeeds, the REQ's
+    /// callback returns 0.
     pub(super) unsafe fn receive(
         device: &Device,
         child: IdRef<'_>,
@@ -58,7 +61,7 @@ impl Request {
             (request, &*request.primary_path, *event.private_data.cast())
         };
         let refuse = |reason, info: &[u8]| {
-            // Otherwise the CM sends its own REJ, which only lacks the reason.
+            // If this fails, the CM sends its own REJ, which only lacks our reason.
             let _ = child.reject(reason, info, &[]);
             ECONNREFUSED
         };
@@ -82,11 +85,11 @@ impl Request {
             Some(Err(Cause::Errno(errno))) => return Err(errno),
             _ => return Err(refuse(RejectReason::INVALID_GID, &[])),
         };
-        // A VLAN or a route can carry less than the port.
+        // The MTU of a VLAN or a route can be below the port's.
         if let Err(Cause::RouteMtu(mtu)) = path.check().map_err(|error| error.cause()) {
             return Err(refuse(RejectReason::INVALID_MTU, &[mtu.code() << 4]));
         }
-        // SAFETY: It is null, or valid for the callback.
+        // SAFETY: The pointer is null, or valid for the callback.
         let alternate = unsafe { request.alternate_path.as_ref() };
         if let Some(record) = alternate.filter(|_| port.link_layer() == LinkLayer::InfiniBand) {
             path = with_alternate(&path, record)
@@ -94,31 +97,32 @@ impl Request {
         }
         Ok(Self {
             // SAFETY: By this function's requirements; nothing can fail after this.
-            id: unsafe { Id::adopt(&path, child) }.during(phrase!("taking a REQ"))?,
+            id: unsafe { Id::adopt(&path, child) }.during(phrase!("receiving a REQ"))?,
             listener,
             path,
             private_data,
             node: Guid(u64::from_be(request.remote_ca_guid)),
             qpn: Qpn::masked(request.remote_qpn),
             psn: Psn::masked(request.starting_psn),
-            // SAFETY: It only reads `request`.
+            // SAFETY: The call only reads `request`.
             rnr_retry: RetryCount::masked(unsafe { sys::req_rnr_retry_count(request) }),
             reads: request.initiator_depth,
             peer_reads: request.responder_resources,
         })
     }
 
-    /// The way back to the peer, as the peer describes it. Accepting loads its alternate too.
+    /// The path back to the peer, as the REQ describes it. If it has an alternate, [`Self::accept`]
+    /// loads that too.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// What the peer's program sent along.
+    /// The private data of the REQ.
     pub fn private_data(&self) -> &[u8; REQ_PRIVATE_DATA] {
         &self.private_data
     }
 
-    /// The node GUID that the peer gives.
+    /// The peer's node GUID, as the REQ states it.
     pub fn remote_node(&self) -> Guid {
         self.node
     }
@@ -130,6 +134,20 @@ impl Request {
 
     /// Connects `qp`, which must be on the port of [`Self::path`], and sends a REP with up to
     /// [`REP_PRIVATE_DATA`] bytes. It sleeps, but does not wait for the RTU.
+    ///
+    /// # Errors
+    ///
+    /// After a failure, `qp` is dropped and the request is rejected.
+    ///
+    /// - [`Cause::Limit`] if `private_data` is too long.
+    /// - [`Cause::Mismatch`] if `qp` is on another port.
+    /// - [`Cause::Withdrawn`] if the peer has given up.
+    /// - [`Cause::StalePath`] or [`Cause::MissingPKey`] if a port has lost the GID or P_Key of the path
+    ///   or of its alternate.
+    /// - On Soft-RoCE, [`Cause::LinkDown`] or [`Cause::NoPath`] if the path has lost its link or route.
+    /// - [`Cause::Errno`] if memory runs out, or the core or the driver refuses.
+    /// - [`Cause::Revoked`] if the device has been removed.
+    /// - [`Cause::AtomicContext`] if the caller must not sleep.
     #[doc(alias = "ib_send_cm_rep")]
     pub fn accept<H: Handler>(
         self,
@@ -143,11 +161,11 @@ impl Request {
             0..=REP_PRIVATE_DATA,
         )
         .during(STEP)?;
-        // Ready before the REP leaves, because data can arrive before the RTU.
+        // The QP must be ready before the REP is sent, because data can arrive before the RTU.
         qp.enter_rtr(&self.path, self.qpn)?;
         qp.enter_rts(self.psn, self.rnr_retry, self.reads)?;
-        let connection =
-            Connection::new(self.id, qp.share(), &self.path, Some(self.listener)).during(STEP)?;
+        let connection = Connection::new(self.id, qp.clone_as(), &self.path, Some(self.listener))
+            .during(STEP)?;
         let mut reply = sys::ib_cm_rep_param {
             qp_num: qp.number().get(),
             starting_psn: qp.psn().get(),
@@ -161,13 +179,25 @@ impl Request {
         };
         let sent = connection.id.enter(|_, id| {
             // SAFETY: The ID is valid, and the CM copies what it keeps.
-            answered(unsafe { sys::ib_send_cm_rep(id.as_ptr(), &mut reply) })
+            check_reply(unsafe { sys::ib_send_cm_rep(id.as_ptr(), &mut reply) })
         });
         sent.during(STEP)?;
         Ok(connection)
     }
 
     /// Sends a REJ with up to [`super::REJ_PRIVATE_DATA`] bytes that tell the peer why. It sleeps.
+    ///
+    /// # Errors
+    ///
+    /// After a failure the request is dropped, which rejects it without private data.
+    ///
+    /// - [`Cause::Limit`] if `private_data` is too long.
+    /// - [`Cause::Withdrawn`] if the peer has given up.
+    /// - On Soft-RoCE, [`Cause::LinkDown`], [`Cause::NoPath`] or [`Cause::StalePath`] if the path has lost
+    ///   its link, its route or its GID.
+    /// - [`Cause::Errno`] if the CM cannot send the REJ.
+    /// - [`Cause::Revoked`] if the device has been removed.
+    /// - [`Cause::AtomicContext`] if the caller must not sleep.
     #[doc(alias = "ib_send_cm_rej")]
     pub fn reject(self, private_data: &[u8]) -> Result {
         let sent = self

@@ -116,7 +116,7 @@ impl Buffer {
     /// Syncs the first `len` bytes for the adapter. Returns their scatter list and its number of
     /// entries. The list is valid until `self` is next used, even if `self` is moved.
     #[inline]
-    pub(crate) fn lend(&mut self, mut len: usize) -> (*mut sys::ib_sge, usize) {
+    pub(crate) fn sync_for_device(&mut self, mut len: usize) -> (*mut sys::ib_sge, usize) {
         let mut count = 0;
         self.raw.with_mappings(|mappings| {
             let segments = self.raw.blocks.iter().zip(mappings);
@@ -133,7 +133,7 @@ impl Buffer {
 
     /// Syncs those bytes for the CPU again, after the work request has completed.
     #[inline]
-    pub(crate) fn reclaim(&mut self) {
+    pub(crate) fn sync_for_cpu(&mut self) {
         self.raw.with_mappings(|mappings| {
             for (entry, mapping) in self.entries.iter().zip(mappings) {
                 // SAFETY: `self` is borrowed exclusively, so no reference to a segment exists.

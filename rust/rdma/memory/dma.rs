@@ -149,10 +149,9 @@ impl DmaBuffer {
     /// The result is dropped while `device` is registered, and not while it is posted.
     pub(crate) unsafe fn new(
         device: *mut sys::ib_device,
-        len: usize,
+        block: Block,
         direction: dma_data_direction,
     ) -> CauseResult<Self> {
-        let block = Block::new(len)?;
         // SAFETY: By this function's requirements, and the order of the fields.
         let mapping = unsafe { Mapping::new(device, &block, direction) }?;
         Ok(Self { mapping, block })

@@ -224,7 +224,7 @@ impl Region {
     }
 
     /// Marks the region as no longer exposed, and returns the key to invalidate.
-    pub(crate) fn withdraw(&mut self, pd: &ProtectionDomain) -> CauseResult<u32> {
+    pub(crate) fn unexpose(&mut self, pd: &ProtectionDomain) -> CauseResult<u32> {
         self.raw.check_pd(pd)?;
         let was_exposed = core::mem::replace(&mut self.exposed, false);
         (was_exposed.then_some(self.key)).ok_or(mismatch!("the region is not exposed"))

@@ -1,80 +1,107 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! All that happens under a queue pair's lock: which completion reaches the handler, and when.
+//! The state machine under a queue pair's lock: which completions reach the handler, and when.
 
 use super::{
     receive::ReceiveRing,
-    send::{Loan, SendRing},
+    send::{PostedMemory, SendRing},
     Handler, Notice, SendQueue,
 };
 use crate::{
+    memory::Invalidation,
     path::Path,
-    runtime::{Access, Cause, During, Error, Result},
+    queue::Consumer,
+    runtime::{Access, Cause, During, Error, Notifier, Result},
 };
+use rdma_sys as sys;
 
+/// A phase that is out of service holds the reason for [`Handler::closed`].
 #[derive(Clone, Copy)]
 enum Phase {
-    /// The handshake is not over. Messages wait in the ring.
-    Holding,
+    /// The handshake is not over. Messages that arrive wait in the ring.
+    Connecting,
     Open,
-    /// Out of service once the flush has pushed out the messages that arrived.
+    /// The QP is being flushed. Messages that arrived before the flush are still delivered.
     Draining(Error),
-    /// The handler has disconnected, and its last sends are in flight.
-    Finishing(Error),
+    /// The handler has asked to disconnect, and its last sends are in flight.
+    Disconnecting(Error),
     Closed(Error),
 }
 
-/// What the CM has yet to hear of, from the scope's worker.
+/// Events that the CM must act on. That can sleep, so they wait here for the scope's worker.
 #[derive(Default)]
-pub(crate) struct CmNotices {
-    /// A message has overtaken the RTU.
+pub(crate) struct CmWork {
+    /// A message arrived before the RTU.
     pub(crate) early_data: bool,
-    /// The handler has disconnected.
+    /// The handler has asked to disconnect.
     pub(crate) disconnect: bool,
-    /// An accepted connection has ended.
+    /// A connection that a listener accepted has ended.
     pub(crate) ended: Option<Error>,
 }
 
+/// A queue pair's handler, its rings and its phase.
+///
+/// # Invariants
+///
+/// The rings post only in a phase other than [`Phase::Closed`], and that phase is final.
 pub(crate) struct Engine<H> {
     handler: H,
     phase: Phase,
     send: SendRing,
     receive: ReceiveRing,
-    /// It belongs to a connection that a listener accepted.
+    /// The engine has closed, and the QP must stop: the peer could still reach exposed regions, or
+    /// would be kept waiting.
+    must_stop: bool,
+    /// Notified when `must_stop` is set.
+    queue_notifier: Notifier,
+    /// Whether a listener accepted the connection.
     is_accepted: bool,
-    pub(crate) notices: CmNotices,
-    /// It has closed, and the adapter would still let the peer reach exposed regions, or keep it waiting.
-    pub(super) must_stop: bool,
-    /// From RTR on: the path in use, with the alternate that is loaded.
-    pub(super) path: Option<Path>,
+    cm_work: CmWork,
+    /// Notified when `cm_work` changes. A queue pair that was connected without the CM has none.
+    cm_notifier: Option<Notifier>,
 }
 
+// SAFETY: `H` is `Send`, and the QP and the buffers that the rings point to may be used from any thread.
+unsafe impl<H: Send> Send for Engine<H> {}
+
 impl<H: Handler> Engine<H> {
-    pub(super) fn new(handler: H, send: SendRing, receive: ReceiveRing) -> Self {
+    pub(super) fn new(
+        handler: H,
+        send: SendRing,
+        receive: ReceiveRing,
+        queue_notifier: Notifier,
+    ) -> Self {
         Self {
             handler,
-            phase: Phase::Holding,
+            phase: Phase::Connecting,
             send,
             receive,
-            is_accepted: false,
-            notices: CmNotices::default(),
             must_stop: false,
-            path: None,
+            queue_notifier,
+            is_accepted: false,
+            cm_work: CmWork::default(),
+            cm_notifier: None,
         }
     }
 
-    /// Keeps all that the adapter can reach for ever. Afterwards the engine is only to be dropped.
-    pub(super) fn leak(&mut self) {
-        self.send.leak();
-        self.receive.leak();
+    /// From now on, `notifier` is notified when there is [`CmWork`]. If the connection was accepted and
+    /// has already ended, that counts too.
+    pub(crate) fn attach_cm(&mut self, notifier: Notifier, is_accepted: bool) {
+        (self.cm_notifier, self.is_accepted) = (Some(notifier), is_accepted);
+        if let (Phase::Closed(reason), true) = (self.phase, is_accepted) {
+            self.cm_work.ended = Some(reason);
+            self.notify_cm();
+        }
     }
 
-    /// From now on the listener is to hear of the end, even if that has come already.
-    pub(crate) fn mark_accepted(&mut self) {
-        self.is_accepted = true;
-        if let Phase::Closed(reason) = self.phase {
-            self.notices.ended = Some(reason);
-            self.request_service();
+    pub(crate) fn take_cm_work(&mut self) -> CmWork {
+        core::mem::take(&mut self.cm_work)
+    }
+
+    #[cold]
+    fn notify_cm(&self) {
+        if let Some(notifier) = &self.cm_notifier {
+            notifier.notify();
         }
     }
 
@@ -82,96 +109,35 @@ impl<H: Handler> Engine<H> {
         &mut self.handler
     }
 
-    #[inline]
-    pub(crate) fn is_settled(&self) -> bool {
-        !matches!(self.phase, Phase::Holding)
-    }
-
-    /// Why the queue pair is out of service, if it is.
+    /// If the queue pair is out of service, fails with the reason.
     #[inline]
     pub(crate) fn status(&self) -> Result {
         match self.phase {
-            Phase::Holding | Phase::Open => Ok(()),
-            Phase::Draining(reason) | Phase::Finishing(reason) | Phase::Closed(reason) => {
+            Phase::Connecting | Phase::Open => Ok(()),
+            Phase::Draining(reason) | Phase::Disconnecting(reason) | Phase::Closed(reason) => {
                 Err(reason)
             }
         }
     }
 
-    #[inline]
-    pub(super) fn post_receives(&mut self) -> Result {
-        self.receive.refill().during(phrase!("posting receives"))
+    /// Posts the first receives of a new queue pair.
+    pub(super) fn start(&mut self) -> Result {
+        self.status()?;
+        self.post_receives()
     }
 
-    /// The queue pair is in RTS, and the peer is ready.
+    /// Enters service: the QP is in RTS, and the peer is ready.
     pub(crate) fn open(&mut self) {
-        if let Phase::Holding = self.phase {
+        if let Phase::Connecting = self.phase {
             self.phase = Phase::Open;
             self.handler.ready(&mut self.send.queue());
             self.deliver();
         }
     }
 
-    #[inline(always)]
-    pub(super) fn received(&mut self, len: usize, notice: Option<Notice>) {
-        self.receive.complete(len, notice);
-        match self.phase {
-            Phase::Open | Phase::Draining(_) => self.deliver(),
-            Phase::Holding => {
-                self.notices.early_data = self.is_accepted;
-                self.request_service();
-            }
-            Phase::Finishing(_) => self.discard_messages(),
-            Phase::Closed(_) => {}
-        }
-    }
-
-    #[cold]
-    fn request_service(&self) {
-        self.send.pd.device().scope().request_service();
-    }
-
-    #[inline]
-    pub(super) fn sent(&mut self) {
-        let loan = self.send.retire();
-        match self.phase {
-            Phase::Open => {
-                if let Some(loan) = loan {
-                    self.give_back(loan);
-                }
-                self.handler.sent(&mut self.send.queue());
-                self.post();
-            }
-            Phase::Finishing(reason) if self.send.is_idle() => self.close(reason),
-            _ => {}
-        }
-    }
-
-    fn give_back(&mut self, loan: Loan) {
-        match loan {
-            Loan::Buffer(mut buffer) => {
-                buffer.reclaim();
-                self.handler.transferred(&mut self.send.queue(), buffer);
-            }
-            Loan::Region(region) => self.handler.revoked(&mut self.send.queue(), region),
-            Loan::Held(_) => {}
-        }
-    }
-
+    /// Sets how many RDMA READs the connection allows us to have outstanding.
     pub(super) fn allow_reads(&mut self, reads: u8) {
         self.send.reads = reads;
-    }
-
-    /// The adapter has moved to the alternate path.
-    pub(super) fn migrated(&mut self) {
-        let Some(path) = self.path.as_ref().and_then(Path::alternate) else {
-            return;
-        };
-        let path = self.path.insert(path);
-        if let Phase::Open = self.phase {
-            self.handler.migrated(&mut self.send.queue(), path);
-            self.post();
-        }
     }
 
     #[inline]
@@ -184,20 +150,46 @@ impl<H: Handler> Engine<H> {
         self.post();
         match self.status() {
             Err(reason) if reason.cause() != Cause::Disconnected => Err(reason),
-            // Under the lock, only `fill` can have disconnected.
+            // We hold the lock, so a disconnect is `fill`'s own request and not a failure.
             _ => Ok(result),
         }
     }
 
+    /// Starts to go out of service. If it returns `true`, the caller must flush the QP, and the engine
+    /// closes after the messages that have arrived.
+    pub(super) fn start_draining(&mut self, reason: Error) -> bool {
+        match self.phase {
+            Phase::Open => self.phase = Phase::Draining(reason),
+            Phase::Connecting | Phase::Disconnecting(_) => self.close(reason),
+            _ => return false,
+        }
+        matches!(self.phase, Phase::Draining(_))
+    }
+
+    /// Gives the handler back the memory of a completed request.
+    fn return_memory(&mut self, memory: PostedMemory) {
+        match memory {
+            PostedMemory::Transfer(mut buffer) => {
+                buffer.sync_for_cpu();
+                self.handler.transferred(&mut self.send.queue(), buffer);
+            }
+            PostedMemory::Invalidation(region) => {
+                self.handler.revoked(&mut self.send.queue(), region);
+            }
+            PostedMemory::Registration(_) => {}
+        }
+    }
+
+    /// Passes the waiting messages to the handler, and posts the requests that it queues.
     #[inline(always)]
     fn deliver(&mut self) {
-        while !self.send.is_ending {
+        while !self.send.wants_disconnect {
             let Some((notice, message)) = self.receive.next_message() else {
                 break;
             };
             if let Some(notice) = notice {
                 self.handler.notified(&mut self.send.queue(), notice);
-                if self.send.is_ending || matches!(notice, Notice::Written { .. }) {
+                if self.send.wants_disconnect || matches!(notice, Notice::Written { .. }) {
                     continue;
                 }
             }
@@ -206,11 +198,11 @@ impl<H: Handler> Engine<H> {
         self.post();
     }
 
-    /// Receives go first: the sends may give the peer credit for them.
+    /// Posts the receives first, because the sends may give the peer credits for them.
     #[inline(always)]
     fn post(&mut self) {
-        if self.send.is_ending {
-            return self.post_last();
+        if self.send.wants_disconnect {
+            return self.start_disconnecting();
         }
         let posted = self.post_receives();
         if let Err(error) = posted.and_then(|()| self.post_sends()) {
@@ -218,27 +210,35 @@ impl<H: Handler> Engine<H> {
         }
     }
 
-    #[inline(always)]
-    fn post_sends(&mut self) -> Result {
-        self.send.flush().during(phrase!("posting sends"))
+    #[inline]
+    fn post_receives(&mut self) -> Result {
+        self.receive.refill().during(phrase!("posting receives"))
     }
 
+    #[inline(always)]
+    fn post_sends(&mut self) -> Result {
+        self.send.post().during(phrase!("posting sends"))
+    }
+
+    /// Posts the handler's last sends, whose completion closes the engine. If there are none, the
+    /// engine closes at once.
     #[cold]
-    fn post_last(&mut self) {
+    fn start_disconnecting(&mut self) {
         let reason = Cause::Disconnected.during(phrase!("disconnecting from the handler"));
         if !matches!(self.phase, Phase::Open) || !self.send.signal_newest() {
             return self.close(reason);
         }
         match self.post_sends() {
             Ok(()) => {
-                self.phase = Phase::Finishing(reason);
+                self.phase = Phase::Disconnecting(reason);
                 self.discard_messages();
             }
             Err(error) => self.close(error),
         }
     }
 
-    /// Keeps receives posted, since the peer may be waiting for its own last send too.
+    /// Drops the waiting messages but reposts their receives, since the peer may also be waiting for
+    /// its last send to complete.
     #[cold]
     fn discard_messages(&mut self) {
         while self.receive.next_message().is_some() {}
@@ -246,28 +246,104 @@ impl<H: Handler> Engine<H> {
             self.close(error);
         }
     }
+}
 
-    /// Whether the caller is to flush the queue pair, so that its end comes as a completion.
-    pub(super) fn start_draining(&mut self, reason: Error) -> bool {
+// SAFETY: Each ring has one entry for each request that the QP has room for, and keeps an entry's
+// memory while it is posted. By the type invariant, a closed engine posts nothing. `leak` covers both
+// rings. `must_stop` is set only on the transition to `Phase::Closed`.
+unsafe impl<H: Handler> Consumer for Engine<H> {
+    #[inline]
+    fn send_completed(&mut self) {
+        let memory = self.send.complete();
         match self.phase {
-            Phase::Open => self.phase = Phase::Draining(reason),
-            Phase::Holding | Phase::Finishing(_) => self.close(reason),
-            _ => return false,
+            Phase::Open => {
+                if let Some(memory) = memory {
+                    self.return_memory(memory);
+                }
+                self.handler.sent(&mut self.send.queue());
+                self.post();
+            }
+            Phase::Disconnecting(reason) if self.send.is_idle() => self.close(reason),
+            _ => {}
         }
-        matches!(self.phase, Phase::Draining(_))
     }
 
-    pub(crate) fn close(&mut self, reason: Error) {
-        if !matches!(self.phase, Phase::Closed(_)) {
-            let reason = self.status().err().unwrap_or(reason);
-            self.phase = Phase::Closed(reason);
-            self.must_stop = self.send.remote_access != Access::None || self.send.is_ending;
-            self.notices.disconnect = self.send.is_ending;
-            self.notices.ended = self.is_accepted.then_some(reason);
-            if self.must_stop || self.is_accepted {
-                self.request_service();
+    #[inline(always)]
+    fn receive_completed(&mut self, wc: &sys::ib_wc) {
+        let notice = notice_of(wc);
+        let len = match notice {
+            // `byte_len` is the length of the RDMA WRITE, and the receive buffer is untouched.
+            Some(Notice::Written { .. }) => 0,
+            _ => wc.byte_len as usize,
+        };
+        self.receive.complete(len, notice);
+        match self.phase {
+            Phase::Open | Phase::Draining(_) => self.deliver(),
+            Phase::Connecting if self.is_accepted => {
+                self.cm_work.early_data = true;
+                self.notify_cm();
             }
-            self.handler.closed(reason);
+            Phase::Disconnecting(_) => self.discard_messages(),
+            Phase::Connecting | Phase::Closed(_) => {}
         }
     }
+
+    fn migrated(&mut self, path: &Path) {
+        if let Phase::Open = self.phase {
+            self.handler.migrated(&mut self.send.queue(), path);
+            self.post();
+        }
+    }
+
+    fn close(&mut self, reason: Error) {
+        if matches!(self.phase, Phase::Closed(_)) {
+            return;
+        }
+        // The first reason counts.
+        let reason = self.status().err().unwrap_or(reason);
+        self.phase = Phase::Closed(reason);
+        self.must_stop = self.send.remote_access != Access::None || self.send.wants_disconnect;
+        if self.must_stop {
+            self.queue_notifier.notify();
+        }
+        self.cm_work.disconnect = self.send.wants_disconnect;
+        self.cm_work.ended = self.is_accepted.then_some(reason);
+        if self.cm_work.disconnect || self.is_accepted {
+            self.notify_cm();
+        }
+        self.handler.closed(reason);
+    }
+
+    #[inline]
+    fn is_connecting(&self) -> bool {
+        matches!(self.phase, Phase::Connecting)
+    }
+
+    fn take_stop_request(&mut self) -> bool {
+        core::mem::take(&mut self.must_stop)
+    }
+
+    fn leak(&mut self) {
+        self.send.leak();
+        self.receive.leak();
+    }
+}
+
+/// What a successful receive completion carries besides a message.
+#[inline]
+fn notice_of(wc: &sys::ib_wc) -> Option<Notice> {
+    let (flags, extra) = (wc.wc_flags as sys::ib_wc_flags, wc.ex.bindgen_union_field);
+    if flags & (sys::IB_WC_WITH_IMM | sys::IB_WC_WITH_INVALIDATE) == 0 {
+        return None;
+    }
+    Some(if flags & sys::IB_WC_WITH_INVALIDATE != 0 {
+        Notice::Invalidated(Invalidation(extra))
+    } else if wc.opcode == sys::IB_WC_RECV_RDMA_WITH_IMM {
+        Notice::Written {
+            immediate: u32::from_be(extra),
+            len: wc.byte_len as usize,
+        }
+    } else {
+        Notice::Immediate(u32::from_be(extra))
+    })
 }

@@ -2,7 +2,7 @@
 
 //! Posting RDMA READs and WRITEs, registrations and invalidations.
 
-use super::send::{Loan, Request, SendQueue};
+use super::send::{PostedMemory, SendQueue, WorkRequest};
 use crate::{
     memory::{Buffer, Region, Remote},
     runtime::{Access, Cause, CauseResult, During, Error, Phrase, Result},
@@ -10,7 +10,7 @@ use crate::{
 use kernel::ffi::c_int;
 use rdma_sys as sys;
 
-/// Why something was not posted, and that thing.
+/// A refused request: the reason, and the buffer or region that was not posted.
 pub struct Refused<T>(pub Error, pub T);
 
 impl<T> From<Refused<T>> for Error {
@@ -21,14 +21,19 @@ impl<T> From<Refused<T>> for Error {
 
 type Posted<T> = core::result::Result<(), Refused<T>>;
 
-/// Each of these takes one slot of the queue, and is carried out in order with the sends.
+/// Each of these requests takes one slot of the queue, and is carried out in order with the sends.
 impl SendQueue<'_> {
     /// Reads all of `from` into the start of `buffer`. [`super::Handler::transferred`] follows. Later
     /// requests do not wait for the data.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::write`], and [`Cause::Mismatch`] if the connection allows no RDMA READ; see
+    /// [`super::Config::reads`].
     #[inline]
     #[doc(alias = "IB_WR_RDMA_READ")]
     pub fn read(&mut self, buffer: Buffer, from: Remote) -> Posted<Buffer> {
-        // Soft-RoCE would wait for ever.
+        // On Soft-RoCE such a READ would never complete.
         if self.0.reads == 0 {
             let cause = mismatch!("the connection allows no RDMA READ; see Config::reads");
             return Err(Refused(cause.during(phrase!("posting a READ")), buffer));
@@ -37,14 +42,29 @@ impl SendQueue<'_> {
     }
 
     /// Writes the start of `buffer` over all of `to`. [`super::Handler::transferred`] follows. The
-    /// peer is not told, but has the data before any later message.
+    /// peer gets no completion, but has the data before any later message.
+    ///
+    /// # Errors
+    ///
+    /// The error returns `buffer`, with one of these causes:
+    ///
+    /// - [`Cause::Mismatch`] if `buffer` belongs to another protection domain.
+    /// - [`Cause::Limit`] if `buffer` is shorter than the remote range, or has more segments than
+    ///   [`super::Config::segments`].
+    /// - [`Cause::QueueFull`] if no slot is free.
+    /// - [`Cause::Revoked`] if the buffer's device has been removed.
+    /// - [`Cause::AtomicContext`] if the caller has turned interrupts off.
     #[inline]
     #[doc(alias = "IB_WR_RDMA_WRITE")]
     pub fn write(&mut self, buffer: Buffer, to: Remote) -> Posted<Buffer> {
         self.transfer(sys::IB_WR_RDMA_WRITE, buffer, to, 0)
     }
 
-    /// The same, but it uses one of the peer's receives to give it [`super::Notice::Written`].
+    /// As [`Self::write`], and the peer gets [`super::Notice::Written`]. That uses one of its receives.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::write`].
     #[inline]
     #[doc(alias = "IB_WR_RDMA_WRITE_WITH_IMM")]
     pub fn write_with_immediate(
@@ -68,31 +88,46 @@ impl SendQueue<'_> {
         if let Err(cause) = fits.and_then(|()| self.check_room()) {
             return Err(Refused(cause.during(phrase!("posting a transfer")), buffer));
         }
-        let (list, count) = buffer.lend(remote.size());
+        let (list, count) = buffer.sync_for_device(remote.size());
         let mut wr = self.0.request(opcode, immediate.to_be());
         (wr.sg_list, wr.num_sge) = (list, count as c_int);
         let rdma = sys::ib_rdma_wr {
             wr,
             remote_addr: remote.address,
-            // An empty transfer needs no key, and with one Soft-RoCE ignores a repeated READ.
+            // An empty transfer needs no key. Soft-RoCE ignores a retransmitted empty READ that has one.
             rkey: if count == 0 { 0 } else { remote.key },
         };
-        // SAFETY: There is room. The list describes the buffer, which is of this PD and is the loan.
-        unsafe { self.0.stage(Request::transfer(rdma), Loan::Buffer(buffer)) };
+        // SAFETY: An entry is free. The list describes `buffer`, which is in this PD and stays in the ring.
+        unsafe {
+            self.0
+                .stage(WorkRequest::transfer(rdma), PostedMemory::Transfer(buffer))
+        };
         Ok(())
     }
 
-    /// Lets the peer, and any other queue pair of the PD, reach `region` with a fresh key. The queue
-    /// pair's [`super::Config::remote_access`] must allow that too. The result may be sent at once.
+    /// Registers `region` under a new key. The peer can then reach it, and so can the peer of any other
+    /// queue pair in the same protection domain. The result can be sent to the peer at once.
+    ///
+    /// # Errors
+    ///
+    /// - [`Cause::QueueFull`] if no slot is free.
+    /// - [`Cause::Mismatch`] if `access` is [`Access::None`] or more than
+    ///   [`super::Config::remote_access`], or if `region` is already exposed or belongs to another
+    ///   protection domain.
+    /// - [`Cause::Revoked`] if the region's device has been removed.
+    /// - [`Cause::AtomicContext`] if the caller has turned interrupts off.
     #[doc(alias = "IB_WR_REG_MR")]
     pub fn expose(&mut self, region: &mut Region, access: Access) -> Result<Remote> {
         const STEP: Phrase = phrase!("exposing a region");
         self.check_room().during(STEP)?;
         if access == Access::None || !self.0.remote_access.includes(access) {
-            let cause = mismatch!("the QP's remote_access lacks those rights, or none was named");
+            let cause = mismatch!(
+                "the QP's remote_access lacks those rights, or the access is Access::None"
+            );
             return Err(cause.during(STEP));
         }
-        // SAFETY: The queue is lent under its queue pair's lock, which the release takes first.
+        // SAFETY: A `SendQueue` exists only under its queue pair's lock, so that queue pair, which is in
+        // this PD, has not been released.
         let (mr, handle, remote) = unsafe { region.expose(&self.0.pd) }.during(STEP)?;
         let registration = sys::ib_reg_wr {
             wr: self.0.request(sys::IB_WR_REG_MR, 0),
@@ -100,20 +135,34 @@ impl SendQueue<'_> {
             key: remote.key,
             access: access.flags() | sys::IB_ACCESS_LOCAL_WRITE as c_int,
         };
-        // SAFETY: There is room. The region is of this PD, and the loan keeps it.
-        unsafe { (self.0).stage(Request::registration(registration), Loan::Held(handle)) };
+        // SAFETY: An entry is free. The region is in this PD, and `handle` keeps it.
+        unsafe {
+            (self.0).stage(
+                WorkRequest::registration(registration),
+                PostedMemory::Registration(handle),
+            )
+        };
         Ok(remote)
     }
 
-    /// Invalidates the key of `region`. [`super::Handler::revoked`] gives it back once no peer can
-    /// start to use that key.
+    /// Invalidates the key of `region`. [`super::Handler::revoked`] returns the region once no peer
+    /// can start an access with that key.
+    ///
+    /// # Errors
+    ///
+    /// The error returns `region`, with one of these causes:
+    ///
+    /// - [`Cause::QueueFull`] if no slot is free.
+    /// - [`Cause::Mismatch`] if `region` is not exposed, or belongs to another protection domain.
+    /// - [`Cause::Revoked`] if the region's device has been removed.
+    /// - [`Cause::AtomicContext`] if the caller has turned interrupts off.
     #[doc(alias = "IB_WR_LOCAL_INV")]
     pub fn revoke(&mut self, mut region: Region) -> Posted<Region> {
-        match (self.check_room()).and_then(|()| region.withdraw(&self.0.pd)) {
+        match (self.check_room()).and_then(|()| region.unexpose(&self.0.pd)) {
             Ok(key) => {
-                let request = Request::plain(self.0.request(sys::IB_WR_LOCAL_INV, key));
-                // SAFETY: There is room, and the request names no memory.
-                unsafe { self.0.stage(request, Loan::Region(region)) };
+                let request = WorkRequest::plain(self.0.request(sys::IB_WR_LOCAL_INV, key));
+                // SAFETY: An entry is free, and the request refers to no memory.
+                unsafe { self.0.stage(request, PostedMemory::Invalidation(region)) };
                 Ok(())
             }
             Err(cause) => Err(Refused(cause.during(phrase!("revoking a region")), region)),

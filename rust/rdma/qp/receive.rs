@@ -2,72 +2,81 @@
 
 //! The ring of receive buffers.
 
-use super::Notice;
-use crate::{memory::dma::DmaBuffer, runtime::CauseResult};
+use super::{
+    ring::{wrap, RingMemory},
+    Config, Notice,
+};
+use crate::{
+    memory::{dma::DmaBuffer, ProtectionDomain},
+    queue::Parts,
+    runtime::CauseResult,
+};
 use core::ptr;
 use kernel::{error::to_result, prelude::*};
 use rdma_sys::{self as sys, dma_data_direction as Direction};
 
+/// The most receives that are reposted as one batch.
 const LARGEST_BATCH: usize = 32;
 
-struct Slot {
+pub(super) struct Slot {
     buffer: DmaBuffer,
     wr: sys::ib_recv_wr,
     sge: sys::ib_sge,
-    /// The length of the message in it, which is also how much the CPU has looked at.
+    /// The length of the message in `buffer`, which is also how many bytes were synced for the CPU.
     len: usize,
     notice: Option<Notice>,
 }
 
 /// # Invariants
 ///
-/// From index `first`, wrapping round: `spent` slots that await reposting, `waiting` slots that hold
-/// an undelivered message, and then the rest, of which no other is posted. `qp` is valid whenever a
-/// method is called.
+/// - From index `first`, wrapping round, come `spent` slots that wait to be reposted, then `waiting`
+///   slots that hold an undelivered message, and then the rest. Only the rest can be posted.
+/// - `qp` is valid whenever the ring posts.
 pub(super) struct ReceiveRing {
     qp: *mut sys::ib_qp,
     slots: KVVec<Slot>,
     first: usize,
     spent: usize,
     waiting: usize,
+    /// Spent slots are reposted once there are this many.
     batch: usize,
 }
 
 impl ReceiveRing {
-    /// Spare slots let `receives` stay posted while a batch collects.
-    pub(super) fn slots_for(receives: usize, queue_depth: usize) -> usize {
+    /// How many slots the ring needs, so that `receives` stay posted while a batch of spent slots
+    /// builds up.
+    pub(super) fn size_for(receives: usize, queue_depth: usize) -> usize {
         (receives + (receives / 4).clamp(1, LARGEST_BATCH) - 1).min(queue_depth)
     }
 
+    /// Maps the buffers of `memory`, which has [`Self::size_for`] of `config.message_size` bytes.
     /// Nothing is posted before [`Self::refill`].
     ///
     /// # Safety
     ///
-    /// `qp` has room for `count` receives, at least `receives`, and `key` is its PD's local DMA key.
-    /// `qp` and `cqe` are valid whenever a method is called. If anything was posted, the ring is
-    /// dropped only after `qp` is destroyed, and in any case before its device goes.
+    /// `parts` describes a QP that was created in `pd` for `config`. The ring becomes part of that
+    /// queue's consumer, or is dropped while the queue's gate is still held.
     pub(super) unsafe fn new(
-        qp: *mut sys::ib_qp,
-        cqe: *mut sys::ib_cqe,
-        key: u32,
-        count: usize,
-        receives: usize,
-        size: usize,
+        parts: &Parts,
+        pd: &ProtectionDomain,
+        config: &Config,
+        memory: RingMemory<Slot>,
     ) -> CauseResult<Self> {
-        let mut slots = KVVec::with_capacity(count, GFP_KERNEL)?;
-        for _ in 0..count {
+        let (qp, mut slots, count) = (parts.qp, memory.entries, memory.blocks.len());
+        for block in memory.blocks {
+            let direction = Direction::DMA_FROM_DEVICE;
             // SAFETY: By this function's requirements.
-            let buffer = unsafe { DmaBuffer::new((*qp).device, size, Direction::DMA_FROM_DEVICE) }?;
+            let buffer = unsafe { DmaBuffer::new((*qp).device, block, direction) }?;
             let mut wr = sys::ib_recv_wr {
                 num_sge: 1,
                 ..Default::default()
             };
             // SAFETY: The union is zeroed, which is valid for every member.
-            *unsafe { wr.__bindgen_anon_1.wr_cqe.as_mut() } = cqe;
+            *unsafe { wr.__bindgen_anon_1.wr_cqe.as_mut() } = parts.receive_cqe;
             let sge = sys::ib_sge {
                 addr: buffer.address(),
-                length: size as u32,
-                lkey: key,
+                length: config.message_size as u32,
+                lkey: pd.local_key(),
             };
             slots.push(
                 Slot {
@@ -80,23 +89,23 @@ impl ReceiveRing {
                 GFP_KERNEL,
             )?;
         }
-        // INVARIANT: None is posted.
+        // INVARIANT: Every slot is spent.
         Ok(Self {
             qp,
             slots,
             first: 0,
             spent: count,
             waiting: 0,
-            batch: count - receives + 1,
+            batch: count - config.receives + 1,
         })
     }
 
     #[inline]
     fn index(&self, offset: usize) -> usize {
-        super::send::wrap(self.first + offset, self.slots.len())
+        wrap(self.first + offset, self.slots.len())
     }
 
-    /// Keeps the buffers for ever. Afterwards the ring is only to be dropped.
+    /// Keeps the buffers for ever. Afterwards the ring must only be dropped.
     pub(super) fn leak(&mut self) {
         core::mem::forget(core::mem::take(&mut self.slots));
     }
@@ -113,19 +122,20 @@ impl ReceiveRing {
         }
     }
 
+    /// Takes the oldest undelivered message.
     #[inline]
     pub(super) fn next_message(&mut self) -> Option<(Option<Notice>, &[u8])> {
         self.waiting = self.waiting.checked_sub(1)?;
         let index = self.index(self.spent);
         self.spent += 1;
         let slot = &mut self.slots[index];
-        // SAFETY: It was waiting, so is not posted, and `refill` cannot run while it is borrowed.
+        // SAFETY: The slot was waiting, so it is not posted. `refill` cannot run during the borrow.
         let buffer = unsafe { &*slot.buffer.for_cpu(slot.len) };
         Some((slot.notice, buffer.get(..slot.len).unwrap_or(buffer)))
     }
 
-    /// Posts the spent slots as one chain, once there are enough. After a failure the ring is not to
-    /// be used again.
+    /// Posts the spent slots as one chain, once they make a batch. After a failure the ring must not
+    /// post again.
     #[inline(always)]
     pub(super) fn refill(&mut self) -> CauseResult {
         if self.spent < self.batch {
@@ -143,7 +153,7 @@ impl ReceiveRing {
             (slot.wr.next, slot.wr.sg_list) = (chain, &raw mut slot.sge);
             chain = &raw mut slot.wr;
         }
-        // INVARIANT: They now count as posted, at the end of the ring.
+        // INVARIANT: The slots now count as posted, at the end of the ring.
         self.first = self.index(self.spent);
         self.spent = 0;
         let mut refused = ptr::null();

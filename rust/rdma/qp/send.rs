@@ -1,10 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The ring of send buffers, which chains, inlines and signals for its user.
+//! The ring of send buffers. It chains requests, sends short messages inline, and signals only some.
 
-use super::Config;
+use super::{
+    ring::{wrap, RingMemory},
+    Config,
+};
 use crate::{
     memory::{dma::DmaBuffer, Buffer, ProtectionDomain, RawMemory, Region, Remote},
+    queue::Parts,
     runtime::{Access, Cause, CauseResult, During, Handle, Result},
 };
 use core::{
@@ -15,25 +19,19 @@ use core::{
 use kernel::{error::to_result, prelude::*};
 use rdma_sys::{self as sys, dma_data_direction as Direction};
 
-/// `index` modulo `len`, for an index below twice `len`.
-#[inline]
-pub(super) fn wrap(index: usize, len: usize) -> usize {
-    index.checked_sub(len).unwrap_or(index)
-}
-
 /// A work request of any kind.
 ///
 /// # Invariants
 ///
 /// Every member starts with an `ib_send_wr`, so `plain` is always valid.
 #[repr(C)]
-pub(super) union Request {
+pub(super) union WorkRequest {
     plain: ManuallyDrop<sys::ib_send_wr>,
     transfer: ManuallyDrop<sys::ib_rdma_wr>,
     registration: ManuallyDrop<sys::ib_reg_wr>,
 }
 
-impl Request {
+impl WorkRequest {
     pub(super) fn plain(wr: sys::ib_send_wr) -> Self {
         Self {
             plain: ManuallyDrop::new(wr),
@@ -60,29 +58,29 @@ impl Request {
     }
 }
 
-/// What a request other than a send keeps until it completes.
-pub(super) enum Loan {
-    Buffer(Buffer),
-    /// It is being invalidated.
-    Region(Region),
-    /// It is being registered.
-    Held(Handle<RawMemory>),
+/// The memory that a request other than a SEND holds until it completes.
+pub(super) enum PostedMemory {
+    /// The local side of an RDMA READ or WRITE.
+    Transfer(Buffer),
+    Invalidation(Region),
+    Registration(Handle<RawMemory>),
 }
 
-struct Entry {
+pub(super) struct Entry {
     buffer: DmaBuffer,
-    request: Request,
-    /// Only a signalled request has one.
-    loan: Option<Loan>,
+    request: WorkRequest,
+    /// `None` for a SEND. Every other request is signalled.
+    memory: Option<PostedMemory>,
     sge: sys::ib_sge,
-    /// How much the adapter was given, and has to give back.
-    lent: usize,
+    /// How many bytes of `buffer` were synced for the device, and need a sync before the CPU uses them.
+    device_len: usize,
 }
 
 /// # Invariants
 ///
-/// From index `first`, wrapping round: `posted` entries that the adapter may read, `staged` ones that
-/// await [`Self::flush`], and then free ones. `qp` is valid whenever a method is called.
+/// - From index `first`, wrapping round, come `posted` entries that the adapter may read, then `staged`
+///   entries that wait for [`Self::post`], and then the free entries.
+/// - `qp` and `cqe` are valid whenever the ring posts.
 pub(super) struct SendRing {
     qp: *mut sys::ib_qp,
     cqe: *mut sys::ib_cqe,
@@ -96,53 +94,54 @@ pub(super) struct SendRing {
     pub(super) pd: ProtectionDomain,
     pub(super) segments: usize,
     pub(super) remote_access: Access,
-    /// How many READs the connection lets us have under way.
+    /// How many RDMA READs the connection allows us to have outstanding.
     pub(super) reads: u8,
     /// [`SendQueue::disconnect`] was called.
-    pub(super) is_ending: bool,
+    pub(super) wants_disconnect: bool,
 }
 
 impl SendRing {
+    /// Maps the buffers of `memory`, which has `config.sends` of `config.message_size` bytes.
+    ///
     /// # Safety
     ///
-    /// `qp` was made in `pd` for `config`, and takes `inline_size` bytes inline. `qp` and `cqe` are
-    /// valid whenever a method is called. If anything was posted, the ring is dropped only after `qp`
-    /// is destroyed, and in any case before its device goes.
+    /// `parts` describes a QP that was created in `pd` for `config`. The ring becomes part of that
+    /// queue's consumer, or is dropped while the queue's gate is still held.
     pub(super) unsafe fn new(
-        qp: *mut sys::ib_qp,
-        cqe: *mut sys::ib_cqe,
+        parts: &Parts,
         pd: &ProtectionDomain,
         config: &Config,
-        inline_size: usize,
+        memory: RingMemory<Entry>,
     ) -> CauseResult<Self> {
         // INVARIANT: No entry is in use.
         let mut ring = Self {
-            qp,
-            cqe,
-            entries: KVVec::with_capacity(config.sends, GFP_KERNEL)?,
+            qp: parts.qp,
+            cqe: parts.send_cqe,
+            entries: memory.entries,
             first: 0,
             posted: 0,
             staged: 0,
             unsignalled: 0,
-            inline_size,
+            inline_size: parts.inline_size,
             pd: pd.clone(),
             segments: config.segments,
             remote_access: config.remote_access,
             reads: 0,
-            is_ending: false,
+            wants_disconnect: false,
         };
-        let size = config.message_size;
-        for _ in 0..config.sends {
+        for block in memory.blocks {
             let entry = Entry {
                 // SAFETY: By this function's requirements.
-                buffer: unsafe { DmaBuffer::new((*qp).device, size, Direction::DMA_TO_DEVICE) }?,
-                request: Request::plain(ring.request(sys::IB_WR_SEND, 0)),
-                loan: None,
+                buffer: unsafe {
+                    DmaBuffer::new((*parts.qp).device, block, Direction::DMA_TO_DEVICE)
+                }?,
+                request: WorkRequest::plain(ring.request(sys::IB_WR_SEND, 0)),
+                memory: None,
                 sge: sys::ib_sge {
                     lkey: pd.local_key(),
                     ..Default::default()
                 },
-                lent: size,
+                device_len: config.message_size,
             };
             ring.entries.push(entry, GFP_KERNEL)?;
         }
@@ -163,15 +162,18 @@ impl SendRing {
         wr
     }
 
+    /// Puts a request other than a SEND in the first free entry.
+    ///
     /// # Safety
     ///
-    /// An entry is free. `request` was built on [`Self::request`], and `loan` keeps all that it names.
+    /// An entry is free. `request` was built on [`Self::request`], and `memory` keeps all that the
+    /// request refers to.
     #[inline]
-    pub(super) unsafe fn stage(&mut self, request: Request, loan: Loan) {
+    pub(super) unsafe fn stage(&mut self, request: WorkRequest, memory: PostedMemory) {
         let index = self.index(self.posted + self.staged);
         let entry = &mut self.entries[index];
-        (entry.request, entry.loan) = (request, Some(loan));
-        // INVARIANT: It was the first free one.
+        (entry.request, entry.memory) = (request, Some(memory));
+        // INVARIANT: That was the first free entry.
         self.staged += 1;
         self.unsignalled = 0;
     }
@@ -186,9 +188,10 @@ impl SendRing {
         wrap(self.first + offset, self.entries.len())
     }
 
-    /// The oldest signalled request has completed, and so has every one before it.
+    /// Frees the entries up to the oldest signalled request, which has completed, and returns the
+    /// memory of that request.
     #[inline]
-    pub(super) fn retire(&mut self) -> Option<Loan> {
+    pub(super) fn complete(&mut self) -> Option<PostedMemory> {
         while self.posted != 0 {
             let oldest = self.first;
             // INVARIANT: Sends complete in the order of posting.
@@ -196,7 +199,7 @@ impl SendRing {
             self.posted -= 1;
             let entry = &mut self.entries[oldest];
             if entry.request.wr().send_flags & sys::IB_SEND_SIGNALED as c_int != 0 {
-                return entry.loan.take();
+                return entry.memory.take();
             }
         }
         None
@@ -206,7 +209,7 @@ impl SendRing {
         self.posted == 0
     }
 
-    /// Asks for the completion of the newest staged entry, if there is one.
+    /// Makes the newest staged request a signalled one. Returns `false` if none is staged.
     pub(super) fn signal_newest(&mut self) -> bool {
         if self.staged == 0 {
             return false;
@@ -216,21 +219,25 @@ impl SendRing {
         true
     }
 
-    /// Keeps the buffers, and all memory that is posted, for ever. Afterwards the ring is only to be dropped.
+    /// Keeps the buffers and all posted memory for ever. Afterwards the ring must only be dropped.
     pub(super) fn leak(&mut self) {
-        for loan in self.entries.iter().filter_map(|entry| entry.loan.as_ref()) {
-            match loan {
-                Loan::Buffer(buffer) => buffer.leak(),
-                Loan::Region(region) => region.leak(),
-                Loan::Held(memory) => memory.leak(),
+        for memory in self
+            .entries
+            .iter()
+            .filter_map(|entry| entry.memory.as_ref())
+        {
+            match memory {
+                PostedMemory::Transfer(buffer) => buffer.leak(),
+                PostedMemory::Invalidation(region) => region.leak(),
+                PostedMemory::Registration(raw) => raw.leak(),
             }
         }
         core::mem::forget(core::mem::take(&mut self.entries));
     }
 
-    /// Posts the staged entries as one chain. After a failure, nothing more is to be staged.
+    /// Posts the staged entries as one chain. After a failure, nothing more must be staged.
     #[inline(always)]
-    pub(super) fn flush(&mut self) -> CauseResult {
+    pub(super) fn post(&mut self) -> CauseResult {
         if self.staged == 0 {
             return Ok(());
         }
@@ -244,7 +251,7 @@ impl SendRing {
         for offset in staged.clone().rev() {
             // SAFETY: The index is in bounds, and this is the only reference to that entry.
             let entry = unsafe { &mut *entries.add(self.index(offset)) };
-            if entry.loan.is_none() {
+            if entry.memory.is_none() {
                 entry.request.wr().sg_list = &raw mut entry.sge;
             }
             entry.request.wr().next = chain;
@@ -255,7 +262,7 @@ impl SendRing {
         let status = to_result(unsafe { sys::ib_post_send(self.qp, chain, &mut refused) });
         let is_refused =
             |&offset: &usize| ptr::addr_eq(&self.entries[self.index(offset)].request, refused);
-        // INVARIANT: The requests before the refused one are live.
+        // INVARIANT: The driver has posted the requests before the refused one.
         self.posted = match status {
             Ok(()) => staged.end,
             Err(_) => staged.clone().find(is_refused).unwrap_or(staged.end),
@@ -266,12 +273,13 @@ impl SendRing {
 
 /// The sending side of a queue pair that is ready to send.
 ///
-/// If the driver refuses a post, the queue pair closes with that reason, since later messages would
-/// be out of order.
+/// Requests are queued here, and posted when the callback returns. If the driver then refuses one,
+/// the queue pair closes with that reason, because the peer would miss a message.
 pub struct SendQueue<'a>(pub(super) &'a mut SendRing);
 
 impl SendQueue<'_> {
-    /// Lends the next free buffer, to be filled in place. It holds zeros or an earlier message.
+    /// Reserves the next free buffer, to be filled in place. It holds zeros or an earlier message.
+    /// Returns `None` if the queue is full.
     #[inline]
     pub fn reserve(&mut self) -> Option<Slot<'_>> {
         let ring = &mut *self.0;
@@ -281,12 +289,17 @@ impl SendQueue<'_> {
         }
         let index = ring.index(used);
         let entry = &mut ring.entries[index];
-        let bytes = entry.buffer.for_cpu(core::mem::take(&mut entry.lent));
-        // INVARIANT: It follows the posted and the staged entries.
+        let bytes = entry.buffer.for_cpu(core::mem::take(&mut entry.device_len));
+        // INVARIANT: `index` follows the posted and the staged entries.
         Some(Slot { ring, index, bytes })
     }
 
     /// Copies `message` into the next free buffer and posts it.
+    ///
+    /// # Errors
+    ///
+    /// - [`Cause::QueueFull`] if no buffer is free. [`super::Handler::sent`] is called when one is.
+    /// - [`Cause::Limit`] if `message` is longer than [`Config::message_size`].
     #[inline]
     pub fn send(&mut self, message: &[u8]) -> Result {
         let mut slot = self
@@ -299,13 +312,13 @@ impl SendQueue<'_> {
     }
 
     /// Ends the connection when this call of the handler returns. No further message is delivered,
-    /// [`super::Handler::closed`] follows, and under the CM the peer is told.
+    /// [`super::Handler::closed`] follows, and the CM, if it is used, tells the peer.
     ///
-    /// If the same call has queued something, the end waits until the peer's adapter has that and all
-    /// before it. Otherwise it is immediate, and abandons the sends in flight.
+    /// If the same call has queued a request, the connection ends only when the peer's adapter has
+    /// acknowledged all requests. Otherwise it ends at once, and sends in flight may be lost.
     #[doc(alias = "ib_send_cm_dreq")]
     pub fn disconnect(&mut self) {
-        self.0.is_ending = true;
+        self.0.wants_disconnect = true;
     }
 
     /// How many buffers are free.
@@ -315,7 +328,7 @@ impl SendQueue<'_> {
     }
 }
 
-/// A send buffer on loan. Posting gives it up; dropping it gives it back unsent.
+/// A reserved send buffer. Fill it and post it, or drop it to send nothing.
 ///
 /// # Invariants
 ///
@@ -327,26 +340,43 @@ pub struct Slot<'a> {
 }
 
 impl Slot<'_> {
-    /// Sends the first `len` bytes. It fails only if the buffer is shorter than that.
+    /// Sends the first `len` bytes.
+    ///
+    /// # Errors
+    ///
+    /// [`Cause::Limit`] if `len` is more than the size of the buffer.
     #[inline]
     pub fn post(self, len: usize) -> Result {
         self.stage(len, false, sys::IB_WR_SEND, 0)
     }
 
-    /// The same, and [`super::Handler::sent`] will be called when the peer's adapter has the message.
+    /// As [`Self::post`], and [`super::Handler::sent`] is called when the peer's adapter has the message.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::post`].
     #[inline]
     pub fn post_signalled(self, len: usize) -> Result {
         self.stage(len, true, sys::IB_WR_SEND, 0)
     }
 
     /// As [`Self::post`], and the peer first gets [`super::Notice::Immediate`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::post`].
     #[doc(alias = "IB_WR_SEND_WITH_IMM")]
     pub fn post_with_immediate(self, len: usize, immediate: u32) -> Result {
         self.stage(len, false, sys::IB_WR_SEND_WITH_IMM, immediate.to_be())
     }
 
-    /// As [`Self::post`], and gives up the key of `remote`. The peer first gets
+    /// As [`Self::post`], and invalidates the key of `remote`. The peer first gets
     /// [`super::Notice::Invalidated`].
+    ///
+    /// # Errors
+    ///
+    /// - [`Cause::Mismatch`] if our adapter cannot invalidate keys.
+    /// - [`Cause::Limit`] if `len` is more than the size of the buffer.
     #[doc(alias = "IB_WR_SEND_WITH_INV")]
     pub fn post_invalidating(self, len: usize, remote: Remote) -> Result {
         if self.ring.pd.device().limits().region_size == 0 {
@@ -359,7 +389,7 @@ impl Slot<'_> {
     fn stage(self, len: usize, signal: bool, opcode: sys::ib_wr_opcode, extra: u32) -> Result {
         Cause::limit(phrase!("bytes"), len, 0..=self.bytes.len()).during(phrase!("sending"))?;
         let ring = self.ring;
-        // Signalling every half ring means that a full ring always has a completion coming.
+        // One request in every half of the ring is signalled, so a full ring always gets a completion.
         let signal = signal || 2 * (ring.unsignalled + 1) >= ring.entries.len();
         ring.unsignalled = if signal { 0 } else { ring.unsignalled + 1 };
 
@@ -370,7 +400,7 @@ impl Slot<'_> {
             entry.sge.addr = entry.buffer.cpu_address();
         } else {
             entry.buffer.for_device(len);
-            entry.lent = len;
+            entry.device_len = len;
             entry.sge.addr = entry.buffer.address();
         }
         entry.sge.length = len as u32;
@@ -389,7 +419,7 @@ impl Deref for Slot<'_> {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: By the type invariant it is a free buffer of the ring, which we borrow.
+        // SAFETY: By the type invariant, `bytes` is a free buffer of the ring, which we borrow.
         unsafe { &*self.bytes }
     }
 }

@@ -288,6 +288,7 @@ impl Scope {
     }
 
     /// Has every object served.
+    #[allow(dead_code)]
     pub(crate) fn request_service(&self) {
         self.serves_all.store(true, kernel::sync::atomic::Release);
         self.waker.wake();

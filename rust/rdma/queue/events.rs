@@ -2,9 +2,10 @@
 
 //! A queue pair's asynchronous events.
 //!
-//! Nothing here is generic: after a failed destroy, the driver may call it for ever.
+//! Nothing here is generic, so all of its code is in `rust_rdma.ko`. After a failed destroy, the driver
+//! may report events even when the QP's own module has unloaded.
 
-use crate::runtime::{check_may_sleep, stay_loaded, CauseResult, Event, Scope};
+use crate::runtime::{stay_loaded, CauseResult, Event, Notifier};
 use kernel::{
     prelude::*,
     sync::{
@@ -17,20 +18,20 @@ use rdma_sys as sys;
 const NO_EVENT: u32 = u32::MAX;
 
 /// The `qp_context` of a queue pair.
-pub(super) struct Events {
-    /// Set from any context, and reported with the flush that follows.
+pub(super) struct AsyncEvents {
+    /// The code of the first fatal event. It is reported with the flushed completion that follows.
     fatal: Atomic<u32>,
-    pub(super) scope: Arc<Scope>,
+    /// Makes the scope's worker serve the queue.
+    pub(super) notifier: Notifier,
 }
 
-impl Events {
-    pub(super) fn new(scope: Arc<Scope>) -> CauseResult<Arc<Self>> {
-        check_may_sleep()?;
+impl AsyncEvents {
+    pub(super) fn new(notifier: Notifier) -> CauseResult<Arc<Self>> {
         let fatal = Atomic::new(NO_EVENT);
-        Ok(Arc::new(Self { fatal, scope }, GFP_KERNEL)?)
+        Ok(Arc::new(Self { fatal, notifier }, GFP_KERNEL)?)
     }
 
-    /// The first event that stopped the queue pair.
+    /// The event that put the QP in the error state, if there was one.
     pub(super) fn fatal(&self) -> Option<Event> {
         let code = self.fatal.load(Relaxed);
         (code != NO_EVENT).then_some(Event(code))
@@ -42,9 +43,11 @@ impl Events {
         stay_loaded();
     }
 
+    /// The QP's `event_handler`. It may run in a hard interrupt.
+    ///
     /// # Safety
     ///
-    /// Only the driver calls this, with an `Events` that outlives the call. It may be in a hard interrupt.
+    /// `event` is valid, and `context` points to an `AsyncEvents` that outlives the call.
     #[inline(never)]
     pub(super) unsafe extern "C" fn handle(event: *mut sys::ib_event, context: *mut c_void) {
         // SAFETY: By this function's requirements.
@@ -55,7 +58,7 @@ impl Events {
         ) {
             let _ = this.fatal.cmpxchg(NO_EVENT, event.code(), Relaxed);
         } else if event == Event::PATH_MIG {
-            this.scope.request_service();
+            this.notifier.notify();
         }
     }
 }

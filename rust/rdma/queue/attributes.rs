@@ -13,11 +13,11 @@ use rdma_sys as sys;
 #[doc(alias = "ib_qp_state")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
-    /// Just made.
+    /// Newly created.
     Reset,
-    /// It has a port, and takes receives.
+    /// It has a port, and receives can be posted.
     Init,
-    /// It has a peer.
+    /// It has a peer, and can receive.
     ReadyToReceive,
     /// In service.
     ReadyToSend,
@@ -29,15 +29,15 @@ pub enum State {
     Error,
 }
 
-/// How far a queue pair is from being able to move to an alternate path.
+/// The state of automatic path migration.
 #[doc(alias = "ib_mig_state")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Migration {
-    /// It has no alternate path, or has used it.
+    /// No alternate path is loaded, or the queue pair has moved to it.
     Migrated,
-    /// It has one, and awaits a packet which shows that the peer has one too.
+    /// An alternate is loaded. The queue pair waits for a packet which shows that the peer has one too.
     Rearm,
-    /// It can migrate.
+    /// Both ends have an alternate, so the queue pair can migrate.
     Armed,
 }
 
@@ -48,7 +48,7 @@ pub enum Migration {
 pub struct Grh {
     /// The peer's GID.
     pub dgid: Gid,
-    /// The place of our GID in the port's table.
+    /// The index of our GID in the port's table.
     pub sgid_index: u8,
     /// The flow label.
     pub flow_label: u32,
@@ -65,13 +65,13 @@ pub struct Grh {
 pub struct PathAttributes {
     /// The number of our port.
     pub port: u32,
-    /// The place of the P_Key in that port's table.
+    /// The index of the P_Key in that port's table.
     pub pkey_index: u16,
     /// How long to wait for an acknowledgement.
     pub ack_timeout: AckTimeout,
     /// The peer's LID, on InfiniBand.
     pub dlid: Option<Lid>,
-    /// Which of the port's LIDs is ours.
+    /// The low bits of our LID, which select one of the port's LIDs.
     pub source_path_bits: u8,
     /// The next hop's MAC address, on RoCE. Not every driver reports it.
     pub dmac: Option<[u8; 6]>,
@@ -79,20 +79,21 @@ pub struct PathAttributes {
     pub service_level: ServiceLevel,
     /// An `enum ib_rate`; 0 is the port's rate.
     pub static_rate: u8,
-    /// Both ends must have one, or neither.
+    /// The global route header. Either both ends use one, or neither does.
     pub grh: Option<Grh>,
 }
 
-/// All that `ib_query_qp` gives for an RC queue pair. What its state does not yet define is zero.
+/// All that `ib_query_qp` gives for an RC queue pair. Attributes that are not yet set in
+/// its state are zero.
 #[doc(alias = "ib_qp_attr")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Attributes {
-    /// Its number.
+    /// The queue pair's number.
     pub qpn: Qpn,
     /// Its state.
     pub state: State,
-    /// The peer's number.
+    /// The number of the peer's queue pair.
     pub remote_qpn: Qpn,
     /// The sequence number of the next packet to send.
     pub send_psn: Psn,
@@ -102,35 +103,35 @@ pub struct Attributes {
     pub mtu: Option<Mtu>,
     /// The path in use.
     pub path: PathAttributes,
-    /// The path to migrate to, unless the state is [`Migration::Migrated`].
+    /// The path to migrate to, unless `migration` is [`Migration::Migrated`].
     pub alternate: Option<PathAttributes>,
-    /// Whether it can migrate.
+    /// The state of path migration.
     pub migration: Migration,
-    /// How often it sends again after a timeout.
+    /// How many times it retransmits after a timeout.
     pub retry_count: RetryCount,
-    /// How often it sends again to a full receiver.
+    /// How many times it retransmits after "receiver not ready".
     pub rnr_retry: RetryCount,
-    /// How long it tells the peer to wait when it has no receive posted.
+    /// How long the peer must wait before it retransmits, when no receive was posted.
     pub min_rnr_timer: RnrTimer,
     /// What the peer may do to exposed regions.
     pub remote_access: Access,
-    /// How many of its RDMA READs can be under way.
+    /// How many of its RDMA READs can be outstanding.
     pub reads: u8,
-    /// How many of the peer's can.
+    /// How many of the peer's RDMA READs can be outstanding.
     pub peer_reads: u8,
     /// The size of the send queue.
     pub sends: u32,
     /// The size of the receive queue.
     pub receives: u32,
-    /// How many buffers one send can have.
+    /// How many segments one send can have.
     pub send_segments: u32,
-    /// How many one receive can have.
+    /// How many segments one receive can have.
     pub receive_segments: u32,
     /// Sends up to this size can be inline.
     pub inline_size: u32,
     /// Whether the send queue is still emptying, in [`State::SendQueueDrained`].
     pub draining: bool,
-    /// In kbit/s; 0 is no limit.
+    /// The rate limit in kbit/s, or 0 for none.
     pub rate_limit: u32,
 }
 

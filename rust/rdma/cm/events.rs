@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What each message of the CM does to a connection's queue pair.
+//! How each CM event changes a connection's queue pair.
 
 use super::{
-    id::{Events, IdRef, Message, Unanswered},
+    id::{IdOwner, IdRef, Message, TimedOut},
     listener::SharedHandler,
     Handler, REP_PRIVATE_DATA,
 };
@@ -11,6 +11,7 @@ use crate::{
     device::LinkLayer,
     path::Path,
     qp::{Engine, Init, QueuePair},
+    queue::Consumer,
     runtime::{
         Cause, CauseResult, During, Mtu, Phrase, Psn, Qpn, RejectReason, Result, RetryCount,
     },
@@ -18,14 +19,16 @@ use crate::{
 use kernel::sync::Arc;
 use rdma_sys as sys;
 
-pub(super) struct Link<H: Handler> {
+/// The owner of a connection's CM ID.
+pub(super) struct ConnectionEvents<H: Handler> {
     pub(super) qp: QueuePair<H, Init>,
     pub(super) path: Path,
-    /// Of the listener that accepted it.
+    /// The handler of the listener that accepted the connection.
     pub(super) listener: Option<Arc<SharedHandler>>,
 }
 
-impl<H: Handler> Link<H> {
+impl<H: Handler> ConnectionEvents<H> {
+    /// Shows the REP to the handler, moves the QP to RTS and sends the RTU.
     fn replied(
         &self,
         id: IdRef<'_>,
@@ -33,7 +36,7 @@ impl<H: Handler> Link<H> {
         private_data: &[u8; REP_PRIVATE_DATA],
     ) -> Result {
         const STEP: Phrase = phrase!("reading the REP");
-        let verdict = self.qp.engine(|engine| {
+        let verdict = self.qp.with_engine(|engine| {
             engine.status()?;
             engine
                 .handler()
@@ -53,7 +56,8 @@ impl<H: Handler> Link<H> {
             .during(phrase!("sending the RTU"))
     }
 
-    /// Calls `send`, unless the CM must not send along the path. The ID's release then decides again.
+    /// Calls `send`, unless the CM must not send along the path now. In that case the message may still
+    /// be sent when the ID is destroyed.
     fn send(&self, send: impl FnOnce() -> CauseResult) -> CauseResult {
         let gate = self.path.port().device().enter()?;
         // SAFETY: The gate keeps the device, which is the path's.
@@ -62,22 +66,22 @@ impl<H: Handler> Link<H> {
     }
 
     fn open(&self) {
-        // If the scope is revoked, the handler has been told that.
-        let _ = self.qp.engine(Engine::open);
+        // If the scope is revoked, the handler has already been closed.
+        let _ = self.qp.with_engine(Engine::open);
     }
 
     fn is_in_service(&self) -> bool {
         self.qp
-            .engine(|engine| engine.is_settled() && engine.status().is_ok())
+            .with_engine(|engine| !engine.is_connecting() && engine.status().is_ok())
             == Ok(true)
     }
 
-    fn is_settled(&self) -> bool {
-        self.qp.engine(|engine| engine.is_settled()) != Ok(false)
+    fn is_connecting(&self) -> bool {
+        self.qp.with_engine(|engine| engine.is_connecting()) == Ok(true)
     }
 }
 
-impl<H: Handler> Events for Link<H> {
+impl<H: Handler> IdOwner for ConnectionEvents<H> {
     fn message(&self, id: IdRef<'_>, message: Message<'_>) {
         match message {
             Message::Reply(reply, private_data) => match self.replied(id, reply, private_data) {
@@ -95,15 +99,15 @@ impl<H: Handler> Events for Link<H> {
                     (RejectReason::INVALID_MTU, Some(mtu)) => Cause::PeerMtu(mtu),
                     _ => Cause::Rejected(reason),
                 };
-                if reason == RejectReason::CONSUMER_DEFINED && !self.is_settled() {
+                if reason == RejectReason::CONSUMER_DEFINED && self.is_connecting() {
                     let _ = self
                         .qp
-                        .engine(|engine| engine.handler().rejected(private_data));
+                        .with_engine(|engine| engine.handler().rejected(private_data));
                 }
                 self.qp.drain(cause.during(phrase!("connecting")));
             }
             Message::DisconnectRequest => {
-                // A DREQ can overtake the RTU, and then messages may be waiting.
+                // A DREQ can arrive before the RTU. Open first, to deliver the messages that are waiting.
                 self.open();
                 self.qp
                     .drain(Cause::Disconnected.during(phrase!("DREQ from the peer")));
@@ -116,39 +120,42 @@ impl<H: Handler> Events for Link<H> {
         }
     }
 
-    fn unanswered(&self, message: Unanswered) {
+    fn timed_out(&self, message: TimedOut) {
         self.qp.fail(Cause::NoAnswer.during(match message {
-            Unanswered::Request => phrase!("waiting for the REP"),
-            Unanswered::Reply => phrase!("waiting for the RTU"),
-            Unanswered::DisconnectRequest => phrase!("waiting for the DREP"),
+            TimedOut::Request => phrase!("waiting for the REP"),
+            TimedOut::Reply => phrase!("waiting for the RTU"),
+            TimedOut::DisconnectRequest => phrase!("waiting for the DREP"),
         }));
     }
 
     fn serve(&self, id: Option<IdRef<'_>>) {
-        let notices = self
-            .qp
-            .engine(|engine| core::mem::take(&mut engine.notices));
-        let notices = notices.unwrap_or_default();
-        if let Some(id) = id.filter(|_| notices.early_data) {
-            // Data proves that the peer got our REP, even if its RTU is lost. This cannot be called from
-            // a softirq: `ib_cm` takes a lock that leaves interrupts on under the one that this takes.
+        let work = self.qp.with_engine(Engine::take_cm_work);
+        let work = work.unwrap_or_default();
+        if let Some(id) = id.filter(|_| work.early_data) {
+            // Data proves that the peer got our REP, even if its RTU is lost. If the call fails, the RTU
+            // has already arrived, or the CM goes on waiting for it.
             //
-            // A migration is never told. The CM would copy its alternate address, which a peer's LAP can
-            // replace, without counting the GID reference in it, and later release that twice.
-            // SAFETY: The ID is valid. If this fails, the RTU has come or is still awaited.
+            // `ib_cm_notify` must not run in a softirq. It takes a lock under which, elsewhere, `ib_cm`
+            // takes a second lock that is also held with interrupts on.
+            //
+            // We never report `IB_EVENT_PATH_MIG` in this way. The CM would copy its alternate address,
+            // which a peer's LAP can replace, without taking a reference to the GID entry. Later it would
+            // put that reference twice.
+            // SAFETY: The ID is valid.
             unsafe { sys::ib_cm_notify(id.as_ptr(), sys::IB_EVENT_COMM_EST) };
         }
-        if let Some(id) = id.filter(|_| notices.disconnect) {
+        if let Some(id) = id.filter(|_| work.disconnect) {
             // If this fails, the peer has disconnected first or cannot be reached.
             let _ = self.send(|| id.send_dreq());
         }
-        if let (Some(reason), Some(listener)) = (notices.ended, &self.listener) {
+        if let (Some(reason), Some(listener)) = (work.ended, &self.listener) {
             listener.call(|handler| handler.ended(self.qp.number(), reason));
         }
     }
 
     fn path_failed(&self, cause: Cause) -> bool {
-        // A link may come back in time for an established connection. A GID never does.
+        // An established connection can outlast a link that is down briefly. A GID table entry that
+        // was removed never comes back.
         let is_fatal = match cause {
             Cause::StalePath(_) => self.path.port().link_layer() == LinkLayer::RoceV2,
             Cause::LinkDown => self.path.port().device().is_soft_roce() && !self.is_in_service(),

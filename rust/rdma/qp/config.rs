@@ -1,0 +1,92 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A queue pair's configuration.
+
+use super::{receive::ReceiveRing, MAX_MESSAGE_SIZE};
+use crate::{
+    device::Limits,
+    queue::{Params, Polling},
+    runtime::{Access, AckTimeout, Cause, CauseResult, RetryCount},
+};
+
+/// Queue sizes, access rights and timeouts.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// How many sends can be in flight.
+    pub sends: usize,
+    /// At least this many receives are posted whenever the handler's sends go out, so the peer can be
+    /// given this many credits.
+    pub receives: usize,
+    /// The size of every buffer, 1 to [`MAX_MESSAGE_SIZE`]. Above 32 KiB, allocation can fail on a
+    /// machine whose memory is fragmented.
+    pub message_size: usize,
+    /// How long to wait for an acknowledgement before retransmitting. Default: 17, about half a second.
+    pub ack_timeout: AckTimeout,
+    /// How many times to retransmit after that timeout. Default: 6.
+    pub retry_count: RetryCount,
+    /// How many times to retransmit after "receiver not ready". With the CM, this value is sent to the
+    /// peer and applies to the peer's sends. Default: 7, which means for ever.
+    pub rnr_retry: RetryCount,
+    /// The widest access that a region exposed on this queue pair can have. Default: none.
+    pub remote_access: Access,
+    /// How many RDMA READs can be outstanding in each direction; further READs wait. The adapter and,
+    /// with the CM, the peer can lower it. Without the CM, give both ends the same value. Default: 4.
+    pub reads: u8,
+    /// The most segments that a posted [`Buffer`](crate::memory::Buffer) can have. Default: 1.
+    pub segments: usize,
+    /// Where completions are polled. Default: [`Polling::SoftIrq`].
+    pub polling: Polling,
+}
+
+impl Config {
+    /// A configuration with these sizes, and defaults for the rest.
+    pub const fn new(sends: usize, receives: usize, message_size: usize) -> Self {
+        Self {
+            sends,
+            receives,
+            message_size,
+            ack_timeout: AckTimeout::masked(17),
+            retry_count: RetryCount::masked(6),
+            rnr_retry: RetryCount::MAX,
+            remote_access: Access::None,
+            reads: 4,
+            segments: 1,
+            polling: Polling::SoftIrq,
+        }
+    }
+
+    /// Checks the sizes against `limits`, and lowers `reads` to fit.
+    pub(super) fn checked(mut self, limits: &Limits) -> CauseResult<Self> {
+        let (depth, size) = (limits.queue_depth, self.message_size);
+        Cause::limit(phrase!("sends"), self.sends, 1..=depth)?;
+        Cause::limit(phrase!("receives"), self.receives, 1..=depth)?;
+        Cause::limit(phrase!("bytes per message"), size, 1..=MAX_MESSAGE_SIZE)?;
+        Cause::limit(phrase!("segments"), self.segments, 1..=limits.segments)?;
+        self.reads = self.reads.min(limits.reads);
+        Ok(self)
+    }
+
+    /// The parameters of the queue under the rings.
+    pub(super) fn params(&self, limits: &Limits) -> Params {
+        Params {
+            max_send_wr: self.sends,
+            max_recv_wr: ReceiveRing::size_for(self.receives, limits.queue_depth),
+            max_send_sge: self.segments,
+            polling: self.polling,
+            remote_access: self.remote_access,
+            peer_reads: self.peer_reads(),
+            ack_timeout: self.ack_timeout,
+            retry_count: self.retry_count,
+        }
+    }
+
+    /// How many of the peer's RDMA READs can be outstanding.
+    pub(crate) fn peer_reads(&self) -> u8 {
+        if self.remote_access.includes(Access::Read) {
+            self.reads
+        } else {
+            0
+        }
+    }
+}

@@ -1,0 +1,215 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An RC queue pair with its own completion queue: its creation, its states and its teardown.
+//!
+//! This layer posts nothing. A [`Consumer`], which lives under the queue's spin lock, posts the work
+//! requests, owns their memory and gets their completions. The message rings of `qp` are a consumer.
+
+use crate::{
+    device::Port,
+    memory::ProtectionDomain,
+    path::Path,
+    runtime::{
+        Access, AckTimeout, CauseResult, During, Error, Gate, Handle, Notifier, Psn, Qpn, Result,
+        RetryCount, Scope,
+    },
+};
+use kernel::sync::Arc;
+use rdma_sys as sys;
+
+mod attributes;
+mod events;
+mod migration;
+mod raw;
+mod states;
+mod teardown;
+
+pub use attributes::{Attributes, Grh, Migration, PathAttributes, State};
+use raw::RawQueue;
+
+/// Where a queue pair's completion queue is polled. In both cases the
+/// [`Handler`](crate::qp::Handler) must not sleep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Polling {
+    /// In a softirq, straight after the interrupt. This gives the shortest round trip.
+    #[doc(alias = "IB_POLL_SOFTIRQ")]
+    SoftIrq,
+    /// On a workqueue, which starts later and handles more completions at a time. This can suit a
+    /// stream.
+    #[doc(alias = "IB_POLL_WORKQUEUE")]
+    Workqueue,
+}
+
+/// What the adapter granted a queue pair.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Resources {
+    /// The queue pair's number.
+    pub qpn: Qpn,
+    /// The number of entries in its completion queue.
+    pub completions: u32,
+    /// The interrupt vector of its completion queue.
+    pub completion_vector: u32,
+    /// Sends up to this size are inline.
+    pub inline_size: usize,
+}
+
+/// A queue's sizes, access rights and timeouts, already checked against the device's limits.
+#[derive(Clone, Copy)]
+pub(crate) struct Params {
+    pub(crate) max_send_wr: usize,
+    pub(crate) max_recv_wr: usize,
+    pub(crate) max_send_sge: usize,
+    pub(crate) polling: Polling,
+    pub(crate) remote_access: Access,
+    /// How many of the peer's RDMA READs can be outstanding.
+    pub(crate) peer_reads: u8,
+    pub(crate) ack_timeout: AckTimeout,
+    pub(crate) retry_count: RetryCount,
+}
+
+/// What a [`Consumer`] needs in order to post on its queue.
+pub(crate) struct Parts {
+    /// Valid while the consumer is being built, and then whenever it is called until it has closed.
+    pub(crate) qp: *mut sys::ib_qp,
+    /// The `wr_cqe` of every request on the send queue. Valid as long as `qp`.
+    pub(crate) send_cqe: *mut sys::ib_cqe,
+    /// The `wr_cqe` of every receive. Valid as long as `qp`.
+    pub(crate) receive_cqe: *mut sys::ib_cqe,
+    /// Sends up to this size can be inline.
+    pub(crate) inline_size: usize,
+    /// Makes the scope's worker call [`Consumer::take_stop_request`].
+    pub(crate) notifier: Notifier,
+}
+
+/// Posts on a queue and handles its completions. Every method but [`Self::leak`] is called under the
+/// queue's spin lock.
+///
+/// The queue drops its consumer after the QP is destroyed, and before the device is unregistered.
+///
+/// # Safety
+///
+/// - The consumer never has more requests posted than [`Params`] allows, and posts none once it has
+///   closed.
+/// - It keeps the memory of each posted request until the request completes or the consumer is dropped.
+/// - After [`Self::leak`], dropping it frees none of that memory.
+/// - [`Self::take_stop_request`] returns `true` at most once, and only after the consumer has closed.
+pub(crate) unsafe trait Consumer: Send + 'static {
+    /// The oldest signalled request of the send queue has succeeded.
+    fn send_completed(&mut self);
+
+    /// The oldest posted receive has succeeded.
+    fn receive_completed(&mut self, wc: &sys::ib_wc);
+
+    /// The adapter has moved to `path`, the former alternate.
+    fn migrated(&mut self, path: &Path);
+
+    /// Takes the consumer out of service. Further calls do nothing.
+    fn close(&mut self, reason: Error);
+
+    /// Whether it has neither entered service nor closed.
+    fn is_connecting(&self) -> bool;
+
+    /// Whether the QP must stop answering the peer now, rather than when it is destroyed.
+    fn take_stop_request(&mut self) -> bool;
+
+    /// The QP could not be destroyed, so all memory that the adapter can reach must stay for ever.
+    /// The consumer is dropped next.
+    fn leak(&mut self);
+}
+
+/// A handle to a queue pair, its completion queue and their consumer.
+///
+/// # Invariants
+///
+/// [`RawQueue::create`] has succeeded for `raw`, which is in the scope of `port`'s device.
+pub(crate) struct Queue<C: Consumer> {
+    raw: Handle<RawQueue<C>>,
+    port: Port,
+    resources: Resources,
+    psn: Psn,
+}
+
+impl<C: Consumer> Queue<C> {
+    /// Creates the CQ and the QP, moves the QP to INIT, and installs the consumer that `build` returns.
+    /// `code` is an address in the module that holds the consumer's code.
+    ///
+    /// `build` runs under the device's gate. It must post nothing, run no user code, and leave slow
+    /// work such as large allocations to the caller.
+    pub(crate) fn new(
+        pd: &ProtectionDomain,
+        port: &Port,
+        params: Params,
+        code: usize,
+        build: impl FnOnce(Parts) -> Result<C>,
+    ) -> Result<Self> {
+        let device = port.device();
+        let raw = Scope::adopt_with(device.scope(), code, |notifier| {
+            RawQueue::new(pd.clone(), params, notifier)
+        });
+        let raw = raw.during(phrase!("creating the QP"))?;
+        let gate = device.enter().during(phrase!("creating the QP"))?;
+        // SAFETY: `raw` is new, this is its gate, and we hold a handle to it.
+        let resources = unsafe { raw.create(&gate, pd, port, build) }?;
+        // INVARIANT: Created above.
+        Ok(Self {
+            raw,
+            port: port.clone(),
+            resources,
+            psn: Psn::random(),
+        })
+    }
+
+    pub(crate) fn port(&self) -> &Port {
+        &self.port
+    }
+
+    pub(crate) fn scope(&self) -> &Arc<Scope> {
+        self.raw.scope()
+    }
+
+    pub(crate) fn resources(&self) -> Resources {
+        self.resources
+    }
+
+    /// The PSN that the QP expects on the peer's first packet.
+    pub(crate) fn psn(&self) -> Psn {
+        self.psn
+    }
+
+    /// Calls `run` under the queue's lock. Fails inside a handler, with interrupts off, and once the
+    /// scope is revoked.
+    #[inline]
+    pub(crate) fn with_consumer<R>(&self, run: impl FnOnce(&mut C) -> R) -> CauseResult<R> {
+        self.raw.with_active(|active| run(&mut active.consumer))
+    }
+
+    /// Sleeps until the consumer has entered service or closed, the time is up or a signal arrives.
+    pub(crate) fn wait_while_connecting(&self, limit_ms: u32) -> CauseResult {
+        self.raw.wait_while_connecting(limit_ms)
+    }
+
+    /// Queries the adapter.
+    pub(crate) fn attributes(&self) -> CauseResult<Attributes> {
+        let gate = self.enter()?;
+        // SAFETY: This is the queue's gate, and we hold a handle.
+        unsafe { self.raw.query(&gate) }
+    }
+
+    fn enter(&self) -> CauseResult<Gate<'_>> {
+        self.port.device().enter()
+    }
+}
+
+impl<C: Consumer> Clone for Queue<C> {
+    fn clone(&self) -> Self {
+        // INVARIANT: As for `self`.
+        Self {
+            raw: self.raw.clone(),
+            port: self.port.clone(),
+            resources: self.resources,
+            psn: self.psn,
+        }
+    }
+}

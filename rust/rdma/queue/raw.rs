@@ -1,0 +1,321 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The `ib_qp` and `ib_cq`, the lock around their consumer, and the completion callback.
+
+use super::{events::AsyncEvents, Attributes, Consumer, Params, Parts, Polling, Resources};
+use crate::{
+    device::Port,
+    memory::ProtectionDomain,
+    path::Path,
+    runtime::{
+        check_may_sleep, Cause, CauseResult, CompletionStatus, During, Gate, Notifier, Qpn, Result,
+    },
+};
+use core::ptr;
+use kernel::{
+    error::{from_err_ptr, to_result},
+    prelude::*,
+    sync::{
+        atomic::{Atomic, Relaxed},
+        Arc, CondVar, CondVarTimeoutResult,
+    },
+    time::msecs_to_jiffies,
+    types::Opaque,
+};
+use rdma_support::{lock::SpinLockBh, new_shared};
+use rdma_sys as sys;
+
+/// Sends up to this size are copied into the work request, which saves the adapter a DMA read.
+const WANTED_INLINE_SIZE: u32 = 128;
+
+/// What a queue has from its creation to its release.
+pub(super) struct Active<C> {
+    pub(super) consumer: C,
+    /// From RTR on: the path in use, with the alternate that is loaded.
+    pub(super) path: Option<Path>,
+}
+
+/// What the queue's spin lock protects.
+pub(super) struct Locked<C> {
+    pub(super) active: Option<Active<C>>,
+    /// Keeps the PD until the release.
+    pub(super) pd: Option<ProtectionDomain>,
+    /// The QP's last attributes, if it was destroyed before the release.
+    pub(super) last_attributes: Option<KBox<Attributes>>,
+}
+
+// The consumer is never pinned.
+impl<C> Unpin for Locked<C> {}
+
+/// The object that the scope owns.
+///
+/// # Invariants
+///
+/// - Until the release, `qp` and `cq` are each null or valid. They change only under the gate.
+/// - While there is a consumer, `cq` is valid, and so is `qp` unless the consumer has closed.
+/// - Only the consumer posts on `qp`.
+#[pin_data]
+pub(super) struct RawQueue<C> {
+    #[pin]
+    pub(super) locked: SpinLockBh<Locked<C>>,
+    /// Notified when the consumer may have stopped connecting.
+    #[pin]
+    state_changed: CondVar,
+    pub(super) qp: Atomic<*mut sys::ib_qp>,
+    pub(super) cq: Atomic<*mut sys::ib_cq>,
+    pub(super) events: Arc<AsyncEvents>,
+    pub(super) params: Params,
+    pub(super) is_soft_roce: bool,
+    /// Requests complete in the order of posting, so one `ib_cqe` serves a whole work queue.
+    #[pin]
+    send_cqe: Opaque<sys::ib_cqe>,
+    #[pin]
+    receive_cqe: Opaque<sys::ib_cqe>,
+}
+
+// SAFETY: Verbs objects may be used from any thread, and `C` is `Send`.
+unsafe impl<C: Send> Send for RawQueue<C> {}
+// SAFETY: The consumer is only reached under the lock, and the `ib_cqe`s never change.
+unsafe impl<C: Send> Sync for RawQueue<C> {}
+
+impl<C: Consumer> RawQueue<C> {
+    /// A queue without C objects, which [`Self::create`] adds.
+    pub(super) fn new(
+        pd: ProtectionDomain,
+        params: Params,
+        notifier: Notifier,
+    ) -> CauseResult<impl PinInit<Self>> {
+        let events = AsyncEvents::new(notifier)?;
+        let is_soft_roce = pd.device().is_soft_roce();
+        let locked = Locked {
+            active: None,
+            pd: Some(pd),
+            last_attributes: None,
+        };
+        // INVARIANT: Both pointers are null, and there is no consumer.
+        Ok(pin_init!(Self {
+            locked <- new_shared!(SpinLockBh(locked), "rdma::QueuePair"),
+            state_changed <- new_shared!(CondVar(), "rdma::QueuePair::state_changed"),
+            qp: Atomic::new(ptr::null_mut()),
+            cq: Atomic::new(ptr::null_mut()),
+            events,
+            params,
+            is_soft_roce,
+            send_cqe: Opaque::new(sys::ib_cqe { done: Some(Self::completed::<true>) }),
+            receive_cqe: Opaque::new(sys::ib_cqe { done: Some(Self::completed::<false>) }),
+        }))
+    }
+
+    /// Creates the CQ and the QP, moves the QP to INIT and installs the consumer. After a failure, the
+    /// release destroys what was created.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::modify`]. It is called once, with the PD that [`Self::new`] was given.
+    pub(super) unsafe fn create(
+        &self,
+        gate: &Gate<'_>,
+        pd: &ProtectionDomain,
+        port: &Port,
+        build: impl FnOnce(Parts) -> Result<C>,
+    ) -> Result<Resources> {
+        let (params, owner) = (&self.params, pd.owner().as_char_ptr());
+        let context = ptr::from_ref(self).cast_mut().cast::<c_void>();
+        // In the error state, every request of both work queues completes, signalled or not.
+        let entries = params.max_send_wr + params.max_recv_wr;
+        let entries = c_int::try_from(entries).unwrap_or(c_int::MAX);
+        let polling = match params.polling {
+            Polling::SoftIrq => sys::IB_POLL_SOFTIRQ,
+            Polling::Workqueue => sys::IB_POLL_WORKQUEUE,
+        };
+        // SAFETY: The gate keeps the device, and `owner` outlives the CQ. The scope has pinned `self`,
+        // whose release stops the poller.
+        let cq = unsafe { sys::__ib_alloc_cq_any(gate.device(), context, entries, polling, owner) };
+        let cq = from_err_ptr(cq).during(phrase!("allocating the CQ"))?;
+        self.cq.store(cq, Relaxed);
+
+        let create_qp = |max_inline_data| {
+            let mut attr = sys::ib_qp_init_attr {
+                event_handler: Some(AsyncEvents::handle),
+                qp_context: ptr::from_ref::<AsyncEvents>(&self.events).cast_mut().cast(),
+                send_cq: cq,
+                recv_cq: cq,
+                cap: sys::ib_qp_cap {
+                    max_send_wr: params.max_send_wr as u32,
+                    max_recv_wr: params.max_recv_wr as u32,
+                    max_send_sge: params.max_send_sge as u32,
+                    max_recv_sge: 1,
+                    max_inline_data,
+                    ..Default::default()
+                },
+                sq_sig_type: sys::IB_SIGNAL_REQ_WR,
+                qp_type: sys::IB_QPT_RC,
+                ..Default::default()
+            };
+            // SAFETY: The PD, the CQ, the `AsyncEvents` and `owner` all outlive the QP.
+            let qp = unsafe { sys::ib_create_qp_kernel(pd.as_raw(gate), &mut attr, owner) };
+            from_err_ptr(qp).map(|qp| (qp, attr.cap.max_inline_data as usize))
+        };
+        // No device attribute gives the limit for inline data, so try, and then do without.
+        let (qp, inline_size) = match create_qp(WANTED_INLINE_SIZE) {
+            Err(EINVAL | ENOMEM) => create_qp(0),
+            created => created,
+        }
+        .during(phrase!("creating the QP"))?;
+        self.qp.store(qp, Relaxed);
+
+        let attr = sys::ib_qp_attr {
+            qp_state: sys::IB_QPS_INIT,
+            port_num: port.number(),
+            qp_access_flags: params.remote_access.flags(),
+            ..Default::default()
+        };
+        let mask = sys::IB_QP_PORT | sys::IB_QP_PKEY_INDEX | sys::IB_QP_ACCESS_FLAGS;
+        // SAFETY: By this function's requirements.
+        unsafe { self.modify(gate, attr, mask) }.during(phrase!("moving the QP to INIT"))?;
+
+        let consumer = build(Parts {
+            qp,
+            send_cqe: self.send_cqe.get(),
+            receive_cqe: self.receive_cqe.get(),
+            inline_size,
+            notifier: self.events.notifier.clone(),
+        })?;
+        // INVARIANT: Both C objects exist.
+        self.locked.lock().active = Some(Active {
+            consumer,
+            path: None,
+        });
+
+        // SAFETY: Both were created above, and the gate keeps them.
+        let (qpn, completions, completion_vector) =
+            unsafe { ((*qp).qp_num, (*cq).cqe as u32, (*cq).comp_vector) };
+        Ok(Resources {
+            qpn: Qpn::masked(qpn),
+            completions,
+            completion_vector,
+            inline_size,
+        })
+    }
+
+    /// Moves the QP to `attr.qp_state`, and sets the attributes in `mask`.
+    ///
+    /// # Safety
+    ///
+    /// `gate` is that of the queue's scope. The queue is not released before the call returns: the
+    /// caller holds a handle, or is the scope's worker and has found the queue owned.
+    pub(super) unsafe fn modify(
+        &self,
+        _gate: &Gate<'_>,
+        mut attr: sys::ib_qp_attr,
+        mask: sys::ib_qp_attr_mask,
+    ) -> CauseResult {
+        let mask = (mask | sys::IB_QP_STATE) as c_int;
+        let qp = self.qp.load(Relaxed);
+        if qp.is_null() {
+            return Err(mismatch!("the QP is out of service"));
+        }
+        // SAFETY: `qp` is valid by the type invariant, and the gate serialises these calls.
+        to_result(unsafe { sys::ib_modify_qp(qp, &mut attr, mask) })?;
+        Ok(())
+    }
+
+    /// Queries the adapter, or returns the saved attributes of a QP that was destroyed early.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::modify`].
+    pub(super) unsafe fn query(&self, _gate: &Gate<'_>) -> CauseResult<Attributes> {
+        let qp = self.qp.load(Relaxed);
+        if qp.is_null() {
+            let last = self.locked.lock().last_attributes.as_deref().copied();
+            return last.ok_or(Cause::Revoked);
+        }
+        let mask = sys::IB_QP_ATTR_STANDARD_BITS as c_int;
+        let (mut attr, mut init) = Default::default();
+        // SAFETY: `qp` is valid, by the type invariant.
+        let (status, qpn) = unsafe {
+            (
+                sys::ib_query_qp(qp, &mut attr, mask, &mut init),
+                (*qp).qp_num,
+            )
+        };
+        to_result(status)?;
+        Ok(Attributes::from_raw(Qpn::masked(qpn), &attr))
+    }
+
+    /// Calls `run` under the lock, if the caller's context allows that.
+    #[inline]
+    pub(super) fn with_active<R>(&self, run: impl FnOnce(&mut Active<C>) -> R) -> CauseResult<R> {
+        // A handler that took its own queue's lock, or another queue's, could deadlock. Also, a
+        // `SpinLockBh` needs interrupts on.
+        // SAFETY: The call only reads this CPU's state.
+        if !unsafe { sys::may_enter_handler() } {
+            return Err(Cause::AtomicContext);
+        }
+        self.lock_and_run(run)
+    }
+
+    /// As [`Self::with_active`], for a caller that has interrupts on and is not inside a handler.
+    #[inline]
+    fn lock_and_run<R>(&self, run: impl FnOnce(&mut Active<C>) -> R) -> CauseResult<R> {
+        let mut locked = self.locked.lock();
+        let active = locked.active.as_mut().ok_or(Cause::Revoked)?;
+        let was_connecting = active.consumer.is_connecting();
+        // SAFETY: The lock keeps us on this CPU until the flag is cleared below.
+        unsafe { sys::handler_set_running(true) };
+        let result = run(active);
+        // SAFETY: As above.
+        unsafe { sys::handler_set_running(false) };
+        if was_connecting {
+            self.state_changed.notify_all();
+        }
+        Ok(result)
+    }
+
+    pub(super) fn wait_while_connecting(&self, limit_ms: u32) -> CauseResult {
+        check_may_sleep()?;
+        let mut locked = self.locked.lock();
+        let mut left = msecs_to_jiffies(limit_ms);
+        loop {
+            let active = locked.active.as_ref().ok_or(Cause::Revoked)?;
+            if !active.consumer.is_connecting() {
+                return Ok(());
+            }
+            left = match (self.state_changed).wait_interruptible_timeout(&mut locked, left) {
+                CondVarTimeoutResult::Woken { jiffies } => jiffies,
+                CondVarTimeoutResult::Timeout => return Err(Cause::NoAnswer),
+                CondVarTimeoutResult::Signal { .. } => return Err(EINTR.into()),
+            };
+        }
+    }
+
+    /// The `done` callback of the send queue if `SEND` is set, and otherwise of the receive queue.
+    ///
+    /// # Safety
+    ///
+    /// `cq` belongs to a `RawQueue<C>`. The caller is its poller, or [`Self::flush`] while the poller
+    /// is paused. Both have interrupts on, and are not inside a handler.
+    unsafe extern "C" fn completed<const SEND: bool>(cq: *mut sys::ib_cq, wc: *mut sys::ib_wc) {
+        // SAFETY: The CQ's context is that `RawQueue`, whose release waits for the poller. The poller
+        // passes a valid `wc`.
+        let (this, wc) = unsafe { (&*(*cq).cq_context.cast::<Self>(), &*wc) };
+        // This fails only during the release, when the completion no longer matters.
+        let _ = this.lock_and_run(|Active { consumer, .. }| match wc.status {
+            sys::IB_WC_SUCCESS if SEND => consumer.send_completed(),
+            sys::IB_WC_SUCCESS => consumer.receive_completed(wc),
+            status => {
+                let cause = match (status, this.events.fatal()) {
+                    (sys::IB_WC_WR_FLUSH_ERR, Some(event)) => Cause::Event(event),
+                    _ => Cause::Completion(CompletionStatus(status)),
+                };
+                let step = if SEND {
+                    phrase!("sending")
+                } else {
+                    phrase!("receiving")
+                };
+                consumer.close(cause.during(step));
+            }
+        });
+    }
+}

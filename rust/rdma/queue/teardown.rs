@@ -1,0 +1,163 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Taking a queue pair out of service, and destroying it.
+//!
+//! On Soft-RoCE the library avoids the error state. That driver frees the packets of a QP in the error
+//! state while it holds the QP's lock. If the packets come from a page pool, freeing them runs softirqs,
+//! and the next packet for the QP then spins on the lock for ever. Destroying a QP is safe, because it
+//! first stops packets from reaching the QP.
+
+use super::{events::AsyncEvents, raw::RawQueue, Consumer, Queue, State};
+use crate::runtime::{Cause, CauseResult, Error, Event, Gate, Object};
+use core::ptr;
+use kernel::{error::to_result, prelude::*, sync::atomic::Relaxed};
+use rdma_sys as sys;
+
+impl<C: Consumer> Queue<C> {
+    /// Delivers the completions that have arrived, and then closes the consumer. The consumer is closed
+    /// either with `reason`, or later by a flushed completion.
+    pub(crate) fn flush(&self, reason: Error) -> CauseResult {
+        let gate = self.enter()?;
+        // SAFETY: This is the queue's gate, and we hold a handle. It has been created, by the type
+        // invariant.
+        unsafe { self.raw.flush(&gate, reason) }
+    }
+}
+
+fn error_state() -> sys::ib_qp_attr {
+    sys::ib_qp_attr {
+        qp_state: sys::IB_QPS_ERR,
+        ..Default::default()
+    }
+}
+
+impl<C: Consumer> RawQueue<C> {
+    /// # Safety
+    ///
+    /// As for [`Self::modify`], and [`Self::create`] has succeeded.
+    pub(super) unsafe fn flush(&self, gate: &Gate<'_>, reason: Error) -> CauseResult {
+        if !self.is_soft_roce {
+            // SAFETY: By this function's requirements.
+            return unsafe { self.modify(gate, error_state(), 0) };
+        }
+        let cq = self.cq.load(Relaxed);
+        // SAFETY: `cq` is valid by the type invariant, and the gate keeps these calls from overlapping.
+        // With the poller paused, completions stay in order.
+        unsafe {
+            sys::cq_pause(cq);
+            sys::ib_process_cq_direct(cq, (*cq).cqe);
+            let closed = self.with_active(|active| active.consumer.close(reason));
+            sys::cq_resume(cq);
+            closed
+        }
+    }
+
+    /// Stops the QP from answering the peer, which ends the peer's access to exposed regions.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::modify`], and [`Consumer::take_stop_request`] has just returned `true`.
+    unsafe fn stop(&self, gate: &Gate<'_>) -> CauseResult {
+        if !self.is_soft_roce {
+            // SAFETY: By this function's requirements.
+            return unsafe { self.modify(gate, error_state(), 0) };
+        }
+        // SAFETY: By this function's requirements.
+        let mut last = unsafe { self.query(gate) }?;
+        last.state = State::Error;
+        let last = KBox::new(last, GFP_KERNEL)?;
+        // SAFETY: The consumer has closed, so it posts nothing, and the gate keeps other calls out. It
+        // asks to stop only once, so the QP still exists.
+        to_result(unsafe { sys::ib_destroy_qp(self.qp.load(Relaxed)) })?;
+        // INVARIANT: The consumer has closed.
+        self.qp.store(ptr::null_mut(), Relaxed);
+        self.locked.lock().last_attributes = Some(last);
+        Ok(())
+    }
+
+    /// Destroys the QP and the CQ. Even if the driver refuses, no callback reaches `self` afterwards.
+    ///
+    /// # Safety
+    ///
+    /// It is called once, when nothing else can use the QP or the CQ.
+    unsafe fn destroy(&self) -> Result {
+        let (qp, cq) = (self.qp.load(Relaxed), self.cq.load(Relaxed));
+        if !qp.is_null() {
+            // SAFETY: `qp` is valid, by the type invariant.
+            if let Err(errno) = to_result(unsafe { sys::ib_destroy_qp(qp) }) {
+                // SAFETY: Both are still valid, and nothing else uses them. The poller is never resumed.
+                unsafe {
+                    sys::cq_pause(cq);
+                    // This ends the peer's access, if the driver can still change the state.
+                    sys::ib_modify_qp(qp, &mut error_state(), sys::IB_QP_STATE as c_int);
+                }
+                AsyncEvents::leak(&self.events);
+                return Err(errno);
+            }
+        }
+        if !cq.is_null() {
+            // SAFETY: `cq` is valid, and its QP is gone. The call waits for the poller.
+            unsafe { sys::ib_free_cq(cq) };
+        }
+        Ok(())
+    }
+}
+
+impl<C: Consumer> Object for RawQueue<C> {
+    /// Runs after a `PATH_MIG` event, and when the consumer asks to stop the QP.
+    fn serve(&self) {
+        let Ok(gate) = self.events.notifier.scope().enter() else {
+            return;
+        };
+        if self.with_active(|active| active.consumer.take_stop_request()) == Ok(true) {
+            // If this fails, the peer's access ends with the release.
+            // SAFETY: This is the queue's gate, and only this worker releases the queue.
+            let _ = unsafe { self.stop(&gate) };
+        }
+        if self.port_with_alternate().is_some() {
+            // A QP that cannot be queried will fail by itself.
+            // SAFETY: As above.
+            let _ = unsafe { self.report_migration(&gate) };
+        }
+    }
+
+    /// Migrates at once when the port goes down, instead of after the retries.
+    fn port_event(&self, port: u32, event: Event) {
+        let is_affected = || event == Event::PORT_ERR && self.port_with_alternate() == Some(port);
+        if let Some(Ok(gate)) = is_affected().then(|| self.events.notifier.scope().enter()) {
+            // Checked again under the gate, since another caller may have migrated meanwhile.
+            if is_affected() {
+                // This fails if the QP is not armed.
+                // SAFETY: This is the queue's gate, and only this worker releases the queue.
+                let _ = unsafe { self.force_migration(&gate) };
+            }
+        }
+    }
+
+    /// Does not drain the QP, and so never waits for a peer: the consumer owns all posted memory, and
+    /// the adapter stops using that memory when the QP is destroyed.
+    unsafe fn release(&self, revoked: bool) {
+        if revoked {
+            let reason = Cause::Revoked.during(phrase!("using the QP"));
+            let _ = self.with_active(|active| active.consumer.close(reason));
+        }
+        // INVARIANT: The consumer is taken out before the C objects are destroyed. It is dropped after.
+        let (mut active, pd) = {
+            let mut locked = self.locked.lock();
+            (locked.active.take(), locked.pd.take())
+        };
+        // SAFETY: The queue is abandoned and has no consumer, so nothing can post or modify any more.
+        if let (Err(errno), Some(pd)) = (unsafe { self.destroy() }, &pd) {
+            pr_err!(
+                "{}: the driver did not destroy a QP ({:?}); leaking it with its CQ, PD and buffers, \
+                 and keeping rust_rdma loaded\n",
+                pd.device(),
+                errno
+            );
+            pd.leak();
+            if let Some(active) = &mut active {
+                active.consumer.leak();
+            }
+        }
+    }
+}
