@@ -105,7 +105,7 @@ impl Primary {
 
     /// Does what is due in `step`, and returns the next step.
     fn advance(&mut self, step: Step) -> Step {
-        let (fabric_changed, has_old_qp) = (self.watch.has_news(), self.has_old_qp());
+        let (fabric_changed, has_old_qp) = (self.watch.has_changed(), self.has_old_qp());
         let next = match step {
             Step::Idle => Ok(Step::Idle),
             Step::Pause

@@ -58,7 +58,7 @@ impl Job for Secondary {
         let is_retry_due = self
             .obstructed
             .is_some_and(|at| at.elapsed() >= RETRY_PERIOD);
-        if self.watch.has_news() || is_retry_due {
+        if self.watch.has_changed() || is_retry_due {
             self.update_ports();
         }
         // This comes before the requests, so that ended connections do not count against the limit.

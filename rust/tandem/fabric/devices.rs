@@ -116,7 +116,7 @@ impl Watch {
     }
 
     /// Whether the fabric has changed since the last call. The first call returns true.
-    pub(crate) fn has_news(&mut self) -> bool {
+    pub(crate) fn has_changed(&mut self) -> bool {
         let changes = self.fabric.changes.load(Relaxed);
         core::mem::replace(&mut self.seen, changes) != changes
     }
