@@ -128,7 +128,7 @@ impl Drop for Watch {
             .lists
             .lock()
             .watchers
-            .retain(|waker| *waker != self.waker);
+            .retain(|waker| waker.id() != self.waker.id());
     }
 }
 
