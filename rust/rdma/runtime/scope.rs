@@ -80,7 +80,6 @@ pub(crate) struct Scope {
     #[pin]
     pending: Pending,
     next_serial: Atomic<u64>,
-    serves_all: Atomic<bool>,
     waker: Waker,
 }
 
@@ -103,7 +102,6 @@ impl Scope {
             contents <- new_mutex!(contents, "rdma::Scope::contents"),
             pending <- Pending::new(),
             next_serial: Atomic::new(0),
-            serves_all: Atomic::new(false),
             waker,
         });
         Arc::pin_init(scope, GFP_KERNEL)
@@ -218,10 +216,6 @@ impl Scope {
                 unsafe { node.object.release(false) };
             }
         }
-        if self.serves_all.xchg(false, kernel::sync::atomic::Full) {
-            // SAFETY: By this function's requirement.
-            unsafe { self.visit(|object| object.serve()) };
-        }
         // What is notified from here on waits for the next run, so that a busy object cannot keep
         // the worker from a device's removal.
         while let Some(ticket) = self.pending.take_to_serve() {
@@ -285,13 +279,6 @@ impl Scope {
                 newest = cursor.move_prev();
             }
         }
-    }
-
-    /// Has every object served.
-    #[allow(dead_code)]
-    pub(crate) fn request_service(&self) {
-        self.serves_all.store(true, kernel::sync::atomic::Release);
-        self.waker.wake();
     }
 
     /// Wakes the worker, and waits until it has done all that is pending.

@@ -106,7 +106,6 @@ impl<T> Handle<T> {
         self.notifier.scope()
     }
 
-    #[allow(dead_code)]
     pub(crate) fn notifier(&self) -> &Notifier {
         &self.notifier
     }
