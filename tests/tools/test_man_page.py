@@ -37,7 +37,7 @@ def test_every_page_is_listed_and_every_link_leads_somewhere():
     listed = re.findall(r"^   (\w[\w/-]*)$", (MANUAL / "index.rst").read_text(), re.M)
     assert {MANUAL / f"{name}.rst" for name in ["index", *listed]} == pages
     for page in pages:
-        names = re.findall(r":doc:`([^`]+)`", page.read_text())
+        names = re.findall(r":doc:`(?:[^`<]*<)?([^`>]+)>?`", page.read_text())
         assert {(page.parent / f"{name}.rst").resolve() for name in names} <= pages, page
     links = re.findall(r"\]\((.*?)\)", (ROOT / "README.md").read_text())
     assert links
