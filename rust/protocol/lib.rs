@@ -1,10 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Tandem's wire protocol, as state machines over byte slices: no kernel call, no clock and no I/O.
+//! Tandem's protocol and decisions. This crate makes no kernel call, reads no clock and does no
+//! I/O, so it is also built and tested on the host.
 //!
-//! After a [`wire::hello::Hello`] each way, a [`flow::Link`] exchanges [`wire::frame`]s under credits, on behalf of
-//! a [`flow::Payload`]: a [`check::Check`], a [`check::transfer::Transfer`] or a [`channel::Channel`].
-//! `Documentation/developer/protocol.rst` gives the formats.
+//! The modules form layers. Each may import only from the layers above it in this list:
+//!
+//! - [`wire`]: the formats of the handshake and of frames.
+//! - [`flow`]: flow control, which decides when a frame is sent.
+//! - Side by side, without importing each other: [`check`] and [`channel`] fill and read frames,
+//!   [`policy`] decides when and where to connect, and [`settings`] parses the configuration.
+//!
+//! `Documentation/developer/protocol.rst` specifies the wire protocol.
 
 #![cfg_attr(not(CONFIG_RUST), no_std)]
 #![forbid(unsafe_code)]

@@ -1,6 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The formats that two ends exchange.
+//! The formats on the wire.
+//!
+//! Each end starts a connection with a [`hello`], or rejects it with a [`refusal`]. After the
+//! handshake, every SEND carries one [`frame`] and its [`seal`]. Without the CM, the hellos travel
+//! in an [`info_line`].
 
 pub mod frame;
 pub mod hello;
@@ -9,17 +13,17 @@ pub mod number;
 pub mod refusal;
 pub mod seal;
 
-/// Which end this is.
+/// One of the two ends of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
-    /// It connects, and sends first.
+    /// The end that connects and sends first.
     Primary,
-    /// It listens.
+    /// The end that listens.
     Secondary,
 }
 
 impl Side {
-    /// Its name in settings.
+    /// The name used in settings and in the log.
     pub fn name(self) -> &'static str {
         match self {
             Self::Primary => "primary",
@@ -28,10 +32,10 @@ impl Side {
     }
 }
 
-/// The largest message.
+/// The maximum size of a message in bytes.
 pub const MAX_MESSAGE: usize = 1 << 20;
 
-/// Something that a correct peer never sends. It ends the connection.
+/// A protocol violation: something that a correct peer never sends. It ends the connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Violation(pub &'static str);
 
@@ -41,8 +45,8 @@ impl core::fmt::Display for Violation {
     }
 }
 
-/// Fails with `complaint` unless `condition` holds.
+/// Fails with `message` unless `condition` holds.
 #[inline]
-pub(crate) fn require(condition: bool, complaint: &'static str) -> Result<(), Violation> {
-    condition.then_some(()).ok_or(Violation(complaint))
+pub(crate) fn require(condition: bool, message: &'static str) -> Result<(), Violation> {
+    condition.then_some(()).ok_or(Violation(message))
 }

@@ -21,49 +21,49 @@ pub enum Next {
     End,
 }
 
-/// Messages that have arrived whole and are unread, and the start of the one that is arriving.
+/// Holds the complete messages that are unread, and the start of a message that is still arriving.
 pub struct Inbox<B> {
     ring: Ring<B>,
     /// The position of the oldest message, of which `taken` bytes have been read.
     oldest: u64,
     taken: usize,
-    /// The position after the newest whole message, and how many have ever arrived.
-    whole: u64,
+    /// The position after the newest complete message, and the number of messages ever completed.
+    end: u64,
     arrived: u64,
-    /// The number of the message that the last frame left unfinished, and its bytes so far.
+    /// The sequence number and the length so far of a message that the last frame left unfinished.
     partial: Option<(u64, usize)>,
-    /// What the peer was last told.
-    told_limit: u64,
-    told_arrived: u64,
-    answer_due: bool,
-    /// The smallest step in which room is reported.
-    least_news: u64,
+    /// The limit and the acknowledgement that were last sent to the peer.
+    sent_limit: u64,
+    sent_arrived: u64,
+    acknowledgement_due: bool,
+    /// The minimum increase of the limit that justifies a frame.
+    min_step: u64,
 }
 
 impl<B: DerefMut<Target = [u8]>> Inbox<B> {
     pub(super) fn new(buffer: B) -> Self {
         let ring = Ring::new(buffer);
         Self {
-            told_limit: ring.capacity(),
-            least_news: ring.capacity() / 18,
+            sent_limit: ring.capacity(),
+            min_step: ring.capacity() / 18,
             ring,
             oldest: 0,
             taken: 0,
-            whole: 0,
+            end: 0,
             arrived: 0,
             partial: None,
-            told_arrived: 0,
-            answer_due: false,
+            sent_arrived: 0,
+            acknowledgement_due: false,
         }
     }
 
     /// Whether there is nothing to read.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.oldest == self.whole
+        self.oldest == self.end
     }
 
-    /// What there is to read.
+    /// The next item to read, if any.
     #[inline]
     pub fn peek(&self) -> Option<Next> {
         (!self.is_empty()).then(|| match self.ring.len_at(self.oldest) {
@@ -79,7 +79,7 @@ impl<B: DerefMut<Target = [u8]>> Inbox<B> {
             .piece(self.oldest + PREFIX + (self.taken + offset) as u64, len)
     }
 
-    /// Removes `len` of the bytes that [`Self::peek`] counted, or with 0 the end mark.
+    /// Removes `len` of the bytes that [`Self::peek`] counted. To remove an end mark, pass 0.
     #[inline]
     pub fn consume(&mut self, len: usize) {
         let message = self.ring.len_at(self.oldest);
@@ -93,7 +93,7 @@ impl<B: DerefMut<Target = [u8]>> Inbox<B> {
     /// How many messages, not counting end marks, are unread.
     pub fn unread(&self) -> u64 {
         let (mut position, mut count) = (self.oldest, 0);
-        while position < self.whole {
+        while position < self.end {
             let len = self.ring.len_at(position);
             count += u64::from(len != 0);
             position += footprint(len);
@@ -101,9 +101,9 @@ impl<B: DerefMut<Target = [u8]>> Inbox<B> {
         count
     }
 
-    /// Has the peer told soon of messages that it does not know to have arrived.
+    /// Makes a frame due if any message has arrived since the last acknowledgement.
     pub fn acknowledge_soon(&mut self) {
-        self.answer_due |= self.told_arrived < self.arrived;
+        self.acknowledgement_due |= self.sent_arrived < self.arrived;
     }
 
     #[inline]
@@ -111,33 +111,35 @@ impl<B: DerefMut<Target = [u8]>> Inbox<B> {
         self.oldest + self.ring.capacity()
     }
 
-    /// Whether the peer is to be told something, which is all that reading can make due.
+    /// Whether an acknowledgement or a new limit is due. Reading can make no other frame due.
     ///
-    /// Room is reported in large steps, or in smaller ones to a peer that has run out. Those are still
-    /// less than what the buffer has beyond the largest message, so a message can always be finished.
+    /// The limit normally rises by half the buffer at a time. If the peer has reached the limit, a
+    /// step of 1/18 is enough. That step is smaller than the buffer's excess over the largest
+    /// message, so the peer can always finish a message.
     #[inline]
     pub fn has_news(&self) -> bool {
-        let freed = self.limit().wrapping_sub(self.told_limit);
-        self.answer_due || (freed >= self.least_news && self.is_worth_telling(freed))
+        let freed = self.limit().wrapping_sub(self.sent_limit);
+        self.acknowledgement_due || (freed >= self.min_step && self.is_update_useful(freed))
     }
 
-    fn is_worth_telling(&self, freed: u64) -> bool {
+    fn is_update_useful(&self, freed: u64) -> bool {
         let filled = match self.partial {
-            Some((sequence, len)) if sequence == self.arrived => self.whole + footprint(len),
-            _ => self.whole + PREFIX,
+            Some((sequence, len)) if sequence == self.arrived => self.end + footprint(len),
+            _ => self.end + PREFIX,
         };
-        freed >= self.ring.capacity() / 2 || filled >= self.told_limit
+        freed >= self.ring.capacity() / 2 || filled >= self.sent_limit
     }
 
     #[inline]
     pub(super) fn acknowledge(&mut self, header: &mut Header) {
-        (self.told_limit, self.told_arrived, self.answer_due) = (self.limit(), self.arrived, false);
-        header.limit = (self.told_limit as u32).into();
+        (self.sent_limit, self.sent_arrived, self.acknowledgement_due) =
+            (self.limit(), self.arrived, false);
+        header.limit = (self.sent_limit as u32).into();
         header.acknowledged = self.arrived.into();
     }
 
     pub(super) fn rewind(&mut self) {
-        (self.partial, self.answer_due) = (None, true);
+        (self.partial, self.acknowledgement_due) = (None, true);
     }
 
     #[inline]
@@ -147,7 +149,7 @@ impl<B: DerefMut<Target = [u8]>> Inbox<B> {
         mut records: Records<'_>,
         traffic: &mut Traffic,
     ) -> Result<(), Violation> {
-        self.answer_due |= header.flags.get() & ACKNOWLEDGE_NOW != 0;
+        self.acknowledgement_due |= header.flags.get() & ACKNOWLEDGE_NOW != 0;
         let mut sequence = header.sequence.get();
         let in_order = self
             .partial
@@ -187,14 +189,14 @@ impl<B: DerefMut<Target = [u8]>> Inbox<B> {
     ) -> Result<(), Violation> {
         let len = offset + record.bytes.len();
         require(
-            self.whole + footprint(len) <= self.limit(),
-            "the peer sent more than we had room for",
+            self.end + footprint(len) <= self.limit(),
+            "the peer sent data beyond the advertised limit",
         )?;
         self.ring
-            .write(self.whole + PREFIX + offset as u64, record.bytes);
+            .write(self.end + PREFIX + offset as u64, record.bytes);
         if record.last {
-            self.ring.set_len_at(self.whole, len);
-            self.whole += footprint(len);
+            self.ring.set_len_at(self.end, len);
+            self.end += footprint(len);
             self.arrived += 1;
             traffic.rx_messages += u64::from(len != 0);
             traffic.rx_bytes += len as u64;

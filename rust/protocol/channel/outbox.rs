@@ -12,7 +12,7 @@ use crate::{
 };
 use core::ops::DerefMut;
 
-/// The start of a message.
+/// The sequence number and stream position of a message.
 #[derive(Clone, Copy, Default)]
 struct Mark {
     sequence: u64,
@@ -27,21 +27,22 @@ impl Mark {
     }
 }
 
-/// Messages that the peer has not acknowledged. `oldest <= cursor <= newest`.
+/// Holds the messages that the peer has not acknowledged. `oldest <= cursor <= newest`.
 pub struct Outbox<B> {
     ring: Ring<B>,
     oldest: Mark,
-    /// The message being sent, of which `cursor_sent` bytes are out.
+    /// The message being sent. `cursor_sent` of its bytes are already in frames.
     cursor: Mark,
     cursor_sent: usize,
     /// Where the next message will go.
     newest: Mark,
-    /// How many messages were ever sent whole, and how many the peer has.
+    /// How many messages have been sent completely at least once, and how many are acknowledged.
     sent: u64,
     acknowledged: u64,
     /// The stream position up to which the peer has room.
     limit: u64,
-    /// Somebody waits for `awaited` messages to be acknowledged; we have asked about `asked`.
+    /// A user waits until `awaited` messages are acknowledged. The last `ACKNOWLEDGE_NOW` covered
+    /// `asked` messages.
     awaited: u64,
     asked: u64,
 }
@@ -63,7 +64,7 @@ impl<B: DerefMut<Target = [u8]>> Outbox<B> {
         }
     }
 
-    /// The largest message.
+    /// The maximum size of a message.
     #[inline]
     pub fn max_message(&self) -> usize {
         self.ring.max_message()
@@ -76,43 +77,45 @@ impl<B: DerefMut<Target = [u8]>> Outbox<B> {
         len <= self.max_message() && used + footprint(len) + PREFIX <= self.ring.capacity()
     }
 
-    /// Where to put up to `len` bytes of the next message, from `offset` on. There must be room for
-    /// the message. Nothing is sent before [`Self::commit`], so it can be abandoned.
+    /// The space for up to `len` bytes of the next message, from `offset` on. Check
+    /// [`Self::has_room`] first. Nothing is sent before [`Self::commit`], so a draft can be
+    /// abandoned.
     #[inline(always)]
     pub fn draft(&mut self, offset: usize, len: usize) -> &mut [u8] {
         self.ring
             .piece_mut(self.newest.position + PREFIX + offset as u64, len)
     }
 
-    /// Accepts the drafted message of `len` bytes. With 0, it adds an end mark after a message.
+    /// Queues the drafted message of `len` bytes. A `len` of 0 queues an end mark, which must
+    /// follow a message.
     #[inline]
     pub fn commit(&mut self, len: usize) {
         if len != padded(len) {
-            // The padding would otherwise repeat bytes of an earlier message.
+            // Zeroes the padding, which would otherwise resend bytes of an earlier message.
             self.draft(len, padded(len) - len).fill(0);
         }
         self.ring.set_len_at(self.newest.position, len);
         self.newest.step_over(len);
     }
 
-    /// How many messages and end marks have been accepted.
+    /// How many messages and end marks have been committed.
     pub fn accepted(&self) -> u64 {
         self.newest.sequence
     }
 
-    /// How many of them the peer is known to have.
+    /// How many messages and end marks the peer has acknowledged.
     #[inline]
     pub fn acknowledged(&self) -> u64 {
         self.acknowledged
     }
 
-    /// Changes whenever there is more room, or more is acknowledged.
+    /// A number that changes whenever space is freed or a message is acknowledged.
     #[inline]
     pub fn progress(&self) -> u64 {
         self.oldest.sequence + self.acknowledged
     }
 
-    /// How many messages, not counting end marks, may not have arrived.
+    /// How many messages, not counting end marks, are unacknowledged.
     pub fn unacknowledged(&self) -> u64 {
         let (mut mark, mut count) = (self.oldest, 0);
         while mark.sequence < self.newest.sequence {
@@ -123,12 +126,14 @@ impl<B: DerefMut<Target = [u8]>> Outbox<B> {
         count
     }
 
-    /// Somebody is about to wait for what is accepted to be acknowledged, so the peer should hurry.
+    /// Asks the peer to acknowledge everything committed without delay, because a user is about to
+    /// wait.
     pub fn await_acknowledgement(&mut self) {
         self.awaited = self.newest.sequence;
     }
 
-    /// Asking is put off while there is more to send, since acknowledgements then come anyway.
+    /// Whether to send `ACKNOWLEDGE_NOW`. Not while more can be sent, since the peer then
+    /// acknowledges anyway.
     #[inline]
     pub(super) fn needs_acknowledgement(&self) -> bool {
         let known = self.asked.max(self.acknowledged);
@@ -144,7 +149,7 @@ impl<B: DerefMut<Target = [u8]>> Outbox<B> {
         self.cursor.sequence < self.newest.sequence
     }
 
-    /// How many bytes of stream are unsent and have room at the peer.
+    /// How many unsent bytes of the stream are below the peer's limit.
     #[inline]
     pub(super) fn sendable(&self) -> usize {
         if !self.has_unsent() {
@@ -164,7 +169,8 @@ impl<B: DerefMut<Target = [u8]>> Outbox<B> {
         self.discard_acknowledged();
     }
 
-    /// A message that is half sent stays, since the frames must finish it.
+    /// Frees acknowledged messages. A partly sent message stays, because its last record is still
+    /// due.
     #[inline]
     fn discard_acknowledged(&mut self) {
         while self.oldest.sequence < self.acknowledged {
@@ -190,22 +196,23 @@ impl<B: DerefMut<Target = [u8]>> Outbox<B> {
         )?;
         require(
             acknowledged >= self.acknowledged,
-            "an acknowledgement was taken back",
+            "the count of acknowledged messages went down",
         )?;
-        // The peer can only have freed what we have sent.
+        // Extends the limit to 64 bits. The peer cannot have freed more than this end has written.
         let limit = self.limit + u64::from(header.limit.get().wrapping_sub(self.limit as u32));
         require(
             limit <= self.newest.position + self.ring.capacity(),
-            "the peer offers impossible room",
+            "the peer's limit advertises impossible room",
         )?;
         (self.acknowledged, self.limit) = (acknowledged, limit);
         self.discard_acknowledged();
         Ok(())
     }
 
-    /// Copies as many whole messages as fit in one piece. They must never have been sent.
+    /// The fast path: copies as many whole messages as fit in one contiguous piece. None of them
+    /// may have been sent before.
     #[inline]
-    fn fill_with_run(&mut self, frame: &mut Writer<'_>, traffic: &mut Traffic) {
+    fn fill_contiguous(&mut self, frame: &mut Writer<'_>, traffic: &mut Traffic) {
         let end = self.limit.min(self.newest.position);
         let allowed = end.saturating_sub(self.cursor.position) as usize;
         let run = self
@@ -233,7 +240,7 @@ impl<B: DerefMut<Target = [u8]>> Outbox<B> {
         frame.header.sequence = self.cursor.sequence.into();
         while self.has_unsent() {
             if self.cursor_sent == 0 && self.cursor.sequence == self.sent {
-                self.fill_with_run(frame, traffic);
+                self.fill_contiguous(frame, traffic);
                 if !self.has_unsent() {
                     break;
                 }
@@ -262,7 +269,8 @@ impl<B: DerefMut<Target = [u8]>> Outbox<B> {
                 traffic.tx_messages += u64::from(len != 0);
                 traffic.tx_bytes += len as u64;
             } else if self.cursor.sequence <= self.acknowledged {
-                // The replay can skip ahead, but the numbers in one frame have no gaps.
+                // The replay now skips what is acknowledged. Sequence numbers within a frame are
+                // consecutive, so this frame ends here.
                 self.discard_acknowledged();
                 break;
             }

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Which two ends a channel belongs to.
+//! Pairing ties a channel to one peer. Each end draws a random *incarnation* whenever it starts
+//! with an empty channel, and only the same two incarnations can resume the channel.
 
 use crate::wire::{
     hello::{Hello, Identity},
@@ -10,25 +11,25 @@ use crate::wire::{
 /// What a secondary does with a request for its channel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Admission {
-    /// Connect it to the present channel.
+    /// Accept the request, and keep the current channel.
     Join,
-    /// The primary has lost its state: reset the channel, and connect it to the new one.
+    /// The primary has lost its state. Reset the channel, and then accept the request.
     Reset,
-    /// Say no.
+    /// Reject the request.
     Refuse(Reason),
 }
 
-/// One channel's incarnation, and its peer's once they have met.
+/// A channel's own incarnation and, once it is paired, the peer's.
 #[derive(Clone, Copy, Debug)]
 pub struct Pairing {
     incarnation: u64,
     peer: Option<(Identity, u64)>,
-    /// The peer's incarnation on the channel before this one.
+    /// The peer's incarnation on the channel that this channel replaced, or 0.
     retired: u64,
 }
 
 impl Pairing {
-    /// A channel that has met nobody.
+    /// The state of a new, unpaired channel.
     pub fn new(random: u64) -> Self {
         Self {
             incarnation: random.max(1),
@@ -37,7 +38,7 @@ impl Pairing {
         }
     }
 
-    /// The channel that replaces this one.
+    /// The state of the channel that replaces this channel after a reset.
     pub fn successor(&self, random: u64) -> Self {
         Self {
             retired: self.resumes(),
@@ -55,23 +56,24 @@ impl Pairing {
         self.peer.map_or(0, |(_, incarnation)| incarnation)
     }
 
-    /// Whether it has met its peer.
+    /// Whether the channel has a peer.
     #[inline]
     pub fn is_paired(&self) -> bool {
         self.peer.is_some()
     }
 
-    /// Judges a primary's hello.
+    /// On a secondary: decides on a primary's hello.
     pub fn admit(&self, hello: &Hello) -> Admission {
-        // A primary that missed our first REP does not know us yet.
-        let knows_another = hello.resumes != 0 && hello.resumes != self.incarnation;
+        // `resumes` can be 0 on a paired channel, if the primary missed the first REP.
+        let resumes_another = hello.resumes != 0 && hello.resumes != self.incarnation;
         match self.peer {
-            // Before `InUse`, or the users of a channel that is over would wait for ever.
-            _ if knows_another => Admission::Refuse(Reason::Restarted),
-            // It may come through another of its adapters, and so with another node GUID.
+            // This comes before `InUse`. Otherwise the primary would not learn that its channel is
+            // gone, and its users would wait forever.
+            _ if resumes_another => Admission::Refuse(Reason::Restarted),
+            // The primary may now use another adapter, so the node GUID is not compared.
             Some((_, known)) if known == hello.incarnation => Admission::Join,
             Some((identity, _)) if identity != hello.identity => Admission::Refuse(Reason::InUse),
-            // A delayed REQ of a dead incarnation must not reset its successor's channel.
+            // A delayed REQ from the retired incarnation must not reset the new channel.
             _ if hello.resumes != 0 || hello.incarnation == self.retired => {
                 Admission::Refuse(Reason::Restarted)
             }
@@ -80,7 +82,7 @@ impl Pairing {
         }
     }
 
-    /// Whether a secondary's hello continues this channel, or starts it.
+    /// On a primary: whether the secondary's hello starts or continues this channel.
     pub fn is_answered_by(&self, hello: &Hello) -> bool {
         hello.resumes == self.incarnation
             && self
@@ -88,7 +90,7 @@ impl Pairing {
                 .is_none_or(|(_, known)| known == hello.incarnation)
     }
 
-    /// Records the peer. The first one stays.
+    /// Records the peer, unless the channel is already paired.
     pub fn pair(&mut self, hello: &Hello) {
         self.peer.get_or_insert((hello.identity, hello.incarnation));
     }

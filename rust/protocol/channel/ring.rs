@@ -1,24 +1,27 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A window onto a stream of messages.
+//! A ring buffer that is addressed by 64-bit stream positions.
 
 use crate::wire::frame::{data_header, padded, record_len};
 use core::ops::DerefMut;
 
-/// The bytes of stream before each message. They hold its length, which is 0 for an end mark, as the
-/// header of a data record does. So whole messages lie in the ring as they do in a frame.
+/// The size of the prefix before each message. The prefix holds the message's length, or 0 for an
+/// end mark, in the format of a data record's header. Whole messages can therefore be copied from
+/// the ring into a frame in one piece.
 pub(super) const PREFIX: u64 = 8;
 
-/// The bytes of stream that a message of `len` takes.
+/// The space that a message of `len` bytes takes in the stream.
 #[inline]
 pub(super) fn footprint(len: usize) -> u64 {
     PREFIX + padded(len) as u64
 }
 
-/// It holds the stream from the last [`Self::start_at`] on, as far as its capacity goes.
+/// Holds [`Self::capacity`] bytes of the stream, from the position last given to
+/// [`Self::start_at`].
 pub(super) struct Ring<B> {
     bytes: B,
-    /// The position at which the start's lap began. Knowing it saves a division at each access.
+    /// The stream position of `bytes[0]` on the lap that contains the start. It saves a division on
+    /// each access.
     lap: u64,
 }
 
@@ -27,7 +30,7 @@ impl<B: DerefMut<Target = [u8]>> Ring<B> {
         Self { bytes, lap: 0 }
     }
 
-    /// Gives up what precedes `position`, which is inside the window or at its end.
+    /// Frees everything before `position`, which is at most one capacity after the previous start.
     #[inline]
     pub(super) fn start_at(&mut self, position: u64) {
         if position.wrapping_sub(self.lap) >= self.capacity() {
@@ -51,7 +54,7 @@ impl<B: DerefMut<Target = [u8]>> Ring<B> {
         index.checked_sub(self.bytes.len()).unwrap_or(index)
     }
 
-    /// From `position` to where the ring wraps.
+    /// The bytes from `position` to the end of the buffer.
     #[inline]
     fn tail(&self, position: u64) -> &[u8] {
         self.bytes.get(self.index(position)..).unwrap_or_default()

@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The bytes of a check's messages. Every word depends on its message's number and on its place, so
-//! lost, repeated, shifted and stale data all show.
+//! The test pattern in a check's messages. Each 64-bit word depends on the message's number and on
+//! the word's offset, so lost, repeated, shifted and stale data are all detected.
 
 const MESSAGE_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 const WORD_STEP: u64 = 0xd1b5_4a32_d192_ed03;
-/// The loops take this many bytes a turn, so that the compiler unrolls them without a remainder.
+/// The loops handle this many bytes per iteration, so that the compiler unrolls them without a
+/// remainder.
 const BLOCK: usize = 64;
 
 #[inline]
@@ -28,7 +29,7 @@ pub fn fill(message: u64, offset: usize, bytes: &mut [u8]) {
     }
 }
 
-/// Gives the word after the last whole one.
+/// Fills `bytes`, starting with `word`. Returns the word that follows the last whole word written.
 #[inline(always)]
 fn fill_from(mut word: u64, bytes: &mut [u8]) -> u64 {
     let mut chunks = bytes.chunks_exact_mut(8);
@@ -47,11 +48,11 @@ fn fill_from(mut word: u64, bytes: &mut [u8]) -> u64 {
 pub struct Corruption {
     /// The message's number, from 0.
     pub message: u64,
-    /// The byte's place in it.
+    /// The byte's offset in the message.
     pub offset: u32,
-    /// What should be there.
+    /// The pattern's value.
     pub expected: u8,
-    /// What is there.
+    /// The value received.
     pub found: u8,
 }
 
@@ -70,33 +71,39 @@ impl core::fmt::Display for Corruption {
     }
 }
 
-/// Compares the part of `message` that starts at `offset`, a multiple of 8.
+/// Verifies the part of `message` that starts at `offset`, a multiple of 8.
 #[inline(always)]
 pub fn verify(message: u64, offset: usize, bytes: &[u8]) -> Result<(), Corruption> {
     let (mut word, mut rest) = (word_at(message, offset), bytes);
     while let Some((block, after)) = rest.split_first_chunk::<BLOCK>() {
-        if !block.chunks_exact(8).all(|chunk| is_next(&mut word, chunk)) {
+        if !block
+            .chunks_exact(8)
+            .all(|chunk| matches_next_word(&mut word, chunk))
+        {
             break;
         }
         rest = after;
     }
     match rest {
         [] => Ok(()),
-        _ => locate(message, offset + bytes.len() - rest.len(), rest),
+        _ => verify_bytes(message, offset + bytes.len() - rest.len(), rest),
     }
 }
 
 #[inline(always)]
-fn is_next(word: &mut u64, chunk: &[u8]) -> bool {
+fn matches_next_word(word: &mut u64, chunk: &[u8]) -> bool {
     let expected = core::mem::replace(word, word.wrapping_add(WORD_STEP));
     chunk.try_into().map(u64::from_le_bytes).ok() == Some(expected)
 }
 
+/// The slow path, for a block that differs and for the bytes after the last whole block.
 #[inline(never)]
-fn locate(message: u64, start: usize, bytes: &[u8]) -> Result<(), Corruption> {
+fn verify_bytes(message: u64, start: usize, bytes: &[u8]) -> Result<(), Corruption> {
     let mut word = word_at(message, start);
     let words = bytes.chunks_exact(8);
-    let right = 8 * words.take_while(|chunk| is_next(&mut word, chunk)).count();
+    let right = 8 * words
+        .take_while(|chunk| matches_next_word(&mut word, chunk))
+        .count();
     for (offset, &found) in (start + right..).zip(&bytes[right..]) {
         let expected = word_at(message, offset).to_le_bytes()[offset % 8];
         if found != expected {

@@ -1,10 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The checks `read` and `write`. Messages pass through slots of a region on the secondary, and frames
-//! only say how far each end is: the producer in `sequence`, and the consumer in `acknowledged`.
+//! The one-sided checks, `read` and `write`.
+//!
+//! Messages pass through the slots of a memory region on the secondary. The producer puts messages
+//! into slots, and the consumer verifies them. The primary is the producer in `write` and the
+//! consumer in `read`. Frames carry only two counts: messages produced in `sequence`, and messages
+//! consumed in `acknowledged`.
 
+use super::{pattern::Corruption, verdict::CorruptionReport, Verdict};
 use crate::{
-    check::{pattern::Corruption, Report, Verdict},
     flow::{Demand, Payload, Traffic},
     wire::{
         frame::{padded, Header, Kind, Records, Writer},
@@ -13,23 +17,23 @@ use crate::{
     },
 };
 
-const MOST_SLOTS: usize = 64;
+const MAX_SLOTS: usize = 64;
 
-/// The region's address, key and length, as the RDMA library writes them.
+/// The region's address, remote key and length, as the `rdma` crate encodes them.
 pub type Grant = [u8; 16];
 
-/// One end of a one-sided check. Its user moves the bytes.
+/// One end of a one-sided check. It only keeps count; the caller moves and verifies the bytes.
 pub struct Transfer {
     side: Side,
     produces: bool,
     count: u64,
     size: usize,
-    /// A power of two.
+    /// The number of slots, a power of two.
     slots: u64,
     produced: u64,
     consumed: u64,
-    /// Our own count, as the peer knows it.
-    told: u64,
+    /// The value of [`Self::own_count`] that was last sent to the peer.
+    reported: u64,
     grant: Option<Grant>,
     grant_due: bool,
     verdict: Option<Verdict>,
@@ -37,7 +41,7 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    /// The check that the primary's hello asks for.
+    /// Creates one side of the check that the primary's hello requests.
     pub fn new(side: Side, request: &Hello) -> Self {
         let size = request.size as usize;
         let stride = padded(size).next_power_of_two();
@@ -50,10 +54,10 @@ impl Transfer {
                 request.count
             },
             size,
-            slots: (MAX_MESSAGE >> stride.trailing_zeros()).clamp(1, MOST_SLOTS) as u64,
+            slots: (MAX_MESSAGE >> stride.trailing_zeros()).clamp(1, MAX_SLOTS) as u64,
             produced: 0,
             consumed: 0,
-            told: 0,
+            reported: 0,
             grant: None,
             grant_due: false,
             verdict: None,
@@ -61,7 +65,7 @@ impl Transfer {
         }
     }
 
-    /// Whether this end makes the messages.
+    /// Whether this end is the producer.
     pub fn produces(&self) -> bool {
         self.produces
     }
@@ -76,38 +80,39 @@ impl Transfer {
         (self.slots as usize * padded(self.size)).max(1)
     }
 
-    /// Where in the region `message` lies.
+    /// The offset of `message`'s slot in the region.
     #[inline]
     pub fn offset(&self, message: u64) -> usize {
         (message & (self.slots - 1)) as usize * padded(self.size)
     }
 
-    /// On the secondary: names the region to the primary.
+    /// On the secondary: records the exposed region, and queues it for sending to the primary.
     pub fn set_grant(&mut self, grant: Grant) {
         (self.grant, self.grant_due) = (Some(grant), true);
     }
 
-    /// The region, once it has been named.
+    /// The region, once the secondary has exposed it or the primary has received it.
     pub fn grant(&self) -> Option<Grant> {
         self.grant
     }
 
-    /// The messages that this end may now make, or verify. [`Self::finish`] removes the first.
+    /// The messages that this end may now produce or verify. [`Self::finish`] removes the first.
     #[inline]
     pub fn pending(&self) -> core::ops::Range<u64> {
         match (self.grant, self.verdict, self.produces) {
-            (Some(_), None, true) => self.produced..self.room(),
+            (Some(_), None, true) => self.produced..self.slot_limit(),
             (Some(_), None, false) => self.consumed..self.produced,
             _ => 0..0,
         }
     }
 
     /// Messages below this number have a slot.
-    fn room(&self) -> u64 {
+    fn slot_limit(&self) -> u64 {
         self.count.min(self.consumed.saturating_add(self.slots))
     }
 
-    /// The first pending message is in its slot, or on its way there, or has been verified.
+    /// Counts the first pending message as done. A producer has put it in its slot or posted the
+    /// WRITE; a consumer has verified it.
     pub fn finish(&mut self, traffic: &mut Traffic) {
         let (own, messages, bytes) = match self.produces {
             true => (
@@ -127,7 +132,7 @@ impl Transfer {
         self.pass_if_done();
     }
 
-    /// This end has found a wrong byte.
+    /// Records that this end found a wrong byte.
     pub fn fail(&mut self, corruption: Corruption) {
         if self.verdict.is_none() {
             self.verdict = Some(Verdict::Corrupt(self.side, corruption));
@@ -135,7 +140,7 @@ impl Transfer {
         }
     }
 
-    /// How it ended, once it has.
+    /// The result, once the check has ended.
     #[inline]
     pub fn verdict(&self) -> Option<Verdict> {
         self.verdict
@@ -159,7 +164,9 @@ impl Transfer {
         while let Some(record) = records.take()? {
             match (record.kind, self.side, self.grant, record.bytes.try_into()) {
                 (Kind::Grant, Side::Primary, None, Ok(grant)) => self.grant = Some(grant),
-                (Kind::Corrupt, ..) => self.verdict = Some(Report::read(record.bytes, self.side)?),
+                (Kind::Corrupt, ..) => {
+                    self.verdict = Some(CorruptionReport::read(record.bytes, self.side)?)
+                }
                 _ => return Err(Violation("a record does not belong to this mode")),
             }
         }
@@ -170,14 +177,14 @@ impl Transfer {
 impl Payload for Transfer {
     #[inline]
     fn demand(&self) -> Demand {
-        let (untold, is_stuck) = (self.own_count() - self.told, self.pending().is_empty());
+        let (unreported, must_wait) = (self.own_count() - self.reported, self.pending().is_empty());
         if self.grant_due
             || self.verdict_due
-            || 2 * untold >= self.slots
-            || (untold != 0 && is_stuck)
+            || 2 * unreported >= self.slots
+            || (unreported != 0 && must_wait)
         {
             Demand::Ready
-        } else if self.produces && is_stuck && self.grant.is_some() && self.produced < self.count {
+        } else if self.produces && must_wait && self.grant.is_some() && self.produced < self.count {
             Demand::Blocked
         } else {
             Demand::Idle
@@ -191,15 +198,15 @@ impl Payload for Transfer {
         if let (true, Some(Verdict::Corrupt(_, wrong))) =
             (core::mem::take(&mut self.verdict_due), self.verdict)
         {
-            Report::write(frame, wrong);
+            CorruptionReport::write(frame, wrong);
         }
     }
 
     fn acknowledge(&mut self, header: &mut Header) {
-        self.told = self.own_count();
+        self.reported = self.own_count();
         match self.produces {
-            true => header.sequence = self.told.into(),
-            false => header.acknowledged = self.told.into(),
+            true => header.sequence = self.reported.into(),
+            false => header.acknowledged = self.reported.into(),
         }
     }
 
@@ -213,7 +220,7 @@ impl Payload for Transfer {
         if self.produces {
             let consumed = header.acknowledged.get();
             require(
-                (self.consumed..=self.told).contains(&consumed),
+                (self.consumed..=self.reported).contains(&consumed),
                 "a message was acknowledged before it was sent",
             )?;
             self.consumed = consumed;
@@ -221,7 +228,7 @@ impl Payload for Transfer {
         } else {
             let produced = header.sequence.get();
             require(
-                (self.produced..=self.room()).contains(&produced),
+                (self.produced..=self.slot_limit()).contains(&produced),
                 "a frame has the wrong sequence number",
             )?;
             self.produced = produced;

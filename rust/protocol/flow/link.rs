@@ -1,11 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Credits: what keeps a sender from outrunning the peer's posted receives.
-//!
-//! A frame spends one credit, and any frame can return some. A receiver deals with each frame at once,
-//! so credits always come back. With nothing to say, or no credit to say it, it returns them in a
-//! [`FREE`] frame once it owes half its window. So at most [`FREE_FRAMES`] of those are under way.
+//! One end's credits, and the choice of the next frame.
 
+use super::{Demand, Payload, Traffic};
 use crate::wire::{
     frame::{self, Header, Kind, Records, Writer, ALTERNATE, FREE},
     hello::Hello,
@@ -13,87 +10,48 @@ use crate::wire::{
 };
 use zerocopy::{FromBytes, IntoBytes};
 
-/// Receives to post beyond the window.
+/// The number of receives to post in addition to the window, for [`FREE`] frames.
 pub const FREE_FRAMES: usize = 2;
 
 /// An alternate path: the primary's GID, and then the secondary's.
 pub type Alternate = [[u8; 16]; 2];
 
-/// What has crossed one connection. Bytes are payload only, and a replayed message counts once.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub struct Traffic {
-    pub tx_messages: u64,
-    pub tx_bytes: u64,
-    pub rx_messages: u64,
-    pub rx_bytes: u64,
-    /// How often sending had to stop because the peer had no room.
-    pub credit_stalls: u64,
-}
-
-/// Whether a payload has a frame to send.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Demand {
-    /// It has nothing to say.
-    Idle,
-    /// It has messages for which the peer has no room.
-    Blocked,
-    /// It wants a frame.
-    Ready,
-}
-
-/// What uses a link.
-pub trait Payload {
-    /// Whether it wants a frame.
-    fn demand(&self) -> Demand;
-
-    /// Adds records to a frame that has spent a credit, and sets its sequence number.
-    fn fill(&mut self, frame: &mut Writer<'_>, traffic: &mut Traffic);
-
-    /// Puts what it has received into the header of any frame, after [`Self::fill`].
-    fn acknowledge(&mut self, header: &mut Header);
-
-    /// Takes in a frame.
-    fn receive(
-        &mut self,
-        header: &Header,
-        records: Records<'_>,
-        traffic: &mut Traffic,
-    ) -> Result<(), Violation>;
-}
-
-/// The longest frame that an end has sent, while no returned credit shows that it has arrived.
+/// The longest frame sent on a connection.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct LongestFrame {
-    /// Its length.
+    /// The frame's length.
     pub len: usize,
-    /// The length of an earlier frame that is known to have arrived, or 0.
+    /// The length of a shorter frame that is known to have arrived, or 0.
     pub longest_arrived: usize,
-    /// Whether the peer has sent a frame since.
+    /// Whether a frame has come from the peer since this frame was sent.
     pub is_peer_heard: bool,
-    /// [`Link::credits_spent`] with this frame's.
+    /// [`Link::credits_spent`] just after this frame was sent. Once that many credits have been
+    /// returned, the frame has arrived.
     credit: u64,
 }
 
-/// One end of one connection.
+/// The flow-control state of one end of a connection.
 pub struct Link {
     window: u16,
     peer_window: u16,
     frame_size: usize,
+    /// The credits that this end may still spend.
     credits: u16,
+    /// The total of credits that the peer has returned.
     returned: u64,
     longest: LongestFrame,
+    /// The credits to return in the next frame.
     owed: u16,
     heartbeat_due: bool,
     stalled: bool,
     offer_due: Option<Alternate>,
-    offered: Option<Alternate>,
-    /// What has crossed so far.
+    peer_offer: Option<Alternate>,
+    /// The connection's counters.
     pub traffic: Traffic,
 }
 
 impl Link {
-    /// Starts from our hello and the peer's.
+    /// Creates the state for a new connection from the two hellos.
     pub fn new(ours: &Hello, theirs: &Hello) -> Self {
         Self {
             window: ours.window,
@@ -106,7 +64,7 @@ impl Link {
             heartbeat_due: false,
             stalled: false,
             offer_due: None,
-            offered: None,
+            peer_offer: None,
             traffic: Traffic::default(),
         }
     }
@@ -116,18 +74,18 @@ impl Link {
         self.frame_size
     }
 
-    /// How many frames have spent a credit.
+    /// How many of the frames sent so far cost a credit.
     pub fn credits_spent(&self) -> u64 {
         self.returned + u64::from(self.peer_window - self.credits)
     }
 
-    /// How many of those the peer is known to have received.
+    /// How many credits have come back. The peer has received at least that many frames.
     pub fn credits_returned(&self) -> u64 {
         self.returned
     }
 
-    /// The longest frame so far, unless it is known to have arrived. A path that loses only large
-    /// packets shows here.
+    /// The longest frame sent, unless it is known to have arrived. This helps to diagnose a path
+    /// that drops only large packets.
     pub fn longest_in_doubt(&self) -> Option<LongestFrame> {
         (self.returned < self.longest.credit).then_some(self.longest)
     }
@@ -143,20 +101,20 @@ impl Link {
         };
     }
 
-    /// Makes a frame due even if there is nothing to say.
+    /// Requests a heartbeat: a frame becomes due even if the payload has nothing to send.
     pub fn beat(&mut self) {
         self.heartbeat_due = true;
     }
 
-    /// Asks the peer to load `alternate`, in the next frame that has a credit.
+    /// Asks the peer to load `alternate`. The request goes in the next frame that costs a credit.
     pub fn offer(&mut self, alternate: Alternate) {
         self.offer_due = Some(alternate);
         self.beat();
     }
 
-    /// The peer's latest offer, once.
+    /// Removes and returns the alternate path that the peer last offered.
     pub fn take_offer(&mut self) -> Option<Alternate> {
-        self.offered.take()
+        self.peer_offer.take()
     }
 
     #[cold]
@@ -164,14 +122,15 @@ impl Link {
         let record = records
             .take()?
             .filter(|record| record.kind == Kind::Alternate);
-        self.offered = record.and_then(|record| Alternate::read_from_bytes(record.bytes).ok());
+        self.peer_offer = record.and_then(|record| Alternate::read_from_bytes(record.bytes).ok());
         require(
-            self.offered.is_some() && records.is_empty(),
+            self.peer_offer.is_some() && records.is_empty(),
             "an alternate path is malformed",
         )
     }
 
-    /// Takes in a frame. Its receive must be reposted before the next frame is sent.
+    /// Handles a received frame. The caller must repost the frame's receive before it sends the
+    /// next frame, which returns the credit.
     #[inline(always)]
     pub fn receive(
         &mut self,
@@ -204,7 +163,8 @@ impl Link {
         Ok(header)
     }
 
-    /// Whether [`Self::write`] is to be called. Ask after every event, until it says no.
+    /// Whether a frame is due. After every event, call this and [`Self::write`] until it returns
+    /// `false`.
     #[inline]
     pub fn is_due(&mut self, payload: &impl Payload) -> bool {
         let demand = payload.demand();
@@ -219,8 +179,8 @@ impl Link {
         self.credits != 0 && (demand == Demand::Ready || self.heartbeat_due)
     }
 
-    /// Builds the frame that is due in `buffer`, which has room for a header and any short record. It
-    /// gives the frame's header and length, and the frame must then be sent.
+    /// Builds the frame that is due in `buffer`, which must have room for a header and a control
+    /// record. Returns the frame's header and length. The caller must then send the frame.
     #[inline(always)]
     pub fn write(
         &mut self,

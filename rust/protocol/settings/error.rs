@@ -86,7 +86,7 @@ impl fmt::Display for Expected {
             }
             Self::Zone => f.write_str("expected a netdev's name or index after '%'"),
             Self::Address(error) => error.fmt(f),
-            Self::List => f.write_str("expected a comma list of addresses"),
+            Self::List => f.write_str("expected a comma-separated list of addresses"),
             Self::ShorterList => write!(f, "expected at most {MAX_ALLOWED} addresses"),
             Self::Memory => f.write_str("out of memory"),
             Self::KnownKey => f.write_str("no such setting"),

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Hellos, refusals, frames, patterns and numbers: what is written is read back, and junk is refused.
+//! Hellos, refusals, frames, patterns and numbers: what is encoded decodes to the same, and junk is
+//! refused.
 
 mod common;
 
@@ -24,11 +25,11 @@ use tandem_protocol::{
 fn for_all<S: Strategy>(values: S, check: impl Fn(S::Value)) {
     let rng = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
     let mut runner = TestRunner::new_with_rng(Config::with_cases(2000), rng);
-    let outcome = runner.run(&values, |value| {
+    let result = runner.run(&values, |value| {
         check(value);
         Ok(())
     });
-    outcome.unwrap();
+    result.unwrap();
 }
 
 fn hellos() -> impl Strategy<Value = Hello> {
@@ -121,7 +122,7 @@ fn a_damaged_hello_is_refused_or_still_valid() {
 }
 
 #[test]
-fn a_refusal_of_any_version_is_read_and_has_words() {
+fn a_refusal_of_any_version_is_read_and_has_a_message() {
     for_all(
         (any::<u16>(), 0..20u8, any::<u32>()),
         |(version, reason, detail)| {
@@ -176,7 +177,7 @@ fn records_are_read_back_and_no_old_byte_is_sent() {
 
 #[test]
 fn a_malformed_frame_is_named() {
-    let complaint = |flags: u8, body: &[u8]| {
+    let violation = |flags: u8, body: &[u8]| {
         let mut bytes = [&[0; frame::HEADER], body].concat();
         bytes[2] = flags;
         let record = frame::parse(&bytes).and_then(|(_, mut records)| records.take());
@@ -185,20 +186,20 @@ fn a_malformed_frame_is_named() {
     let record =
         |len: u32, kind, flags| [&len.to_le_bytes()[..], &[kind, flags], &[0; 10]].concat();
     assert!(frame::parse(&[0; frame::HEADER - 1]).is_err());
-    assert!(complaint(0x80, &[]).contains("unknown flags"));
+    assert!(violation(0x80, &[]).contains("unknown flags"));
     for cut_off in [
         &[0; 7],
         &record(9, 1, 0)[..],
         &record(u32::MAX, 1, 0),
         &record(1, 1, 0)[..9],
     ] {
-        assert!(complaint(0, cut_off).contains("longer than its frame"));
+        assert!(violation(0, cut_off).contains("longer than its frame"));
     }
     for (kind, flags) in [(0, 0), (99, 0), (2, 1), (1, 2)] {
-        assert!(complaint(0, &record(8, kind, flags)).contains("unknown kind"));
+        assert!(violation(0, &record(8, kind, flags)).contains("unknown kind"));
     }
     for len in [0, 7] {
-        assert!(complaint(0, &record(len, 1, 1)).contains("unaligned"));
+        assert!(violation(0, &record(len, 1, 1)).contains("unaligned"));
     }
 }
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The line of `connect=manual`: it is read back however it is pasted, and a flaw names its field.
+//! The line of `connect=manual` parses back however it is pasted, and each error names its field.
 
 mod common;
 
@@ -17,7 +17,7 @@ const FIELDS: [&str; 9] = [
     "role", "qpn", "psn", "gid", "lid", "pkey", "mtu", "grh", "hello",
 ];
 
-fn card(dice: &mut Seed) -> InfoLine {
+fn random_info(dice: &mut Seed) -> InfoLine {
     let groups = [(); 8].map(|()| dice.between(0, 0xffff) as u16);
     let mapped = Ipv6Addr::new(0, 0, 0, 0, 0, 0xffff, groups[0], groups[1]);
     InfoLine {
@@ -38,12 +38,12 @@ fn card(dice: &mut Seed) -> InfoLine {
     }
 }
 
-fn cards(count: u64) -> impl Iterator<Item = (InfoLine, String)> {
-    let cards = (0..count).map(|seed| card(&mut Seed(seed)));
-    cards.map(|card| (card, card.to_string()))
+fn samples(count: u64) -> impl Iterator<Item = (InfoLine, String)> {
+    let infos = (0..count).map(|seed| random_info(&mut Seed(seed)));
+    infos.map(|info| (info, info.to_string()))
 }
 
-/// `line`, with `words` in place of that field.
+/// Returns `line` with `words` in place of `field` and its value.
 fn replaced(line: &str, field: &str, words: &str) -> String {
     let is_field = |word: &str| word.split_once('=').unwrap().0 == field;
     let words = line
@@ -52,17 +52,20 @@ fn replaced(line: &str, field: &str, words: &str) -> String {
     words.collect::<Vec<_>>().join(" ")
 }
 
-/// What is wrong with `line`. Its words must start with `field`.
-fn flaw(line: &str, field: &str) -> ParseError {
-    let flaw = line.parse::<InfoLine>().expect_err(line);
-    let words = flaw.to_string();
-    assert!(words.starts_with(&format!("{field}: ")), "{line}: {words}");
-    flaw
+/// Parses a bad `line`, and checks that the error's message starts with `field`.
+fn parse_error(line: &str, field: &str) -> ParseError {
+    let error = line.parse::<InfoLine>().expect_err(line);
+    let message = error.to_string();
+    assert!(
+        message.starts_with(&format!("{field}: ")),
+        "{line}: {message}"
+    );
+    error
 }
 
 #[test]
 fn the_line_has_its_documented_form() {
-    let card = InfoLine {
+    let info = InfoLine {
         side: Side::Primary,
         qpn: 0x11,
         psn: 0x5a3c01,
@@ -73,7 +76,7 @@ fn the_line_has_its_documented_form() {
         grh: false,
         hello: hello(Mode::Ping),
     };
-    let line = card.to_string();
+    let line = info.to_string();
     let (fields, digits) = line.split_once(" hello=").unwrap();
     assert_eq!(
         fields,
@@ -97,31 +100,31 @@ fn a_line_is_read_back_however_it_is_pasted() {
         |line| line.rsplit(' ').collect::<Vec<_>>().join("\r\n"),
         |line| format!("alt_lid=0 {line} future=1"),
     ];
-    for (card, line) in cards(1000) {
+    for (info, line) in samples(1000) {
         for pasted in pastes.map(|paste| paste(&line)) {
-            assert_eq!(pasted.parse(), Ok(card), "{pasted:?}");
+            assert_eq!(pasted.parse(), Ok(info), "{pasted:?}");
         }
-        let decimal = replaced(&line, "qpn", &format!("qpn={}", card.qpn));
-        assert_eq!(decimal.parse(), Ok(card));
+        let decimal = replaced(&line, "qpn", &format!("qpn={}", info.qpn));
+        assert_eq!(decimal.parse(), Ok(info));
     }
 }
 
 #[test]
 fn a_missing_or_repeated_field_is_named() {
-    for (_, line) in cards(20) {
+    for (_, line) in samples(20) {
         for (field, word) in FIELDS.into_iter().zip(line.split(' ')) {
             let without = replaced(&line, field, "");
-            assert_eq!(flaw(&without, field), ParseError::Missing(field));
+            assert_eq!(parse_error(&without, field), ParseError::Missing(field));
             let twice = format!("{line} {word}");
-            assert_eq!(flaw(&twice, field), ParseError::Repeated(field));
+            assert_eq!(parse_error(&twice, field), ParseError::Repeated(field));
         }
     }
-    assert_eq!(flaw("", "role"), ParseError::Missing("role"));
+    assert_eq!(parse_error("", "role"), ParseError::Missing("role"));
 }
 
 #[test]
 fn a_malformed_field_is_named() {
-    let (_, line) = cards(1).next().unwrap();
+    let (_, line) = samples(1).next().unwrap();
     let digits = line.split_once("hello=").unwrap().1;
     let hellos = [
         format!("{digits}0"),
@@ -143,7 +146,7 @@ fn a_malformed_field_is_named() {
     ];
     for (field, values) in FIELDS.into_iter().zip(values) {
         for value in [values, &["", "-1", "é", "=1", "18446744073709551616"]].concat() {
-            let found = flaw(&replaced(&line, field, &format!("{field}={value}")), field);
+            let found = parse_error(&replaced(&line, field, &format!("{field}={value}")), field);
             assert!(
                 matches!(found, ParseError::Invalid(..)),
                 "{value}: {found:?}"
@@ -153,25 +156,25 @@ fn a_malformed_field_is_named() {
 }
 
 #[test]
-fn a_hello_that_cannot_be_served_keeps_its_reason() {
-    let (mut card, line) = cards(1).next().unwrap();
+fn a_refused_hello_keeps_its_reason() {
+    let (mut info, line) = samples(1).next().unwrap();
     let with_start = |start| line.replace("hello=544e444d0100", start);
-    card.hello.window = 0;
+    info.hello.window = 0;
     for (line, refusal) in [
         (with_start("hello=004e444d0100"), Reason::NotTandem.into()),
         (
             with_start("hello=544e444d0200"),
             Refusal::new(Reason::Version, 2),
         ),
-        (card.to_string(), Reason::Malformed.into()),
+        (info.to_string(), Reason::Malformed.into()),
     ] {
-        assert_eq!(flaw(&line, "hello"), ParseError::Hello(refusal));
+        assert_eq!(parse_error(&line, "hello"), ParseError::Hello(refusal));
     }
 }
 
 #[test]
 fn a_line_that_is_cut_off_at_either_end_is_refused() {
-    for (_, line) in cards(20) {
+    for (_, line) in samples(20) {
         for cut in 1..line.len() {
             for part in [&line[..cut], &line[cut..]] {
                 assert!(part.parse::<InfoLine>().is_err(), "{part}");
@@ -183,7 +186,7 @@ fn a_line_that_is_cut_off_at_either_end_is_refused() {
 #[test]
 fn a_damaged_line_is_refused_or_still_valid() {
     let (dice, mut valid) = (&mut Seed(0), 0);
-    for (_, mut line) in cards(5000) {
+    for (_, mut line) in samples(5000) {
         let at = dice.roll(line.len());
         let junk = ["", " ", "=", "0", "f", "_", ":", "\0", "é", "'"][dice.roll(10)];
         line.replace_range(at..at + dice.roll(2), junk);
@@ -192,7 +195,7 @@ fn a_damaged_line_is_refused_or_still_valid() {
                 assert_eq!(read.to_string().parse(), Ok(read));
                 valid += 1;
             }
-            Err(flaw) => assert!(FIELDS.contains(&flaw.to_string().split(':').next().unwrap())),
+            Err(error) => assert!(FIELDS.contains(&error.to_string().split(':').next().unwrap())),
         }
     }
     assert!((500..4500).contains(&valid), "{valid}");

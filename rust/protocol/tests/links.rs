@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Credits, the checks that run over them, and ends that face a peer who breaks the rules.
+//! Flow control, the two-sided checks, and the handling of a peer that breaks the protocol.
 
 mod common;
 
-use common::{hello, hostile, wire::Wire, Dice, Seed};
+use common::{hello, hostile, sender::Sender, Dice, Seed};
 use tandem_protocol::{
     channel::Channel,
     check::{Check, Verdict},
@@ -16,13 +16,13 @@ use tandem_protocol::{
     },
 };
 
-/// Runs a check until both ends are silent, in a random order of arrivals. `tamper` sees each frame
-/// with the index of its sender.
+/// Runs a check until neither end has anything to send, delivering frames in a random order.
+/// `tamper` gets the index of each frame's sender, and may change the frame.
 fn run_check(
     dice: &mut Seed,
     request: Hello,
     mut tamper: impl FnMut(usize, &mut [u8]),
-) -> [(Check, Wire); 2] {
+) -> [(Check, Sender); 2] {
     let [primary, secondary] = [(); 2].map(|()| Hello {
         window: 1 + dice.roll(8) as u16,
         frame_size: 256 + dice.roll(1000) as u32,
@@ -31,16 +31,16 @@ fn run_check(
     let mut ends = [
         (
             Check::new(Side::Primary, &request),
-            Wire::new(&primary, &secondary),
+            Sender::new(&primary, &secondary),
         ),
         (
             Check::new(Side::Secondary, &request),
-            Wire::new(&secondary, &primary),
+            Sender::new(&secondary, &primary),
         ),
     ];
     for _ in 0..100_000 {
-        for (check, wire) in &mut ends {
-            while wire.send(check) {}
+        for (check, sender) in &mut ends {
+            while sender.send(check) {}
         }
         let first = dice.roll(2);
         let Some(from) = [first, 1 - first]
@@ -51,13 +51,13 @@ fn run_check(
         };
         let mut frame = ends[from].1.frames.pop_front().unwrap();
         tamper(from, &mut frame);
-        let (check, wire) = &mut ends[1 - from];
-        wire.link.receive(&frame, check).unwrap();
+        let (check, sender) = &mut ends[1 - from];
+        sender.link.receive(&frame, check).unwrap();
         if dice.roll(10) == 0 {
-            wire.link.beat();
+            sender.link.beat();
         }
     }
-    panic!("the ends never fall silent");
+    panic!("the ends never stop sending");
 }
 
 #[test]
@@ -82,7 +82,7 @@ fn checks_pass_at_any_size_window_and_order_of_events() {
 }
 
 #[test]
-fn the_primary_hears_of_a_wrong_byte_at_either_end() {
+fn the_primary_learns_of_a_wrong_byte_at_either_end() {
     let cases = [
         (Mode::Ping, 0, Side::Secondary),
         (Mode::Ping, 1, Side::Primary),
@@ -117,27 +117,31 @@ fn a_sender_stops_at_the_window_and_counts_one_stall() {
         size: 1000,
         ..hello(Mode::Stream)
     };
-    let (mut check, mut wire) = (
+    let (mut check, mut sender) = (
         Check::new(Side::Primary, &request),
-        Wire::new(&request, &request),
+        Sender::new(&request, &request),
     );
-    while wire.send(&mut check) {}
-    wire.link.beat();
-    assert!(!wire.send(&mut check));
-    assert_eq!((wire.frames.len(), wire.link.traffic.credit_stalls), (4, 1));
+    while sender.send(&mut check) {}
+    sender.link.beat();
+    assert!(!sender.send(&mut check));
+    assert_eq!(
+        (sender.frames.len(), sender.link.traffic.credit_stalls),
+        (4, 1)
+    );
 }
 
+/// A change to the header, the kind and length of each record, and part of the expected message.
 type Forgery = (fn(&mut Header), &'static [(Kind, usize)], &'static str);
 
-/// Sends each forged frame again and again to a new end, until that complains.
-fn assert_complaints<P: Payload>(new: impl Fn() -> P, forgeries: &[Forgery]) {
+/// Sends each forged frame repeatedly to a new end, and checks the violation that the end reports.
+fn assert_violations<P: Payload>(new: impl Fn() -> P, forgeries: &[Forgery]) {
     for (forge, records, expected) in forgeries {
         let ours = Hello {
             window: 20,
             ..hello(Mode::Ping)
         };
         let (mut link, mut end) = (Link::new(&ours, &ours), new());
-        let complaint = (0..30).find_map(|_| {
+        let violation = (0..30).find_map(|_| {
             let mut buffer = [0; 256];
             let mut writer = Writer::new(&mut buffer).unwrap();
             writer.header.limit = 1152.into();
@@ -150,13 +154,13 @@ fn assert_complaints<P: Payload>(new: impl Fn() -> P, forgeries: &[Forgery]) {
             link.receive(&buffer[..len], &mut end).err()
         });
         assert!(
-            complaint.is_some_and(|found| found.0.contains(expected)),
-            "{expected}: {complaint:?}"
+            violation.is_some_and(|found| found.0.contains(expected)),
+            "{expected}: {violation:?}"
         );
     }
 }
 
-const AGAINST_ANY: &[Forgery] = &[
+const FOR_ANY_PAYLOAD: &[Forgery] = &[
     (
         |header| header.credits = 1.into(),
         &[],
@@ -179,7 +183,7 @@ const AGAINST_ANY: &[Forgery] = &[
 #[test]
 fn a_channel_names_each_violation() {
     let new = || Channel::new(vec![0; 1152], vec![0; 1152]);
-    assert_complaints(new, AGAINST_ANY);
+    assert_violations(new, FOR_ANY_PAYLOAD);
     let forgeries: &[Forgery] = &[
         (|header| header.limit = 1160.into(), &[], "impossible room"),
         (|header| header.limit = 0.into(), &[], "impossible room"),
@@ -187,9 +191,9 @@ fn a_channel_names_each_violation() {
         (|_| {}, &[(Kind::Data, 9999)], "empty, too long"),
         (|_| {}, &[(Kind::End, 8)], "wrong kind"),
         (|_| {}, &[(Kind::Corrupt, 14)], "wrong kind"),
-        (|_| {}, &[(Kind::Data, 200)], "more than we had room for"),
+        (|_| {}, &[(Kind::Data, 200)], "beyond the advertised limit"),
     ];
-    assert_complaints(new, forgeries);
+    assert_violations(new, forgeries);
 }
 
 #[test]
@@ -203,20 +207,24 @@ fn a_check_names_each_violation() {
             },
         )
     };
-    assert_complaints(new, AGAINST_ANY);
+    assert_violations(new, FOR_ANY_PAYLOAD);
     let forgeries: &[Forgery] = &[
         (|_| {}, &[(Kind::Data, 1)], "wrong length"),
-        (|_| {}, &[(Kind::Data, 0), (Kind::Data, 0)], "not asked for"),
+        (
+            |_| {},
+            &[(Kind::Data, 0), (Kind::Data, 0)],
+            "unexpected message",
+        ),
         (|_| {}, &[(Kind::End, 0)], "end mark"),
         (|_| {}, &[(Kind::Corrupt, 14)], "report of corruption"),
     ];
-    assert_complaints(new, forgeries);
+    assert_violations(new, forgeries);
 }
 
 #[test]
-fn nearly_right_frames_do_no_harm() {
+fn almost_valid_frames_do_no_harm() {
     let seeds = || (0..3000).map(Seed);
-    // The totals show that the frames get past the first checks.
+    // High totals show that many frames pass the first validation, and so reach the code behind it.
     let read: usize = seeds()
         .map(|mut dice| hostile::attack_channel(&mut dice, 300))
         .sum();
@@ -234,7 +242,7 @@ fn a_long_frame_is_in_doubt_until_its_credit_returns() {
         ..hello(Mode::Ping)
     };
     let mut ends = [Side::Primary, Side::Secondary]
-        .map(|side| (Check::new(side, &request), Wire::new(&request, &request)));
+        .map(|side| (Check::new(side, &request), Sender::new(&request, &request)));
     let [(ping, primary), (echo, secondary)] = &mut ends;
     assert!(primary.send(ping));
     let frame = primary.frames.pop_front().unwrap();

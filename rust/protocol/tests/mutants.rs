@@ -1,13 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The simulation notices a broken de-duplication: it is run on copies of this crate that have one.
+//! Shows that the channel's simulation detects broken de-duplication, by running it on copies of
+//! this crate that contain such a bug.
 
 use std::{fs, path::Path, process::Command};
 
 const DEDUPLICATION: &str = "let is_replay = sequence < self.arrived;";
 const BROKEN: [&str; 2] = [
     "let is_replay = false;",
-    // Only the newest message is taken twice.
+    // Only the newest message is delivered twice.
     "let is_replay = sequence + 1 < self.arrived;",
 ];
 
@@ -27,6 +28,7 @@ fn the_simulation_catches_a_broken_deduplication() {
     let scratch = Path::new(env!("CARGO_TARGET_TMPDIR"));
     let workspace = scratch.join("mutants");
     copy(original, &workspace.join("mutant"));
+    copy(&original.join("../address"), &workspace.join("address"));
     let root = original.join("../..");
     fs::copy(root.join("Cargo.lock"), workspace.join("Cargo.lock")).unwrap();
     let manifest = fs::read_to_string(root.join("Cargo.toml")).unwrap();
@@ -39,7 +41,7 @@ fn the_simulation_catches_a_broken_deduplication() {
     for broken in BROKEN {
         let mutant = source.replace(DEDUPLICATION, broken);
         fs::write(workspace.join("mutant/channel/inbox.rs"), mutant).unwrap();
-        // Our own target folder already has the dependencies.
+        // This test's target folder already holds the compiled dependencies.
         let run = Command::new(env!("CARGO"))
             .args(["test", "--offline", "--test", "simulation", "--target-dir"])
             .args([
@@ -51,7 +53,7 @@ fn the_simulation_catches_a_broken_deduplication() {
             .unwrap();
         let output = String::from_utf8([run.stdout, run.stderr].concat()).unwrap();
         assert!(output.contains("test result: FAILED"), "{broken}\n{output}");
-        // The run without a cut has no replay, so it passes even so.
+        // A run without a cut replays nothing and must pass, so the failing run has a cut.
         let last_run = output.lines().rfind(|line| line.starts_with("seed "));
         assert!(
             last_run.is_some_and(|line| !line.ends_with("[]")),

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Offers of an alternate path, which travel in frames of their own between a payload's.
+//! Offers of an alternate path. Each travels in its own frame, between the payload's frames.
 
 mod common;
 
-use common::{hello, simulation::Simulation, wire::Wire, Dice, Seed};
+use common::{hello, sender::Sender, simulation::Simulation, Dice, Seed};
 use tandem_protocol::{
     check::{Check, Verdict},
     flow::{Alternate, Link},
@@ -20,11 +20,11 @@ fn alternate(number: u8) -> Alternate {
 }
 
 /// The primary and the secondary of a check.
-struct Pair([(Check, Wire); 2]);
+struct Pair([(Check, Sender); 2]);
 
 impl Pair {
     fn new(request: Hello) -> Self {
-        let end = |side| (Check::new(side, &request), Wire::new(&request, &request));
+        let end = |side| (Check::new(side, &request), Sender::new(&request, &request));
         Self([Side::Primary, Side::Secondary].map(end))
     }
 
@@ -33,25 +33,25 @@ impl Pair {
     }
 
     fn send(&mut self, end: usize) -> bool {
-        let (check, wire) = &mut self.0[end];
-        wire.send(check)
+        let (check, sender) = &mut self.0[end];
+        sender.send(check)
     }
 
     fn receive(&mut self, end: usize) -> bool {
         let frame = self.0[1 - end].1.frames.pop_front();
-        let (check, wire) = &mut self.0[end];
-        let header = frame.map(|frame| wire.link.receive(&frame, check).unwrap());
+        let (check, sender) = &mut self.0[end];
+        let header = frame.map(|frame| sender.link.receive(&frame, check).unwrap());
         header.is_some()
     }
 
-    /// Makes one possible event happen, and says whether there was one.
+    /// Runs one possible event, chosen at random. Returns whether any was possible.
     fn step(&mut self, dice: &mut Seed) -> bool {
         let first = dice.roll(4);
         (first..first + 4).any(|event| [Self::send, Self::receive][event / 2 % 2](self, event % 2))
     }
 }
 
-/// A pair whose check is over, with all credits that will come back by themselves.
+/// A pair that has finished its check and has no more frames to send.
 fn idle_pair(window: u16) -> Pair {
     let mut pair = Pair::new(Hello {
         count: 1,
@@ -83,7 +83,7 @@ fn an_idle_link_sends_the_latest_offer_once_in_a_frame_of_its_own() {
 }
 
 #[test]
-fn an_offer_without_a_credit_outlasts_a_free_frame() {
+fn an_offer_that_waits_for_a_credit_is_still_sent_after_a_free_frame() {
     let mut pair = idle_pair(1);
     // Heartbeats cross, so each end has no credit and owes one.
     for end in 0..2 {
@@ -134,11 +134,11 @@ fn offers_do_not_disturb_a_channel_and_the_last_arrives() {
             for _ in 0..dice.roll(20) {
                 simulation.step(dice);
             }
-            simulation.ends[0].wire.link.offer(alternate(number));
+            simulation.ends[0].sender.link.offer(alternate(number));
             simulation.ends[0].pump();
         }
         while simulation.step(dice) {}
-        let offered = simulation.ends[1].wire.link.take_offer();
+        let offered = simulation.ends[1].sender.link.take_offer();
         assert_eq!(offered, Some(alternate(9)), "seed {seed}");
         simulation.finish(dice);
     }
@@ -147,7 +147,7 @@ fn offers_do_not_disturb_a_channel_and_the_last_arrives() {
 #[test]
 fn a_malformed_offer_is_named() {
     const MALFORMED: &str = "alternate path is malformed";
-    let complaint = |flags: u16, records: &[(Kind, usize)]| {
+    let violation = |flags: u16, records: &[(Kind, usize)]| {
         let mut buffer = [0; 256];
         let mut writer = Writer::new(&mut buffer).unwrap();
         writer.header.flags = flags.into();
@@ -155,8 +155,12 @@ fn a_malformed_offer_is_named() {
             writer.record(kind, len, usize::MAX).unwrap();
         }
         let (_, len) = writer.finish();
-        let Pair([_, (mut check, mut wire)]) = Pair::new(hello(Mode::Stream));
-        wire.link.receive(&buffer[..len], &mut check).unwrap_err().0
+        let Pair([_, (mut check, mut sender)]) = Pair::new(hello(Mode::Stream));
+        sender
+            .link
+            .receive(&buffer[..len], &mut check)
+            .unwrap_err()
+            .0
     };
     let good = (Kind::Alternate, 32);
     for records in [
@@ -167,8 +171,8 @@ fn a_malformed_offer_is_named() {
         &[good, good],
         &[good, (Kind::Data, 0)],
     ] {
-        assert!(complaint(ALTERNATE, records).contains(MALFORMED));
+        assert!(violation(ALTERNATE, records).contains(MALFORMED));
     }
-    assert!(complaint(0, &[good]).contains("does not belong"));
-    assert!(complaint(ALTERNATE | FREE, &[good]).contains("needs a credit"));
+    assert!(violation(0, &[good]).contains("does not belong"));
+    assert!(violation(ALTERNATE | FREE, &[good]).contains("needs a credit"));
 }

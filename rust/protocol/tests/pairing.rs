@@ -23,7 +23,7 @@ fn hello(node: u64, incarnation: u64, resumes: u64) -> Hello {
     hello
 }
 
-/// With incarnation 10 of node 1.
+/// A channel that is paired with incarnation 10 of node 1.
 fn paired() -> Pairing {
     let mut pairing = Pairing::new(OURS);
     pairing.pair(&hello(1, 10, 0));
@@ -31,29 +31,39 @@ fn paired() -> Pairing {
 }
 
 #[test]
-fn a_secondary_judges_each_primary() {
+fn a_secondary_joins_resets_or_refuses() {
     let (fresh, paired, reset) = (Pairing::new(OURS), paired(), paired().successor(101));
     for (case, secondary, request, expected) in [
-        ("the first", fresh, hello(1, 10, 0), Join),
+        ("the first request", fresh, hello(1, 10, 0), Join),
         (
-            "we rebooted",
+            "the secondary rebooted",
             fresh,
             hello(1, 10, 99),
             Refuse(Reason::Restarted),
         ),
-        ("it resumes", paired, hello(1, 10, OURS), Join),
-        ("it missed our REP", paired, hello(1, 10, 0), Join),
-        ("its other adapter", paired, hello(2, 10, OURS), Join),
-        ("it rebooted", paired, hello(1, 11, 0), Reset),
-        ("a rival", paired, hello(2, 20, 0), Refuse(Reason::InUse)),
+        ("the primary resumes", paired, hello(1, 10, OURS), Join),
+        ("the primary missed the REP", paired, hello(1, 10, 0), Join),
         (
-            "its place is taken",
+            "the primary uses another adapter",
+            paired,
+            hello(2, 10, OURS),
+            Join,
+        ),
+        ("the primary rebooted", paired, hello(1, 11, 0), Reset),
+        (
+            "a second primary",
+            paired,
+            hello(2, 20, 0),
+            Refuse(Reason::InUse),
+        ),
+        (
+            "a second primary resumes an old channel",
             paired,
             hello(2, 20, 99),
             Refuse(Reason::Restarted),
         ),
         (
-            "we were reset",
+            "the secondary was reset",
             reset,
             hello(1, 10, OURS),
             Refuse(Reason::Restarted),
@@ -64,14 +74,19 @@ fn a_secondary_judges_each_primary() {
             hello(1, 10, 0),
             Refuse(Reason::Restarted),
         ),
-        ("it follows our reset", reset, hello(1, 11, 0), Join),
+        (
+            "the primary restarts after the reset",
+            reset,
+            hello(1, 11, 0),
+            Join,
+        ),
     ] {
         assert_eq!(secondary.admit(&request), expected, "{case}");
     }
 }
 
 #[test]
-fn a_primary_takes_only_the_answer_of_its_own_secondary() {
+fn a_primary_accepts_only_the_reply_of_its_own_secondary() {
     assert!(Pairing::new(OURS).is_answered_by(&hello(1, 10, OURS)));
     assert!(paired().is_answered_by(&hello(1, 10, OURS)));
     assert!(!paired().is_answered_by(&hello(1, 11, OURS)));

@@ -1,13 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Each way in which a faulty retransmission can harm a frame breaks its seal.
+//! The seal detects each kind of damage that a faulty retransmission can do to a frame.
 
 use tandem_protocol::wire::seal::{Seals, SEAL};
 
 const PACKET: usize = 16;
 const FRAME: usize = 4 * PACKET - SEAL;
 
-fn sent() -> [Vec<u8>; 3] {
+fn sealed_frames() -> [Vec<u8>; 3] {
     let mut seals = Seals::default();
     [1, 2, 3].map(|content| {
         let mut buffer = vec![content; FRAME + SEAL];
@@ -19,15 +19,15 @@ fn sent() -> [Vec<u8>; 3] {
 #[test]
 fn frames_in_order_come_out_as_they_went_in() {
     let mut seals = Seals::default();
-    for (content, sealed) in (1..).zip(sent()) {
+    for (content, sealed) in (1..).zip(sealed_frames()) {
         assert_eq!(seals.open(&sealed), Some(&[content; FRAME][..]));
     }
 }
 
 #[test]
-fn a_harmed_frame_is_refused() {
-    let [first, second, third] = sent();
-    let harms = [
+fn a_damaged_frame_is_refused() {
+    let [first, second, third] = sealed_frames();
+    let cases = [
         ("empty", Vec::new()),
         ("repeated", first.clone()),
         ("skipped", third),
@@ -36,14 +36,14 @@ fn a_harmed_frame_is_refused() {
             [&second[..2 * PACKET], &second[PACKET..]].concat(),
         ),
         (
-            "another's end",
+            "the end of another frame",
             [&second[..PACKET], &first[PACKET..]].concat(),
         ),
     ];
-    for (harm, sealed) in harms {
+    for (case, sealed) in cases {
         let mut seals = Seals::default();
         assert!(seals.open(&first).is_some());
-        assert_eq!(seals.open(&sealed), None, "{harm}");
+        assert_eq!(seals.open(&sealed), None, "{case}");
     }
 }
 

@@ -274,7 +274,11 @@ fn allow_is_a_list_of_addresses_and_subnets() {
     accepts("allow", &lids(32), &[]);
 
     assert!(refusal("allow", lids(33).as_bytes()).ends_with("...: expected at most 32 addresses"));
-    refuses("allow", &[",", ", ,"], "expected a comma list of addresses");
+    refuses(
+        "allow",
+        &[",", ", ,"],
+        "expected a comma-separated list of addresses",
+    );
     refuses(
         "allow",
         &["192.0.2.2,nobody"],

@@ -7,12 +7,13 @@ mod common;
 use common::{simulation::Simulation, Dice, Seed};
 use tandem_protocol::channel::BUFFER;
 
-/// Small, so that a few messages fill it and wrap round it.
+/// Small enough for a few messages to fill the buffer and wrap around.
 const SMALL_BUFFER: usize = 1152;
 
-/// Cuts the connection after each of these numbers of events, and says how many more events followed.
+/// Cuts the connection after each number of events in `cuts`. Returns how many events followed the
+/// last cut.
 fn run(seed: u64, messages: usize, cuts: &[usize]) -> usize {
-    // A failed test shows its output, of which this is then the last line.
+    // If the test fails, the last line of its output names the failing run.
     println!("seed {seed}, cuts {cuts:?}");
     let dice = &mut Seed(seed);
     let mut simulation = Simulation::new(dice, SMALL_BUFFER, messages);

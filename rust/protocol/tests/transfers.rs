@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The checks `read` and `write`: two ends that share a region, and an end that faces forged frames.
+//! The checks `read` and `write`: two ends that share a region, and one end that receives forged
+//! frames.
 
 mod common;
 
-use common::{hello, wire::Wire, Dice, Seed};
+use common::{hello, sender::Sender, Dice, Seed};
 use tandem_protocol::{
     check::{
         pattern,
@@ -21,12 +22,12 @@ use tandem_protocol::{
 
 const GRANT: Grant = *b"address,key,size";
 const SIDES: [Side; 2] = [Side::Primary, Side::Secondary];
-/// Only so much of each message is made and verified, which keeps large ones cheap.
+/// Only this many bytes of each message are written and verified, which keeps large messages cheap.
 const SAMPLE: usize = 24;
 
-/// The primary and the secondary. There is no clock, so nothing is rescued by a heartbeat.
+/// The primary and the secondary. There is no clock, so no heartbeat can hide a deadlock.
 struct Pair {
-    ends: [(Transfer, Wire); 2],
+    ends: [(Transfer, Sender); 2],
     region: Vec<u8>,
     /// The message that is damaged in its slot.
     victim: Option<u64>,
@@ -39,8 +40,8 @@ impl Pair {
             ..request
         });
         let ends = [0, 1].map(|end| {
-            let wire = Wire::new(&hellos[end], &hellos[1 - end]);
-            (Transfer::new(SIDES[end], &request), wire)
+            let sender = Sender::new(&hellos[end], &hellos[1 - end]);
+            (Transfer::new(SIDES[end], &request), sender)
         });
         Self {
             region: vec![0; ends[1].0.region_size()],
@@ -49,9 +50,10 @@ impl Pair {
         }
     }
 
-    /// Exposes the region, or makes or verifies one message.
+    /// Exposes the region, or produces or verifies one message. Returns whether there was work to
+    /// do.
     fn work(&mut self, end: usize) -> bool {
-        let (transfer, wire) = &mut self.ends[end];
+        let (transfer, sender) = &mut self.ends[end];
         if end == 1 && transfer.grant().is_none() {
             transfer.set_grant(GRANT);
             return true;
@@ -71,23 +73,23 @@ impl Pair {
             transfer.fail(corruption);
             return true;
         }
-        transfer.finish(&mut wire.link.traffic);
+        transfer.finish(&mut sender.link.traffic);
         true
     }
 
     fn send(&mut self, end: usize) -> bool {
-        let (transfer, wire) = &mut self.ends[end];
-        wire.send(transfer)
+        let (transfer, sender) = &mut self.ends[end];
+        sender.send(transfer)
     }
 
     fn receive(&mut self, end: usize) -> bool {
         let frame = self.ends[1 - end].1.frames.pop_front();
-        let (transfer, wire) = &mut self.ends[end];
-        let header = frame.map(|frame| wire.link.receive(&frame, transfer).unwrap());
+        let (transfer, sender) = &mut self.ends[end];
+        let header = frame.map(|frame| sender.link.receive(&frame, transfer).unwrap());
         header.is_some()
     }
 
-    /// Makes one possible event happen, and says whether there was one.
+    /// Runs one possible event, chosen at random. Returns whether any was possible.
     fn step(&mut self, dice: &mut Seed) -> bool {
         let first = dice.roll(6);
         (first..first + 6)
@@ -106,14 +108,14 @@ impl Pair {
                 self.ends[0].1.link.offer([[1; 16], [2; 16]]);
             }
         }
-        panic!("the ends never fall silent");
+        panic!("the ends never stop sending");
     }
 
     fn verdicts(&self) -> [Option<Verdict>; 2] {
         [0, 1].map(|end| self.ends[end].0.verdict())
     }
 
-    /// The producer's, and then the consumer's.
+    /// The producer's counters, and then the consumer's.
     fn traffic(&self) -> [Traffic; 2] {
         let producer = usize::from(self.ends[1].0.produces());
         [producer, 1 - producer].map(|end| self.ends[end].1.link.traffic)
@@ -160,10 +162,10 @@ fn transfers_pass_at_any_size_window_and_order_of_events() {
         assert_eq!(pair.ends[0].0.produces(), mode == Mode::Write);
         pair.run(dice);
         assert_eq!(pair.verdicts(), [Some(Verdict::Pass); 2], "seed {seed}");
-        let ([made, taken], all) = (pair.traffic(), (count, count * size as u64));
-        assert_eq!((made.tx_messages, made.tx_bytes), all);
-        assert_eq!((taken.rx_messages, taken.rx_bytes), all);
-        assert_eq!((made.rx_messages, taken.tx_messages), (0, 0));
+        let ([produced, consumed], all) = (pair.traffic(), (count, count * size as u64));
+        assert_eq!((produced.tx_messages, produced.tx_bytes), all);
+        assert_eq!((consumed.rx_messages, consumed.rx_bytes), all);
+        assert_eq!((produced.rx_messages, consumed.tx_messages), (0, 0));
     }
 }
 
@@ -179,7 +181,7 @@ fn a_count_of_zero_never_ends() {
 }
 
 #[test]
-fn the_primary_hears_of_a_wrong_byte_at_either_end() {
+fn the_primary_learns_of_a_wrong_byte_at_either_end() {
     let cases = [(Mode::Read, Side::Primary), (Mode::Write, Side::Secondary)];
     for seed in 0..1000 {
         let ((mode, finder), dice) = (cases[seed as usize % 2], &mut Seed(seed));
@@ -203,22 +205,22 @@ fn a_producer_waits_for_the_grant_then_stops_at_the_last_slot_and_counts_one_sta
     assert!(!pair.work(0) && !pair.send(0));
     assert!(pair.work(1) && pair.send(1) && pair.receive(0));
     while pair.work(0) || pair.send(0) {}
-    let [made, _] = pair.traffic();
-    assert_eq!((made.tx_messages, made.credit_stalls), (4, 1));
+    let [produced, _] = pair.traffic();
+    assert_eq!((produced.tx_messages, produced.credit_stalls), (4, 1));
 }
 
-/// The kind and length of each.
+/// The kind and length of each record.
 type Records = &'static [(Kind, usize)];
 /// A frame's `sequence`, `acknowledged` and records.
 type Forgery = (u64, u64, Records);
 
-/// Why a new end of a check of 100 messages refuses the last of `frames`.
-fn complaint(side: Side, mode: Mode, size: usize, frames: &[Forgery]) -> &'static str {
+/// Sends `frames` to a new end of a check of 100 messages, and returns why it refuses the last.
+fn violation(side: Side, mode: Mode, size: usize, frames: &[Forgery]) -> &'static str {
     let request = request(mode, 100, size);
     let (mut link, mut end) = (Link::new(&request, &request), Transfer::new(side, &request));
-    let mut outcome = Ok(());
+    let mut result = Ok(());
     for &(sequence, acknowledged, records) in frames {
-        outcome.unwrap();
+        result.unwrap();
         let mut buffer = [0; 256];
         let mut writer = Writer::new(&mut buffer).unwrap();
         writer.header.sequence = sequence.into();
@@ -227,9 +229,9 @@ fn complaint(side: Side, mode: Mode, size: usize, frames: &[Forgery]) -> &'stati
             writer.record(kind, len, usize::MAX).unwrap();
         }
         let (_, len) = writer.finish();
-        outcome = link.receive(&buffer[..len], &mut end).map(drop);
+        result = link.receive(&buffer[..len], &mut end).map(drop);
     }
-    outcome.unwrap_err().0
+    result.unwrap_err().0
 }
 
 #[test]
@@ -239,10 +241,10 @@ fn a_false_count_is_named() {
         (Side::Secondary, Mode::Write, Mode::Read),
     ] {
         for (size, right, wrong) in [(64, 64, 65), (MAX_MESSAGE, 1, 2), (64, 2, 1), (0, 0, !0)] {
-            let found = complaint(side, consuming, size, &[(right, 0, &[]), (wrong, 0, &[])]);
+            let found = violation(side, consuming, size, &[(right, 0, &[]), (wrong, 0, &[])]);
             assert!(found.contains("sequence number"), "{found}");
         }
-        assert!(complaint(side, producing, 64, &[(0, 1, &[])]).contains("before it was sent"));
+        assert!(violation(side, producing, 64, &[(0, 1, &[])]).contains("before it was sent"));
     }
 }
 
@@ -263,7 +265,7 @@ fn a_record_out_of_place_is_named() {
     ];
     for (side, records, expected) in cases {
         for mode in [Mode::Read, Mode::Write] {
-            let found = complaint(side, mode, 64, &[(0, 0, records)]);
+            let found = violation(side, mode, 64, &[(0, 0, records)]);
             assert!(found.contains(expected), "{records:?}: {found}");
         }
     }

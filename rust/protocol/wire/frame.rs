@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A frame: a header, and then records that each carry all or part of a message.
+//! A frame is the content of one SEND: a header, followed by records. A record carries a whole
+//! message or a part of a message.
 
 use crate::wire::{require, Violation};
 use zerocopy::{
@@ -10,22 +11,23 @@ use zerocopy::{
 
 /// The length of a [`Header`].
 pub const HEADER: usize = core::mem::size_of::<Header>();
-/// The length of what precedes a record's bytes.
+/// The length of a record's header.
 pub const RECORD_HEADER: usize = core::mem::size_of::<RecordHeader>();
 /// Every end can receive frames of this size.
 pub const MIN_FRAME: usize = 256;
 
-/// In [`Header::flags`]: the frame spends no credit. It has no records, and returns many credits.
+/// In [`Header::flags`]: the frame costs no credit. It has no records, and returns at least half a
+/// window of credits.
 pub const FREE: u16 = 1 << 0;
 /// In [`Header::flags`]: the sender is waiting for an acknowledgement.
 pub const ACKNOWLEDGE_NOW: u16 = 1 << 1;
 /// In [`Header::flags`]: the frame's only record is a [`Kind::Alternate`].
 pub const ALTERNATE: u16 = 1 << 2;
 
-/// In a record's flags: the message goes on in the next record.
+/// In a record's flags: the message continues in the next record.
 const MORE: u8 = 1 << 0;
 
-/// `len` rounded up to the 8 bytes on which records are aligned.
+/// Rounds `len` up to the alignment of records, 8 bytes.
 #[inline]
 pub const fn padded(len: usize) -> usize {
     (len + 7) & !7
@@ -45,15 +47,16 @@ pub const fn padded(len: usize) -> usize {
 )]
 #[repr(C)]
 pub struct Header {
-    /// Credits returned.
+    /// The number of credits that this frame returns.
     pub credits: U16,
     /// [`FREE`], [`ACKNOWLEDGE_NOW`] and [`ALTERNATE`].
     pub flags: U16,
-    /// On a channel: the low bits of the stream position up to which the sender has room.
+    /// On a channel: the low 32 bits of the stream position up to which the frame's sender can
+    /// receive.
     pub limit: U32,
     /// The number of the message to which the first record belongs.
     pub sequence: U64,
-    /// How many whole messages the sender has received.
+    /// How many whole messages the frame's sender has received.
     pub acknowledged: U64,
 }
 
@@ -62,13 +65,15 @@ pub struct Header {
 pub enum Kind {
     /// Bytes of a message.
     Data = 1,
-    /// On a channel: the last writer has closed. It is empty, and numbered like a message.
+    /// On a channel: an end mark, sent when the last writer closes. It is empty, and has a sequence
+    /// number like a message.
     End = 2,
     /// In a check: the secondary found a wrong byte.
     Corrupt = 3,
     /// In a `read` or `write` check: the address, key and length of the secondary's region.
     Grant = 4,
-    /// The primary has loaded an alternate path: its GID there, and then the secondary's.
+    /// The primary has loaded an alternate path. The record holds the primary's GID on that path,
+    /// and then the secondary's.
     Alternate = 5,
 }
 
@@ -87,7 +92,7 @@ pub(crate) fn data_header(len: usize) -> [u8; RECORD_HEADER] {
     (len as u64 | ((Kind::Data as u64) << 32)).to_le_bytes()
 }
 
-/// The length in a record's header.
+/// Reads the length from a record's header.
 #[inline]
 pub(crate) fn record_len(header: &[u8; RECORD_HEADER]) -> usize {
     u64::from_le_bytes(*header) as u32 as usize
@@ -96,18 +101,19 @@ pub(crate) fn record_len(header: &[u8; RECORD_HEADER]) -> usize {
 /// A record in a received frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Record<'a> {
-    /// What it holds.
+    /// The kind of content.
     pub kind: Kind,
-    /// Whether its message ends here. If not, it is data and a non-zero multiple of 8 bytes.
+    /// Whether the message ends with this record. If not, the kind is [`Kind::Data`] and the length
+    /// is a non-zero multiple of 8.
     pub last: bool,
-    /// Its content.
+    /// The content, without padding.
     pub bytes: &'a [u8],
 }
 
 /// The unread records of a frame.
 pub struct Records<'a>(&'a [u8]);
 
-/// Splits a received frame.
+/// Splits a received frame into its header and its records.
 #[inline]
 pub fn parse(frame: &[u8]) -> Result<(Header, Records<'_>), Violation> {
     let parts = Header::read_from_prefix(frame).ok();
@@ -120,13 +126,13 @@ pub fn parse(frame: &[u8]) -> Result<(Header, Records<'_>), Violation> {
 }
 
 impl<'a> Records<'a> {
-    /// Whether none is left.
+    /// Whether all records have been read.
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    /// The next record, if there is one.
+    /// Removes and returns the next record, if any.
     #[inline(always)]
     pub fn take(&mut self) -> Result<Option<Record<'a>>, Violation> {
         const CUT_OFF: Violation = Violation("a record is longer than its frame");
@@ -146,14 +152,14 @@ impl<'a> Records<'a> {
             _ => return Err(Violation("a record is of an unknown kind")),
         };
         let aligned = !bytes.is_empty() && bytes.len() % 8 == 0;
-        require(last || aligned, "a message is split at an unaligned place")?;
+        require(last || aligned, "a message is split at an unaligned offset")?;
         Ok(Some(Record { kind, last, bytes }))
     }
 }
 
 /// Builds a frame in a buffer.
 pub struct Writer<'a> {
-    /// What the frame will start with.
+    /// The frame's header. [`Self::finish`] writes it to the buffer.
     pub header: Header,
     start: &'a mut [u8; HEADER],
     rest: &'a mut [u8],
@@ -161,7 +167,7 @@ pub struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    /// It needs room for a header.
+    /// Starts a frame. Returns `None` if `buffer` is shorter than a header.
     #[inline]
     pub fn new(buffer: &'a mut [u8]) -> Option<Self> {
         let (start, rest) = buffer.split_first_chunk_mut()?;
@@ -174,14 +180,15 @@ impl<'a> Writer<'a> {
         })
     }
 
-    /// Whether it has no record yet.
+    /// Whether the frame has no records yet.
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.len == HEADER
     }
 
-    /// Adds a record for as much of the `remaining` bytes of a message as fits in the frame and in
-    /// `limit`, a multiple of 8. The caller fills the result.
+    /// Adds a record for a message that has `remaining` bytes left to send, and returns the space
+    /// for the caller to fill. The record is cut short to fit the frame and `limit`, which is a
+    /// multiple of 8. Returns `None` if nothing fits.
     #[inline]
     pub fn record(&mut self, kind: Kind, remaining: usize, limit: usize) -> Option<&'a mut [u8]> {
         let len = self
@@ -202,7 +209,7 @@ impl<'a> Writer<'a> {
         let (record, rest) =
             core::mem::take(&mut self.rest).split_at_mut(RECORD_HEADER + padded(len));
         (self.rest, self.len) = (rest, self.len + record.len());
-        // The padding would otherwise repeat bytes of an earlier frame.
+        // Zeroes the padding, which would otherwise resend bytes of an earlier frame.
         *record.last_chunk_mut()? = [0; 8];
         let (start, body) = record.split_at_mut(RECORD_HEADER);
         start.copy_from_slice(header.as_bytes());
@@ -215,7 +222,7 @@ impl<'a> Writer<'a> {
         self.rest.len()
     }
 
-    /// Adds finished records, for which there is room.
+    /// Appends records that are already encoded. They must fit in [`Self::room`].
     #[inline]
     pub(crate) fn append(&mut self, records: &[u8]) {
         let (room, rest) = core::mem::take(&mut self.rest).split_at_mut(records.len());
@@ -223,7 +230,7 @@ impl<'a> Writer<'a> {
         (self.rest, self.len) = (rest, self.len + records.len());
     }
 
-    /// Adds a short record, which fits in any empty frame.
+    /// Adds a control record, which is short enough for any empty frame.
     pub(crate) fn put(&mut self, kind: Kind, bytes: &[u8]) {
         if let Some(room) = self.record(kind, bytes.len(), usize::MAX) {
             room.iter_mut()
@@ -232,7 +239,7 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// Writes the header, and gives it and the frame's length.
+    /// Writes the header to the buffer. Returns the header and the frame's length.
     #[inline]
     pub fn finish(self) -> (Header, usize) {
         self.start.copy_from_slice(self.header.as_bytes());

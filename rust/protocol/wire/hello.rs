@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What each end says before the first frame.
+//! The hello: each end's half of the handshake. It is the private data of the REQ and the REP.
 
 use crate::wire::{
     frame::MIN_FRAME,
@@ -20,18 +20,18 @@ pub const MIN_TIMEOUT_MS: u32 = 100;
 
 pub(crate) const MAGIC: [u8; 4] = *b"TNDM";
 
-/// What the primary asks for.
+/// What a connection is used for. The primary chooses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     /// A verified echo of one message at a time.
     Ping = 1,
-    /// Verified messages one way, as fast as they go.
+    /// Verified messages in one direction, as fast as possible.
     Stream = 2,
-    /// The users' own messages.
+    /// Messages that programs or kernel modules write and read.
     Channel = 3,
     /// Verified RDMA READs of the secondary's memory.
     Read = 4,
-    /// Verified RDMA WRITEs to it.
+    /// Verified RDMA WRITEs to the secondary's memory.
     Write = 5,
 }
 
@@ -45,7 +45,7 @@ impl Mode {
         Self::Channel,
     ];
 
-    /// Its name in settings.
+    /// The name used in settings and in the log.
     pub fn name(self) -> &'static str {
         match self {
             Self::Ping => "ping",
@@ -62,7 +62,7 @@ impl Mode {
 pub struct Name(pub(crate) [u8; 32]);
 
 impl Name {
-    /// Checks `name`.
+    /// Returns `None` if `name` is not a valid name.
     pub fn new(name: &[u8]) -> Option<Self> {
         let mut padded = [0; 32];
         padded.get_mut(..name.len())?.copy_from_slice(name);
@@ -74,7 +74,7 @@ impl Name {
         Self::new(padded.split(|&byte| byte == 0).next()?)
     }
 
-    /// The name.
+    /// The name, without its padding.
     pub fn as_str(&self) -> &str {
         core::str::from_utf8(&self.0)
             .unwrap_or_default()
@@ -88,12 +88,12 @@ impl fmt::Display for Name {
     }
 }
 
-/// Who an end is, across reboots.
+/// Identifies an endpoint, even across reboots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Identity {
-    /// Its adapter's node GUID.
+    /// The node GUID of the adapter.
     pub node: u64,
-    /// Its endpoint's name.
+    /// The name of the endpoint.
     pub name: Name,
 }
 
@@ -106,23 +106,23 @@ impl fmt::Display for Identity {
 /// One end's part of the handshake.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hello {
-    /// What the primary asks for; the secondary repeats it, as it does `count` and `size`.
+    /// The primary's choice. The secondary repeats it, and also `count` and `size`.
     pub mode: Mode,
-    /// A check's number of messages, or 0 for no end.
+    /// The number of messages in a check, or 0 to run until stopped.
     pub count: u64,
-    /// Their size.
+    /// The size of a check's messages in bytes.
     pub size: u32,
     /// The sender.
     pub identity: Identity,
-    /// Random and never 0. It changes whenever the sender has lost its channel's state.
+    /// A random number, never 0. It changes whenever the sender has lost its channel's state.
     pub incarnation: u64,
-    /// The incarnation that the sender's channel is paired with, or 0.
+    /// The incarnation of the peer that the sender's channel is paired with, or 0.
     pub resumes: u64,
     /// The largest frame that the sender can receive.
     pub frame_size: u32,
-    /// The credits that it grants.
+    /// The number of credits that the sender grants.
     pub window: u16,
-    /// After how much silence it gives the other end up.
+    /// The sender disconnects when the other end has been silent for this long.
     pub timeout_ms: u32,
 }
 
@@ -151,7 +151,7 @@ impl Hello {
 
     /// The bytes to send.
     pub fn encode(&self) -> [u8; Self::SIZE] {
-        let wire = Encoded {
+        let encoded = Encoded {
             magic: MAGIC,
             version: VERSION.into(),
             mode: self.mode as u8,
@@ -167,32 +167,32 @@ impl Hello {
             more_reserved: 0.into(),
             name: self.identity.name.0,
         };
-        wire.as_bytes().try_into().unwrap_or([0; Self::SIZE])
+        encoded.as_bytes().try_into().unwrap_or([0; Self::SIZE])
     }
 
-    /// Checks what a peer sent. Bytes after the hello are ignored.
+    /// Parses and validates a peer's hello. Bytes after the hello are ignored.
     pub fn decode(bytes: &[u8]) -> Result<Self, Refusal> {
-        let wire = Encoded::read_from_prefix(bytes).ok().map(|(wire, _)| wire);
-        let wire = wire
-            .filter(|wire| wire.magic == MAGIC)
+        let (encoded, _) = Encoded::read_from_prefix(bytes)
+            .ok()
+            .filter(|(encoded, _)| encoded.magic == MAGIC)
             .ok_or(Reason::NotTandem)?;
-        if wire.version.get() != VERSION {
-            return Err(Refusal::new(Reason::Version, wire.version.get().into()));
+        if encoded.version.get() != VERSION {
+            return Err(Refusal::new(Reason::Version, encoded.version.get().into()));
         }
-        let mode = Mode::ALL.iter().find(|&&mode| mode as u8 == wire.mode);
+        let mode = Mode::ALL.iter().find(|&&mode| mode as u8 == encoded.mode);
         let hello = Self {
             mode: *mode.ok_or(Reason::UnknownMode)?,
-            count: wire.count.get(),
-            size: wire.size.get(),
+            count: encoded.count.get(),
+            size: encoded.size.get(),
             identity: Identity {
-                node: wire.node.get(),
-                name: Name::from_padded(&wire.name).ok_or(Reason::Malformed)?,
+                node: encoded.node.get(),
+                name: Name::from_padded(&encoded.name).ok_or(Reason::Malformed)?,
             },
-            incarnation: wire.incarnation.get(),
-            resumes: wire.resumes.get(),
-            frame_size: wire.frame_size.get(),
-            window: wire.window.get(),
-            timeout_ms: wire.timeout_ms.get(),
+            incarnation: encoded.incarnation.get(),
+            resumes: encoded.resumes.get(),
+            frame_size: encoded.frame_size.get(),
+            window: encoded.window.get(),
+            timeout_ms: encoded.timeout_ms.get(),
         };
         let in_range = hello.size as usize <= MAX_MESSAGE
             && hello.incarnation != 0

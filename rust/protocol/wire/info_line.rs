@@ -1,43 +1,44 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The line of text that two ends swap to connect without the CM.
+//! The line of text that two ends exchange to connect without the CM (`connect=manual`). Each end
+//! shows its own line in `local_info`, and the user writes it to the other's `remote_info`.
 
 use crate::wire::{hello::Hello, number, refusal::Refusal, Side};
 use core::{fmt, net::Ipv6Addr, str::FromStr};
 
-/// All that the other end must know of one end.
+/// Everything that the peer needs to connect to one end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct InfoLine {
-    /// Whose it is.
+    /// The end that this line describes.
     pub side: Side,
-    /// Its queue pair's number.
+    /// The QP number.
     pub qpn: u32,
-    /// The sequence number that it expects first.
+    /// The first PSN that the QP expects.
     pub psn: u32,
-    /// Its port's GID.
+    /// The port's GID.
     pub gid: Ipv6Addr,
-    /// Its port's LID, or 0 on RoCE.
+    /// The port's LID, or 0 on RoCE.
     pub lid: u16,
-    /// Its partition.
+    /// The P_Key.
     pub pkey: u16,
-    /// Its port's MTU in bytes.
+    /// The port's MTU in bytes.
     pub mtu: u32,
-    /// Whether its packets have a global route header.
+    /// Whether packets have a global route header (GRH).
     pub grh: bool,
-    /// What a REQ or REP would carry.
+    /// The hello, which a REQ or REP would otherwise carry.
     pub hello: Hello,
 }
 
 /// What is wrong with a line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ParseError {
-    /// It lacks this field.
+    /// The named field is missing.
     Missing(&'static str),
-    /// It has this field twice.
+    /// The named field occurs twice.
     Repeated(&'static str),
-    /// This field is not what it should be.
+    /// A field has a bad value. Holds the field's name and what was expected.
     Invalid(&'static str, &'static str),
-    /// Its hello cannot be served.
+    /// The hello is refused.
     Hello(Refusal),
 }
 

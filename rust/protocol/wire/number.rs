@@ -2,7 +2,7 @@
 
 //! Counts and sizes as people write them.
 
-/// Reads `1000`, `0x40` and `1_000`.
+/// Parses a number such as `1000`, `0x40` or `1_000`.
 pub fn parse(text: &str) -> Option<u64> {
     let text = text.trim();
     let hex = text.strip_prefix("0x").or_else(|| text.strip_prefix("0X"));
@@ -18,7 +18,8 @@ pub fn parse(text: &str) -> Option<u64> {
         })
 }
 
-/// Reads a number of bytes, also as `64k`, `64 KiB`, `1M` or `1MB`. Every unit is a power of 1024.
+/// Parses a number of bytes, with an optional unit: `64k`, `64 KiB`, `1M` or `1MB`. Every unit is a
+/// power of 1024.
 pub fn parse_size(text: &str) -> Option<u64> {
     const UNITS: [(&str, u64); 7] = [
         ("kib", 1 << 10),

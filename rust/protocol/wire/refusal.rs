@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Why an end will not connect. The format is the same in every version, so that both logs can say.
+//! A refusal says why an end rejects a connection. It is the private data of a REJ.
+//!
+//! The format is the same in every protocol version, so both ends can log the reason even when
+//! their versions differ.
 
 use crate::wire::hello::{MAGIC, VERSION};
 use core::fmt;
@@ -9,15 +12,16 @@ use zerocopy::{
     FromBytes, IntoBytes,
 };
 
-/// A reason. A newer peer may send one that is not listed here.
+/// A reason code. This is not an enum, because a newer peer may send a code that is not listed
+/// here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Reason(u16);
 
 #[allow(non_upper_case_globals)]
 impl Reason {
-    /// The hello does not start like one.
+    /// The private data is too short for a hello, or lacks the magic number.
     pub const NotTandem: Self = Self(1);
-    /// The hello is of another version, which is the detail.
+    /// The hello has another protocol version. The detail is that version.
     pub const Version: Self = Self(2);
     /// A field of the hello is out of range.
     pub const Malformed: Self = Self(3);
@@ -27,22 +31,22 @@ impl Reason {
     pub const NotAllowed: Self = Self(5);
     /// The request came in on a port or network that `device` excludes.
     pub const WrongPort: Self = Self(6);
-    /// The secondary has as many connections as the detail says, and takes no more.
+    /// The secondary is at its limit of connections. The detail is the limit.
     pub const Full: Self = Self(7);
     /// The secondary lacks memory or adapter resources.
     pub const Resources: Self = Self(8);
     /// The secondary has no channel.
     pub const NoChannel: Self = Self(9);
-    /// Its channel belongs to another primary.
+    /// The secondary's channel belongs to another primary.
     pub const InUse: Self = Self(10);
     /// The channel that the primary wants to resume no longer exists.
     pub const Restarted: Self = Self(11);
     /// The secondary's adapter has no fast registration.
     pub const NoRegions: Self = Self(12);
-    /// The request is not in the partition of the secondary's `pkey`, which is the detail.
+    /// The request is outside the partition of the secondary's `pkey`. The detail is that P_Key.
     pub const WrongPartition: Self = Self(13);
 
-    /// Whether the same request may succeed later with nobody changing a setting.
+    /// Whether the same request may succeed later without any change of settings.
     pub fn is_temporary(self) -> bool {
         matches!(
             self,
@@ -51,10 +55,10 @@ impl Reason {
     }
 }
 
-/// A reason with its numbers.
+/// A reason, with what is needed to explain it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Refusal {
-    /// Why.
+    /// The reason code.
     pub reason: Reason,
     /// A number whose meaning depends on the reason.
     pub detail: u32,
@@ -75,7 +79,7 @@ impl Refusal {
     /// The length on the wire.
     pub const SIZE: usize = core::mem::size_of::<Encoded>();
 
-    /// A refusal of ours.
+    /// A refusal to send, with this end's protocol version.
     pub fn new(reason: Reason, detail: u32) -> Self {
         Self {
             reason,
@@ -86,22 +90,22 @@ impl Refusal {
 
     /// The bytes to send.
     pub fn encode(&self) -> [u8; Self::SIZE] {
-        let wire = Encoded {
+        let encoded = Encoded {
             magic: MAGIC,
             version: self.version.into(),
             reason: self.reason.0.into(),
             detail: self.detail.into(),
         };
-        wire.as_bytes().try_into().unwrap_or_default()
+        encoded.as_bytes().try_into().unwrap_or_default()
     }
 
-    /// Reads a REJ's private data, if it is Tandem's.
+    /// Parses a REJ's private data. Returns `None` if it does not come from Tandem.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let (wire, _) = Encoded::read_from_prefix(bytes).ok()?;
-        (wire.magic == MAGIC).then_some(Self {
-            reason: Reason(wire.reason.get()),
-            detail: wire.detail.get(),
-            version: wire.version.get(),
+        let (encoded, _) = Encoded::read_from_prefix(bytes).ok()?;
+        (encoded.magic == MAGIC).then_some(Self {
+            reason: Reason(encoded.reason.get()),
+            detail: encoded.detail.get(),
+            version: encoded.version.get(),
         })
     }
 }

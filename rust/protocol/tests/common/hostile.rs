@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One end against a peer whose frames are nearly right. The end may refuse them, but must not panic,
-//! send without end, or give its reader an impossible message.
+//! Feeds an end with frames that are almost valid. The end may refuse them, but it must not panic,
+//! send forever, or give its reader an impossible message.
 
-use super::{hello, wire::Wire, Dice};
+use super::{hello, sender::Sender, Dice};
 use tandem_protocol::{
     channel::{Channel, Next},
     check::{pattern, Check},
@@ -17,7 +17,7 @@ use tandem_protocol::{
 
 const BUFFER: usize = 1152;
 
-/// Mostly `right`, sometimes close to it, and rarely far off.
+/// Usually returns `right`, sometimes a value close to it, and rarely one that is far off.
 fn near(dice: &mut impl Dice, right: u64) -> u64 {
     match dice.roll(32) {
         31 => u64::MAX >> dice.roll(64),
@@ -26,46 +26,52 @@ fn near(dice: &mut impl Dice, right: u64) -> u64 {
     }
 }
 
-/// The peer. It knows what the end last said, and how many credits it owes.
-struct Peer {
-    wire: Wire,
-    heard: Header,
+/// The faulty peer. It tracks the last header that the end under test sent, and the credits that it
+/// owes.
+struct FaultyPeer {
+    sender: Sender,
+    last_header: Header,
     owed: u64,
     limit: u64,
 }
 
-impl Peer {
+impl FaultyPeer {
     fn new(hello: &Hello) -> Self {
         Self {
-            wire: Wire::new(hello, hello),
-            heard: Header::default(),
+            sender: Sender::new(hello, hello),
+            last_header: Header::default(),
             owed: 0,
             limit: BUFFER as u64,
         }
     }
 
-    fn listen(&mut self, end: &mut impl Payload) {
-        while self.wire.send(end) {}
-        for frame in self.wire.frames.drain(..) {
+    fn drain(&mut self, end: &mut impl Payload) {
+        while self.sender.send(end) {}
+        for frame in self.sender.frames.drain(..) {
             let (header, mut records) = frame::parse(&frame).unwrap();
             while records.take().unwrap().is_some() {}
             self.owed += u64::from(header.flags.get() & frame::FREE == 0);
-            self.heard = header;
+            self.last_header = header;
         }
     }
 
-    /// Says whether the end took the frame.
-    fn speak(&mut self, dice: &mut impl Dice, end: &mut impl Payload, size: Option<usize>) -> bool {
+    /// Sends one almost valid frame. Returns whether the end accepted it.
+    fn send_frame(
+        &mut self,
+        dice: &mut impl Dice,
+        end: &mut impl Payload,
+        size: Option<usize>,
+    ) -> bool {
         let mut buffer = [0; 256];
         let mut writer = Writer::new(&mut buffer).unwrap();
-        let sequence = near(dice, self.heard.acknowledged.get());
+        let sequence = near(dice, self.last_header.acknowledged.get());
         self.limit += dice.roll(2) as u64 * dice.roll(200) as u64;
         writer.header = Header {
             credits: (near(dice, std::mem::take(&mut self.owed)) as u16).into(),
             flags: (near(dice, 2) as u16).into(),
             limit: (near(dice, self.limit) as u32).into(),
             sequence: sequence.into(),
-            acknowledged: near(dice, self.heard.sequence.get()).into(),
+            acknowledged: near(dice, self.last_header.sequence.get()).into(),
         };
         for number in 0..dice.roll(4) as u64 {
             let (kind, len) = match dice.roll(16) {
@@ -81,15 +87,16 @@ impl Peer {
         if dice.roll(16) == 15 {
             buffer[dice.roll(len.max(1))] = dice.roll(256) as u8;
         }
-        self.wire.link.receive(&buffer[..len], end).is_ok()
+        self.sender.link.receive(&buffer[..len], end).is_ok()
     }
 }
 
-/// A channel lives on after a violation. It gives the number of messages that its user read.
+/// Attacks a channel, and reconnects after each violation. Returns the number of messages that the
+/// channel's user read.
 pub fn attack_channel(dice: &mut impl Dice, steps: usize) -> usize {
     let (hello, mut read) = (hello(Mode::Channel), 0);
     let (mut peer, mut channel) = (
-        Peer::new(&hello),
+        FaultyPeer::new(&hello),
         Channel::new(vec![0; BUFFER], vec![0; BUFFER]),
     );
     channel.connect(256);
@@ -109,20 +116,21 @@ pub fn attack_channel(dice: &mut impl Dice, steps: usize) -> usize {
                 read += 1;
             }
             (3, _) => channel.send_completed(),
-            _ if peer.speak(dice, &mut channel, None) => {}
+            _ if peer.send_frame(dice, &mut channel, None) => {}
             _ => {
-                (peer.wire, peer.owed) = (Wire::new(&hello, &hello), 0);
+                (peer.sender, peer.owed) = (Sender::new(&hello, &hello), 0);
                 channel.connect(256);
             }
         }
-        peer.listen(&mut channel);
+        peer.drain(&mut channel);
         assert!(channel.outbox.acknowledged() <= channel.outbox.accepted());
         assert!(channel.outbox.unacknowledged() <= (BUFFER / 16) as u64);
     }
     read
 }
 
-/// A check ends at the first violation. It gives the number of messages that it verified.
+/// Attacks a check until its first violation. Returns the number of messages that the check
+/// verified.
 pub fn attack_check(dice: &mut impl Dice, steps: usize) -> u64 {
     let request = Hello {
         count: dice.roll(20) as u64,
@@ -130,14 +138,14 @@ pub fn attack_check(dice: &mut impl Dice, steps: usize) -> u64 {
         ..hello([Mode::Ping, Mode::Stream][dice.roll(2)])
     };
     let mut check = Check::new([Side::Primary, Side::Secondary][dice.roll(2)], &request);
-    let mut peer = Peer::new(&request);
+    let mut peer = FaultyPeer::new(&request);
     for _ in 0..steps {
-        peer.listen(&mut check);
-        if !peer.speak(dice, &mut check, Some(request.size as usize)) {
+        peer.drain(&mut check);
+        if !peer.send_frame(dice, &mut check, Some(request.size as usize)) {
             break;
         }
     }
-    let verified = peer.wire.link.traffic.rx_messages;
+    let verified = peer.sender.link.traffic.rx_messages;
     assert!(request.count == 0 || verified <= request.count);
     verified
 }

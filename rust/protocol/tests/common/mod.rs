@@ -1,14 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What the tests and the fuzz targets share.
+//! Helpers shared by the tests and the fuzz targets.
 
-// Each of them uses only a part.
+// Each test and fuzz target uses only some of the helpers.
 #![allow(dead_code)]
 
 pub mod hostile;
+pub mod sender;
 pub mod settings;
 pub mod simulation;
-pub mod wire;
 
 use tandem_protocol::wire::{
     frame::MIN_FRAME,
@@ -33,7 +33,7 @@ pub fn hello(mode: Mode) -> Hello {
     }
 }
 
-/// Where a run's choices come from.
+/// A source of choices: a seed in the tests, and the input bytes in a fuzz target.
 pub trait Dice {
     /// A number below `bound`.
     fn roll(&mut self, bound: usize) -> usize;
@@ -49,7 +49,7 @@ pub trait Dice {
     }
 }
 
-/// The same seed gives the same choices.
+/// A pseudo-random generator. The same seed gives the same choices.
 #[derive(Clone)]
 pub struct Seed(pub u64);
 

@@ -2,9 +2,10 @@
 
 //! Two ends of a channel, their users, and a connection that can be cut between any two events.
 //!
-//! There is no clock, so nothing is rescued by a heartbeat: if no event is possible, all must be done.
+//! There is no clock, so no heartbeat can hide a deadlock: when no event is possible, everything
+//! must have been delivered.
 
-use super::{hello, wire::Wire, Dice};
+use super::{hello, sender::Sender, Dice};
 use tandem_protocol::{
     channel::{Channel, Next},
     flow::Traffic,
@@ -16,7 +17,7 @@ enum Event {
     Write,
     Read,
     Fsync,
-    /// A frame of the peer's comes in.
+    /// A frame arrives from the peer.
     Receive,
     /// The peer's adapter acknowledges our oldest sends.
     Complete,
@@ -24,19 +25,20 @@ enum Event {
 
 pub struct End {
     pub channel: Channel<Vec<u8>>,
-    pub wire: Wire,
+    pub sender: Sender,
     hello: Hello,
-    /// The most sends in flight, and whether each of those in flight is signalled.
+    /// The limit on sends in flight, and for each send in flight whether it is signalled.
     depth: usize,
     sends: Vec<bool>,
-    /// What the user will write, of which `written` are accepted. An empty one is an end mark.
+    /// The messages that the user will write; the first `written` are committed. An empty message
+    /// is an end mark.
     script: Vec<Vec<u8>>,
     written: usize,
-    /// Whether the user has asked for room or an acknowledgement, as it does once before it sleeps.
-    hurried: bool,
+    /// Whether the user has called `await_acknowledgement`, as it does once before it sleeps.
+    is_waiting: bool,
     /// How many of the peer's messages the user has read, and how much of the next.
     read: (usize, usize),
-    past: Vec<Traffic>,
+    earlier_connections: Vec<Traffic>,
 }
 
 impl End {
@@ -60,21 +62,22 @@ impl End {
         };
         Self {
             channel,
-            wire: Wire::new(&hello, &hello),
+            sender: Sender::new(&hello, &hello),
             hello,
             depth: [1, 2, 64][dice.roll(3)],
             sends: Vec::new(),
             script,
             written: 0,
-            hurried: false,
+            is_waiting: false,
             read: (0, 0),
-            past: Vec::new(),
+            earlier_connections: Vec::new(),
         }
     }
 
-    /// Like the library, this signals a send in each half of the ring.
+    /// Sends all frames that are due. Like the `rdma` crate, it signals one send in each half of
+    /// the ring.
     pub fn pump(&mut self) {
-        while self.sends.len() < self.depth && self.wire.send(&mut self.channel) {
+        while self.sends.len() < self.depth && self.sender.send(&mut self.channel) {
             let unsignalled = self.sends.iter().rev().take_while(|&&is| !is).count();
             let signal = self.channel.take_signal() || 2 * (unsignalled + 1) >= self.depth;
             self.sends.push(signal);
@@ -94,7 +97,7 @@ impl End {
             offset += piece.len();
         }
         self.channel.outbox.commit(message.len());
-        (self.written, self.hurried) = (self.written + 1, false);
+        (self.written, self.is_waiting) = (self.written + 1, false);
     }
 
     fn read(&mut self, written: &[Vec<u8>], dice: &mut impl Dice) {
@@ -117,7 +120,8 @@ impl End {
     }
 
     fn total(&self, counter: fn(&Traffic) -> u64) -> u64 {
-        counter(&self.wire.link.traffic) + self.past.iter().map(counter).sum::<u64>()
+        counter(&self.sender.link.traffic)
+            + self.earlier_connections.iter().map(counter).sum::<u64>()
     }
 }
 
@@ -126,7 +130,7 @@ pub struct Simulation {
 }
 
 impl Simulation {
-    /// Each end gets buffers of that size, and up to that many messages to write.
+    /// Each end gets buffers of `buffer` bytes, and up to `messages` messages to write.
     pub fn new(dice: &mut impl Dice, buffer: usize, messages: usize) -> Self {
         let ends = [(); 2].map(|()| End::new(dice, buffer, messages));
         let mut simulation = Self { ends };
@@ -134,27 +138,30 @@ impl Simulation {
         simulation
     }
 
-    /// Loses every frame that is under way, and connects again.
+    /// Drops every frame in flight, and connects again.
     pub fn reconnect(&mut self) {
         let theirs = [self.ends[1].hello, self.ends[0].hello];
         for (end, theirs) in self.ends.iter_mut().zip(theirs) {
-            end.past.push(end.wire.link.traffic);
-            (end.wire, end.sends) = (Wire::new(&end.hello, &theirs), Vec::new());
-            end.channel.connect(end.wire.link.frame_size());
+            end.earlier_connections.push(end.sender.link.traffic);
+            (end.sender, end.sends) = (Sender::new(&end.hello, &theirs), Vec::new());
+            end.channel.connect(end.sender.link.frame_size());
             end.pump();
         }
     }
 
-    /// Makes one possible event happen, and says whether there was one.
+    /// Runs one possible event, chosen at random. Returns whether any was possible.
     pub fn step(&mut self, dice: &mut impl Dice) -> bool {
         let mut possible = Vec::new();
         for (side, end) in self.ends.iter().enumerate() {
-            let arrived = &end.sends[..end.sends.len() - end.wire.frames.len()];
+            let arrived = &end.sends[..end.sends.len() - end.sender.frames.len()];
             let events = [
                 (Event::Write, end.can_write()),
                 (Event::Read, end.channel.inbox.peek().is_some()),
-                (Event::Fsync, !end.hurried && !end.can_write()),
-                (Event::Receive, !self.ends[1 - side].wire.frames.is_empty()),
+                (Event::Fsync, !end.is_waiting && !end.can_write()),
+                (
+                    Event::Receive,
+                    !self.ends[1 - side].sender.frames.is_empty(),
+                ),
                 (Event::Complete, arrived.contains(&true)),
             ];
             possible.extend(
@@ -179,14 +186,14 @@ impl Simulation {
             Event::Read => end.read(&peer.script[..peer.written], dice),
             Event::Fsync => {
                 end.channel.outbox.await_acknowledgement();
-                end.hurried = true;
+                end.is_waiting = true;
             }
             Event::Receive => {
-                let frame = peer.wire.frames.pop_front().unwrap();
-                let outcome = end.wire.link.receive(&frame, &mut end.channel);
-                outcome.expect("a correct peer was accused");
+                let frame = peer.sender.frames.pop_front().unwrap();
+                let result = end.sender.link.receive(&frame, &mut end.channel);
+                result.expect("a valid frame was refused");
                 if dice.roll(16) == 0 {
-                    end.wire.link.beat();
+                    end.sender.link.beat();
                     end.channel.inbox.acknowledge_soon();
                 }
             }
@@ -206,7 +213,8 @@ impl Simulation {
         true
     }
 
-    /// Runs to the end, checks that all has arrived, and says how many events that took.
+    /// Runs until no event is possible, and checks that everything has arrived. Returns the number
+    /// of events.
     pub fn finish(mut self, dice: &mut impl Dice) -> usize {
         let steps = (0..1_000_000).find(|_| !self.step(dice));
         for (end, peer) in self.ends.iter().zip(self.ends.iter().rev()) {
@@ -228,6 +236,6 @@ impl Simulation {
                 expected
             );
         }
-        steps.expect("the ends never fall silent")
+        steps.expect("the ends never stop sending")
     }
 }

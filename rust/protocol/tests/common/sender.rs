@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One end of a connection, with the frames that it has sent.
+//! One end's link, with a queue that stands in for the network.
 
 use std::collections::VecDeque;
 use tandem_protocol::{
@@ -8,14 +8,14 @@ use tandem_protocol::{
     wire::hello::Hello,
 };
 
-pub struct Wire {
+pub struct Sender {
     pub link: Link,
-    /// Sent, and not yet taken in by the peer.
+    /// The frames in flight: sent, but not yet received by the peer.
     pub frames: VecDeque<Vec<u8>>,
     peer_receives: usize,
 }
 
-impl Wire {
+impl Sender {
     pub fn new(ours: &Hello, theirs: &Hello) -> Self {
         Self {
             link: Link::new(ours, theirs),
@@ -29,7 +29,7 @@ impl Wire {
         if !self.link.is_due(payload) {
             return false;
         }
-        // A send buffer is never clean, and may be larger than the peer's receives.
+        // A real send buffer holds old data, and may be larger than the peer's receive buffers.
         let mut buffer = vec![0xa5; self.link.frame_size() + 16];
         let (_, len) = self.link.write(&mut buffer, payload).unwrap();
         assert!(len <= self.link.frame_size());
