@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Misbehaves on request, to show that the lab and the test harness notice.
+//! Leaks memory or triggers a warning on request, to show that the lab and the tests detect both.
 
 #![forbid(unsafe_code)]
 

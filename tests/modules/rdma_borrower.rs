@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Leaves its code with another module's objects, and unloads without waiting for them to go.
+//! Creates objects on the device and client of `rdma_lender`, and unloads without waiting for their
+//! destruction. The objects point into this module's code, so the library must destroy them before
+//! that code is freed.
 
 #![forbid(unsafe_code)]
 
@@ -22,52 +24,54 @@ module! {
 }
 
 rdma::text_params! {
-    leave = "", "nothing, qp, listener, work, client_work, connection, client, errors or heir";
+    leave = "", "What to leave behind: nothing, qp, listener, work, client_work, connection, client, errors or heir";
 }
 
 const SERVICE: ServiceId = ServiceId::from_port(9);
 
-struct Witness;
+/// A handler for any kind of object, which logs when it is dropped.
+struct DropLogger;
 
-impl qp::Handler for Witness {
+impl qp::Handler for DropLogger {
     fn received(&mut self, _send: &mut SendQueue<'_>, _message: &[u8]) {}
 }
 
-impl ListenHandler for Witness {
+impl ListenHandler for DropLogger {
     fn request(&mut self, _request: Request) {}
 }
 
-impl work::Handler for Witness {
+impl work::Handler for DropLogger {
     fn run(&mut self, scheduler: &Scheduler) {
         scheduler.schedule_after(Delta::from_millis(10));
     }
 }
 
-impl Drop for Witness {
+impl Drop for DropLogger {
     fn drop(&mut self) {
         pr_info!("dropped a handler\n");
     }
 }
 
-/// Leaks another work item, on the lender's client, while the library is ending this one.
-struct Testator;
+/// A handler whose drop leaks another work item on the lender's client, while the library is
+/// already cleaning up after this module.
+struct LeakOnDrop;
 
-impl work::Handler for Testator {
+impl work::Handler for LeakOnDrop {
     fn run(&mut self, _scheduler: &Scheduler) {}
 }
 
-impl Drop for Testator {
+impl Drop for LeakOnDrop {
     fn drop(&mut self) {
         let _ = rdma_lender::with_client(&mut |client| {
-            forget(Work::for_client(client, Witness).inspect(|work| work.schedule())?);
+            forget(Work::for_client(client, DropLogger).inspect(|work| work.schedule())?);
             Ok(())
         });
     }
 }
 
-struct Watcher;
+struct RemovalLogger;
 
-impl ClientHandler for Watcher {
+impl ClientHandler for RemovalLogger {
     fn added(&self, _device: Device) {}
 
     fn removed(&self, _device: &Device) {
@@ -76,13 +80,13 @@ impl ClientHandler for Watcher {
 }
 
 struct Borrower {
-    qp: Option<QueuePair<Witness, qp::Init>>,
+    qp: Option<QueuePair<DropLogger, qp::Init>>,
     listener: Option<Listener>,
     work: Option<Work>,
     client_work: Option<Work>,
 }
 
-/// Errors from generic and inline code, which is compiled into this module.
+/// Returns errors made by generic and inline code, which is compiled into this module.
 fn errors(device: &Device) -> Result<[rdma::Error; 2]> {
     let (pd, port) = (
         ProtectionDomain::new(device)?,
@@ -110,14 +114,14 @@ impl kernel::Module for Borrower {
                 &pd,
                 &port,
                 qp::Config::new(1, 1, 1),
-                Witness,
+                DropLogger,
             )?),
-            listener: Some(Listener::new(&device, SERVICE, Witness)?),
-            work: Some(Work::new(&device, Witness)?),
+            listener: Some(Listener::new(&device, SERVICE, DropLogger)?),
+            work: Some(Work::new(&device, DropLogger)?),
             client_work: None,
         };
         rdma_lender::with_client(&mut |client| {
-            this.client_work = Some(Work::for_client(client, Witness)?);
+            this.client_work = Some(Work::for_client(client, DropLogger)?);
             Ok(())
         })?;
         [&this.work, &this.client_work]
@@ -139,10 +143,11 @@ impl kernel::Module for Borrower {
                 )?))?;
             }
             "client" => {
-                let client = Client::register(rdma_lender::module(), c"rdma_borrower", Watcher)?;
+                let client =
+                    Client::register(rdma_lender::module(), c"rdma_borrower", RemovalLogger)?;
                 rdma_lender::keep(Kept::Client(client))?;
             }
-            "heir" => forget(Work::new(&device, Testator)?),
+            "heir" => forget(Work::new(&device, LeakOnDrop)?),
             "errors" => rdma_lender::keep(Kept::Errors(errors(&device)?))?,
             _ => {}
         }

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Lends its client, device and queue pairs to other modules, and keeps what they hand back.
+//! Lets another module, `rdma_borrower`, use this module's client, device and QPs, and stores the
+//! objects that the borrower returns.
 
 #![forbid(unsafe_code)]
 
@@ -23,7 +24,7 @@ module! {
     license: "GPL",
 }
 
-/// The lender's own handler.
+/// A handler that does nothing. Its code is in this module.
 pub struct Quiet;
 
 impl qp::Handler for Quiet {
@@ -32,7 +33,7 @@ impl qp::Handler for Quiet {
 
 impl cm::Handler for Quiet {}
 
-/// What a borrower can hand back. No type in here is the borrower's.
+/// What a borrower can return. None of these types is defined by the borrower.
 #[allow(missing_docs)]
 pub enum Kept {
     Connection(Connection<Quiet>),
@@ -41,27 +42,25 @@ pub enum Kept {
 }
 
 #[derive(Default)]
-struct Things {
+struct State {
     device: Option<Device>,
     client: Option<Client>,
     kept: Option<Kept>,
 }
 
-type Shelf = Mutex<Things>;
-
-static SHELF: Global<Shelf> = Global::empty();
+static STATE: Global<Mutex<State>> = Global::empty();
 
 /// The device that was added last.
 #[inline(never)]
 pub fn device() -> Option<Device> {
-    SHELF.get()?.lock().device.clone()
+    STATE.get()?.lock().device.clone()
 }
 
 /// Calls `borrow` with the lender's client.
 #[inline(never)]
 pub fn with_client(borrow: &mut dyn FnMut(&Client) -> Result) -> Result {
     borrow(
-        SHELF
+        STATE
             .get()
             .ok_or(ENODEV)?
             .lock()
@@ -71,7 +70,7 @@ pub fn with_client(borrow: &mut dyn FnMut(&Client) -> Result) -> Result {
     )
 }
 
-/// A queue pair that the lender made, and a path to its own port.
+/// A QP that this module created, and a path from the QP's port to itself.
 #[inline(never)]
 pub fn queue_pair() -> Result<(QueuePair<Quiet, qp::Init>, Path)> {
     let port = device().and_then(|device| device.port(1)).ok_or(ENODEV)?;
@@ -97,13 +96,13 @@ pub fn module() -> &'static ThisModule {
 /// Keeps `kept` until the lender unloads.
 #[inline(never)]
 pub fn keep(kept: Kept) -> Result {
-    SHELF.get().ok_or(ENODEV)?.lock().kept = Some(kept);
+    STATE.get().ok_or(ENODEV)?.lock().kept = Some(kept);
     Ok(())
 }
 
-struct Watcher(Arc<Shelf>);
+struct DeviceTracker(Arc<Mutex<State>>);
 
-impl ClientHandler for Watcher {
+impl ClientHandler for DeviceTracker {
     fn added(&self, device: Device) {
         self.0.lock().device = Some(device);
     }
@@ -114,26 +113,26 @@ impl ClientHandler for Watcher {
 }
 
 struct Lender {
-    shelf: Arc<Shelf>,
-    _publication: Publication<Shelf>,
+    state: Arc<Mutex<State>>,
+    _publication: Publication<Mutex<State>>,
 }
 
 impl kernel::Module for Lender {
     fn init(module: &'static ThisModule) -> Result<Self> {
-        let shelf = Arc::pin_init(new_mutex!(Things::default()), GFP_KERNEL)?;
-        let client = Client::register(module, c"rdma_lender", Watcher(shelf.clone()))?;
-        shelf.lock().client = Some(client);
+        let state = Arc::pin_init(new_mutex!(State::default()), GFP_KERNEL)?;
+        let client = Client::register(module, c"rdma_lender", DeviceTracker(state.clone()))?;
+        state.lock().client = Some(client);
         Ok(Self {
-            _publication: SHELF.publish(shelf.clone()),
-            shelf,
+            _publication: STATE.publish(state.clone()),
+            state,
         })
     }
 }
 
 impl Drop for Lender {
     fn drop(&mut self) {
-        let things = core::mem::take(&mut *self.shelf.lock());
-        if let Some(Kept::Errors([limit, mismatch])) = things.kept {
+        let state = core::mem::take(&mut *self.state.lock());
+        if let Some(Kept::Errors([limit, mismatch])) = state.kept {
             pr_info!("kept errors: {}; {}\n", limit, mismatch);
         }
     }

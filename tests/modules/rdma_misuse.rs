@@ -45,25 +45,25 @@ fn report<T>(what: &str, result: rdma::Result<T>) {
     }
 }
 
-/// Shows that the library drops the value that holds it.
-struct Witness(&'static str);
+/// Logs its drop, to show that the library drops the handler or closure that contains it.
+struct DropLogger(&'static str);
 
-impl Drop for Witness {
+impl Drop for DropLogger {
     fn drop(&mut self) {
         pr_info!("dropped the {}\n", self.0);
     }
 }
 
-/// A handler's own connection, and another queue pair.
-type Own = (Connection<Bouncer>, QueuePair<Bouncer, qp::Init>);
+/// A handler's own connection, and an unrelated QP.
+type Own = (Connection<Echo>, QueuePair<Echo, qp::Init>);
 
-/// Returns every message, so two of these never stop.
-struct Bouncer {
+/// Echoes every message, so a pair of these exchanges traffic forever. A few messages are commands.
+struct Echo {
     own: Option<KBox<Own>>,
-    name: Witness,
+    name: DropLogger,
 }
 
-impl qp::Handler for Bouncer {
+impl qp::Handler for Echo {
     fn received(&mut self, send: &mut SendQueue<'_>, message: &[u8]) {
         if let Some((own, other)) = self.own.take().map(KBox::into_inner) {
             report("nesting in a callback", other.with_handler(|_| ()));
@@ -82,14 +82,14 @@ impl qp::Handler for Bouncer {
                 report("last message", send.send(b"bye"));
                 send.disconnect();
             }
-            // Each end's last messages outnumber the other's receives.
+            // Each end sends more messages before it disconnects than the other end has receives.
             b"crowd" | b"reply" => {
-                let word: &[u8] = if message == b"crowd" {
+                let filler: &[u8] = if message == b"crowd" {
                     b"reply"
                 } else {
                     b"ball"
                 };
-                (0..send.free()).for_each(|_| report("crowding", send.send(word)));
+                (0..send.free()).for_each(|_| report("crowding", send.send(filler)));
                 send.disconnect();
             }
             b"bye" | b"late" => pr_info!("{} got the {}-byte word\n", self.name.0, message.len()),
@@ -102,48 +102,43 @@ impl qp::Handler for Bouncer {
     }
 }
 
-impl cm::Handler for Bouncer {}
+impl cm::Handler for Echo {}
 
 fn queue_pair(
     port: &Port,
     config: qp::Config,
     name: &'static str,
-) -> rdma::Result<QueuePair<Bouncer, qp::Init>> {
-    let bouncer = Bouncer {
+) -> rdma::Result<QueuePair<Echo, qp::Init>> {
+    let echo = Echo {
         own: None,
-        name: Witness(name),
+        name: DropLogger(name),
     };
-    QueuePair::new(
-        &ProtectionDomain::new(port.device())?,
-        port,
-        config,
-        bouncer,
-    )
+    QueuePair::new(&ProtectionDomain::new(port.device())?, port, config, echo)
 }
 
 /// What the callbacks share with the module.
 #[derive(Default)]
-struct Things {
+struct State {
     device: Option<Device>,
-    accepted: Option<Connection<Bouncer>>,
-    /// If set, the callback of that object closes it.
+    accepted: Option<Connection<Echo>>,
+    /// If these are set, each is closed from its own callback.
     listener: Option<Listener>,
     client: Option<Client>,
 }
 
-type Shared = Arc<Mutex<Things>>;
+type Shared = Arc<Mutex<State>>;
 
-struct Acceptor(Shared, #[expect(dead_code)] Witness);
+struct Acceptor(Shared, #[expect(dead_code)] DropLogger);
 
 impl ListenHandler for Acceptor {
     fn request(&mut self, request: Request) {
-        // So every case also tears down the other kind of poller.
+        // The active end polls in softirq context, so every case tears down both kinds of poller.
         let mut config = connection_config();
         config.polling = qp::Polling::Workqueue;
         let qp = queue_pair(request.path().port(), config, "passive handler");
-        let mut things = self.0.lock();
-        things.accepted = qp.and_then(|qp| request.accept(qp, &[])).ok();
-        if let Some(listener) = things.listener.take() {
+        let mut state = self.0.lock();
+        state.accepted = qp.and_then(|qp| request.accept(qp, &[])).ok();
+        if let Some(listener) = state.listener.take() {
             listener.close();
             pr_info!("closed the listener in its callback\n");
         }
@@ -159,9 +154,9 @@ impl ListenHandler for Acceptor {
     }
 }
 
-struct Watcher(Shared, #[expect(dead_code)] Witness);
+struct DeviceTracker(Shared, #[expect(dead_code)] DropLogger);
 
-impl ClientHandler for Watcher {
+impl ClientHandler for DeviceTracker {
     fn added(&self, device: Device) {
         self.0.lock().device = Some(device);
     }
@@ -174,14 +169,14 @@ impl ClientHandler for Watcher {
     }
 }
 
-/// One of each handle.
+/// One handle of each kind.
 struct Handles {
     listener: Option<Listener>,
     pd: ProtectionDomain,
     path: Path,
     query: PathQuery,
-    unconnected: QueuePair<Bouncer, qp::Init>,
-    connection: Connection<Bouncer>,
+    unconnected: QueuePair<Echo, qp::Init>,
+    connection: Connection<Echo>,
     _client: Option<Client>,
 }
 
@@ -195,18 +190,18 @@ impl Handles {
             .map(|own| own.gid)
             .min_by_key(|gid| gid.ip())
             .ok_or(ENODEV)?;
-        let nobody = match port.link_layer() {
+        let unreachable = match port.link_layer() {
             rdma::LinkLayer::InfiniBand => Address::Lid(Lid::new(99).ok_or(EINVAL)?),
             _ => "192.0.2.99".parse().map_err(|_| EINVAL)?,
         };
-        let acceptor = Acceptor(shared.clone(), Witness("listen handler"));
+        let acceptor = Acceptor(shared.clone(), DropLogger("listen handler"));
         let (mut listener, mut client) = (
             Some(Listener::new(&device, SERVICE, acceptor)?),
             Some(client),
         );
         if close_in_callbacks {
-            let mut things = shared.lock();
-            (things.listener, things.client) = (listener.take(), client.take());
+            let mut state = shared.lock();
+            (state.listener, state.client) = (listener.take(), client.take());
         }
         let path = Path::resolve(&port, Address::Gid(own), Default::default())?;
         let connection = Connection::connect(
@@ -216,11 +211,11 @@ impl Handles {
             &[],
         )?;
         connection.wait()?;
-        let witness = Witness("query's closure");
+        let logger = DropLogger("query's closure");
         Ok(Self {
             listener,
             pd: ProtectionDomain::new(&device)?,
-            query: PathQuery::start(&port, nobody, Default::default(), move || _ = &witness)?,
+            query: PathQuery::start(&port, unreachable, Default::default(), move || _ = &logger)?,
             unconnected: queue_pair(&port, CONFIG, "unconnected handler")?,
             path,
             connection,
@@ -235,10 +230,14 @@ impl Handles {
             .send_with(|_, send| send.send(b"ball"))??)
     }
 
-    /// The peer's handler disconnects at `word`, and must not get the message after that.
-    fn say(&self, word: &str) -> Result {
+    /// Sends `command`, on which the peer's handler disconnects, and then a message that the
+    /// handler must not receive.
+    fn send_command(&self, command: &str) -> Result {
         let qp = self.connection.wait()?;
-        Ok(qp.send_with(|_, send| send.send(word.as_bytes()).and_then(|()| send.send(b"late")))??)
+        Ok(qp.send_with(|_, send| {
+            send.send(command.as_bytes())
+                .and_then(|()| send.send(b"late"))
+        })??)
     }
 
     #[inline(never)]
@@ -287,8 +286,8 @@ impl Handles {
             Connection::connect(qp, &self.path, SERVICE, &[0; 93]),
         );
         let acceptor = Acceptor(
-            Arc::pin_init(new_mutex!(Things::default()), GFP_KERNEL)?,
-            Witness("unused"),
+            Arc::pin_init(new_mutex!(State::default()), GFP_KERNEL)?,
+            DropLogger("unused"),
         );
         report(
             "second listener",
@@ -304,11 +303,11 @@ impl Handles {
         let port = self.path.port().clone();
         report("kept port", port.status());
         report("kept device", ProtectionDomain::new(port.device()));
-        let bouncer = Bouncer {
+        let echo = Echo {
             own: None,
-            name: Witness("unused handler"),
+            name: DropLogger("unused handler"),
         };
-        report("kept PD", QueuePair::new(&self.pd, &port, CONFIG, bouncer));
+        report("kept PD", QueuePair::new(&self.pd, &port, CONFIG, echo));
         report("kept query", self.query.poll().transpose());
         report("kept connection", self.connection.queue_pair());
         report("kept handler", self.connection.with_handler(|_| ()));
@@ -332,11 +331,11 @@ impl kernel::Module for Misuse {
     fn init(module: &'static ThisModule) -> Result<Self> {
         let name = case.value()?;
         let name = name.to_str()?;
-        let shared = Arc::pin_init(new_mutex!(Things::default()), GFP_KERNEL)?;
+        let shared = Arc::pin_init(new_mutex!(State::default()), GFP_KERNEL)?;
         let client = Client::register(
             module,
             c"rdma_misuse",
-            Watcher(shared.clone(), Witness("client handler")),
+            DeviceTracker(shared.clone(), DropLogger("client handler")),
         )?;
         let handles = Handles::new(client, &shared, name == "callback")?;
         let kept = match name {
@@ -351,7 +350,7 @@ impl kernel::Module for Misuse {
             "callback" => {
                 let qp = handles.connection.wait()?.clone();
                 let own = KBox::new((handles.connection, handles.unconnected), GFP_KERNEL)?;
-                qp.with_handler(|bouncer| bouncer.own = Some(own))?;
+                qp.with_handler(|echo| echo.own = Some(own))?;
                 qp.send_with(|_, send| send.send(b"ball"))??;
                 None
             }
@@ -359,7 +358,9 @@ impl kernel::Module for Misuse {
             "idle" => Some(handles),
             "limits" => handles.exceed_limits().map(|()| None)?,
             "disconnect" => handles.connection.disconnect().map(|()| Some(handles))?,
-            "hang_up" | "farewell" | "crowd" => handles.say(name).map(|()| Some(handles))?,
+            "hang_up" | "farewell" | "crowd" => {
+                handles.send_command(name).map(|()| Some(handles))?
+            }
             "interrupts" => handles.call_with_interrupts_off().map(|()| None)?,
             _ => return Err(EINVAL),
         };
@@ -373,7 +374,7 @@ impl kernel::Module for Misuse {
 
 impl Drop for Misuse {
     fn drop(&mut self) {
-        // The client's handler holds `shared`, which holds the client.
+        // Breaks a reference cycle: the client's handler holds `shared`, which holds the client.
         let client = self.shared.lock().client.take();
         drop(client);
         let handles = self.handles.lock().take();

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! One-sided RDMA, right and wrong, between two queue pairs on one port. It logs what happens.
+//! Runs valid and invalid RDMA READs and WRITEs between two QPs on one port, and logs the results.
 
 #![forbid(unsafe_code)]
 
@@ -23,12 +23,12 @@ module! {
     license: "GPL",
 }
 
-/// More than one block of a region, and no whole number of pages.
+/// Larger than one block of a region, and not a multiple of the page size.
 const SIZE: usize = 40_001;
 
-/// The latest of each kind of callback.
+/// The argument of the latest call of each callback.
 #[derive(Default)]
-struct Seen {
+struct Callbacks {
     message: Option<usize>,
     notice: Option<Notice>,
     buffer: Option<Buffer>,
@@ -36,7 +36,7 @@ struct Seen {
     closed: Option<rdma::Error>,
 }
 
-impl qp::Handler for Seen {
+impl qp::Handler for Callbacks {
     fn received(&mut self, _: &mut SendQueue<'_>, message: &[u8]) {
         self.message = Some(message.len());
     }
@@ -60,7 +60,7 @@ impl qp::Handler for Seen {
 
 struct End {
     pd: ProtectionDomain,
-    qp: QueuePair<Seen>,
+    qp: QueuePair<Callbacks>,
 }
 
 impl End {
@@ -71,7 +71,7 @@ impl End {
         self.qp.send_with(|_, send| post(send).map_err(E::into))?
     }
 
-    fn wait<T>(&self, take: impl Fn(&mut Seen) -> Option<T>) -> Result<T> {
+    fn wait<T>(&self, take: impl Fn(&mut Callbacks) -> Option<T>) -> Result<T> {
         for _ in 0..30_000 {
             match self.qp.with_handler(&take)? {
                 Some(found) => return Ok(found),
@@ -81,7 +81,8 @@ impl End {
         Err(ETIMEDOUT)
     }
 
-    /// A buffer of `SIZE` bytes in as many segments as fit, up to three, that counts from `first`.
+    /// A buffer of `SIZE` bytes that count up from `first`. It has three segments if the adapter
+    /// allows.
     fn buffer(&self, first: u8) -> Result<Buffer> {
         let mut buffer = match self.pd.device().limits().segments {
             1 | 2 => Buffer::new(&self.pd, SIZE),
@@ -91,7 +92,8 @@ impl End {
         Ok(buffer)
     }
 
-    /// Waits for the registration, which shows by the arrival of a later message.
+    /// Exposes `region`, and waits until a later message has arrived, which shows that the
+    /// registration is done.
     fn expose(&self, peer: &Self, region: &mut Region, access: Access) -> Result<Remote> {
         let remote = self.post(|send| send.expose(region, access))?;
         self.post(|send| send.send(&remote.to_bytes()))?;
@@ -100,7 +102,7 @@ impl End {
     }
 }
 
-/// Its period is prime, so that data in the wrong place shows.
+/// A byte pattern whose period is prime, so that misplaced data is detected.
 fn counting(first: u8) -> impl Iterator<Item = u8> {
     (0..251).cycle().skip(first.into())
 }
@@ -120,7 +122,7 @@ fn pair(port: &Port, target_access: Access) -> Result<[End; 2]> {
         let pd = ProtectionDomain::new(port.device())?;
         let mut config = qp::Config::new(4, 4, 64);
         (config.remote_access, config.segments) = (access, port.device().limits().segments.min(3));
-        Ok((QueuePair::new(&pd, port, config, Seen::default())?, pd))
+        Ok((QueuePair::new(&pd, port, config, Callbacks::default())?, pd))
     };
     let ((one, pd), (two, other_pd)) = (make(Access::None)?, make(target_access)?);
     let (numbers, psns) = ((one.number(), two.number()), (one.psn(), two.psn()));
@@ -204,8 +206,8 @@ fn proper_use(port: &Port) -> Result {
     Ok(())
 }
 
-/// Writes, or reads, where the target has not allowed it.
-fn trespass(port: &Port, how: &str) -> Result {
+/// Writes or reads memory that the target has not exposed for that access.
+fn forbidden_access(port: &Port, how: &str) -> Result {
     let [initiator, target] = pair(port, Access::ReadWrite)?;
     let mut region = Region::new(&target.pd, SIZE)?;
     let access = if how == "read only" {
@@ -300,15 +302,15 @@ fn refusals(port: &Port) -> Result {
     Ok(())
 }
 
-struct Finder(Arc<Mutex<Option<Device>>>);
+struct DeviceFinder(Arc<Mutex<Option<Device>>>);
 
-impl ClientHandler for Finder {
+impl ClientHandler for DeviceFinder {
     fn added(&self, device: Device) {
         self.0.lock().get_or_insert(device);
     }
 }
 
-/// Keeps memory, exposed and posted, for the test to remove its device.
+/// Holds an exposed region and a posted buffer while the test removes the device.
 struct OneSided {
     region: Region,
     buffer: Buffer,
@@ -319,7 +321,7 @@ struct OneSided {
 impl kernel::Module for OneSided {
     fn init(module: &'static ThisModule) -> Result<Self> {
         let found = Arc::pin_init(new_mutex!(None), GFP_KERNEL)?;
-        let client = Client::register(module, c"rdma_one_sided", Finder(found.clone()))?;
+        let client = Client::register(module, c"rdma_one_sided", DeviceFinder(found.clone()))?;
         let port = found
             .lock()
             .as_ref()
@@ -336,13 +338,13 @@ impl kernel::Module for OneSided {
             "read only",
             "write only",
         ] {
-            trespass(&port, how)?;
+            forbidden_access(&port, how)?;
         }
 
         let [initiator, target] = pair(&port, Access::Write)?;
         let mut region = Region::new(&target.pd, SIZE)?;
         let remote = target.expose(&initiator, &mut region, Access::Write)?;
-        // With its peer gone the write fails, and its buffer stays with the older queue pair.
+        // The peer's QP is closed, so the WRITE fails and its buffer stays in the sender's QP.
         let [stuck, End { qp, .. }] = pair(&port, Access::None)?;
         qp.close();
         let buffer = stuck.buffer(0)?;

@@ -1,7 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Two queue pairs that are joined by hand. Unloading destroys one and a region, for which the test
-//! has armed `fail_verb`, fills the freed memory with a pattern, and has the other send and write.
+//! Shows that a failed destroy leaks memory and does not free it under the adapter.
+//!
+//! Loading connects two QPs without the CM. The test then makes a destroy verb fail with the
+//! software adapter's `fail_verb`. Unloading tries to destroy one QP or its region, fills free
+//! memory with a pattern, and lets the other QP SEND and WRITE. The pattern must stay intact.
 
 #![forbid(unsafe_code)]
 
@@ -19,7 +22,7 @@ use rdma::{
 module! {
     type: Teardown,
     name: "rdma_teardown",
-    description: "Sends to objects that may not have been destroyed",
+    description: "Sends to RDMA objects whose destruction may have failed",
     license: "GPL",
 }
 
@@ -30,7 +33,7 @@ rdma::text_params! {
 const SIZE: usize = 4096;
 const PATTERN: u8 = 0x11;
 
-/// Tells when what it sent has either arrived or failed.
+/// Completes when this end's WRITE has succeeded or failed.
 struct End(Arc<Completion>);
 
 impl qp::Handler for End {
@@ -46,10 +49,10 @@ impl qp::Handler for End {
     }
 }
 
-/// Each client needs a handler type of its own.
-struct Watcher<const N: u8>(Arc<Mutex<Option<Device>>>);
+/// Stores the first device. `N` gives each client the distinct handler type that it needs.
+struct DeviceFinder<const N: u8>(Arc<Mutex<Option<Device>>>);
 
-impl<const N: u8> ClientHandler for Watcher<N> {
+impl<const N: u8> ClientHandler for DeviceFinder<N> {
     fn added(&self, device: Device) {
         self.0.lock().get_or_insert(device);
     }
@@ -67,7 +70,7 @@ impl Side {
     #[inline(never)]
     fn new<const N: u8>(module: &'static ThisModule) -> Result<KBox<Self>> {
         let found = Arc::pin_init(new_mutex!(None), GFP_KERNEL)?;
-        let client = Client::register(module, c"rdma_teardown", Watcher::<N>(found.clone()))?;
+        let client = Client::register(module, c"rdma_teardown", DeviceFinder::<N>(found.clone()))?;
         let port = found
             .lock()
             .as_ref()
@@ -144,7 +147,7 @@ impl Objects {
             "revoke" => client.close(),
             _ => {
                 drop(self.region);
-                // Closing anything waits for all that was dropped before.
+                // Closing any object waits until all objects dropped earlier have been destroyed.
                 rdma::work::Work::new(self.victim.port().device(), Idle)?.close();
                 _kept = Some(self.victim);
             }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Work items that are pending, running or leaked when their owner goes.
+//! Creates work items that are pending, running or leaked when their device or client is removed.
 
 #![forbid(unsafe_code)]
 
@@ -25,17 +25,17 @@ module! {
 
 struct Job {
     name: &'static str,
-    /// For how long each run sleeps before it asks for the next. `None` runs once.
-    nap: Option<Delta>,
+    /// How long each run sleeps before it schedules the next. With `None`, the job runs once.
+    sleep: Option<Delta>,
     device: Option<Device>,
     runs: u32,
 }
 
 impl Job {
-    fn new(name: &'static str, nap_ms: Option<i64>, device: Option<&Device>) -> Self {
+    fn new(name: &'static str, sleep_ms: Option<i64>, device: Option<&Device>) -> Self {
         Self {
             name,
-            nap: nap_ms.map(Delta::from_millis),
+            sleep: sleep_ms.map(Delta::from_millis),
             device: device.cloned(),
             runs: 0,
         }
@@ -48,9 +48,9 @@ impl work::Handler for Job {
         if self.runs == 1 {
             pr_info!("{} runs\n", self.name);
         }
-        if let Some(nap) = self.nap {
-            fsleep(nap);
-            // This must not wait for the teardown, which may be waiting for this run.
+        if let Some(sleep) = self.sleep {
+            fsleep(sleep);
+            // These calls must not wait for the teardown, which may be waiting for this run.
             if let Some(Ok(work)) = self.device.as_ref().map(|device| Work::new(device, Idle)) {
                 work.close();
             }
@@ -66,7 +66,7 @@ impl Drop for Job {
     }
 }
 
-/// Waits for something that only the scope's worker does.
+/// Blocks until the client's `removed` callback, which runs on the scope's worker.
 struct Waiter(Arc<Completion>);
 
 impl work::Handler for Waiter {
@@ -84,14 +84,14 @@ impl work::Handler for Signal {
     }
 }
 
-/// The client's own work items, which must still run while it is being unregistered.
-struct Farewell {
+/// Work items of the client, which must still run while the client is being unregistered.
+struct RemovalWork {
     dropped: Work,
     signal: Work,
     done: Arc<Completion>,
 }
 
-impl Farewell {
+impl RemovalWork {
     fn new(client: &Client) -> Result<Self> {
         let done = Arc::pin_init(Completion::new(), GFP_KERNEL)?;
         Ok(Self {
@@ -102,7 +102,7 @@ impl Farewell {
     }
 
     fn run(self) {
-        // This wakes the client's worker, which must not end the other item yet.
+        // The drop wakes the client's worker, which must not destroy `signal` yet.
         drop(self.dropped);
         self.signal.schedule_after(Delta::from_millis(100));
         self.done.wait_for_completion();
@@ -118,9 +118,9 @@ impl work::Handler for Idle {
 
 struct Devices {
     waiter: Arc<Mutex<Option<Work>>>,
-    /// Ends the waiter's wait.
+    /// Completed on removal, which releases the [`Waiter`].
     removed: Arc<Completion>,
-    farewell: Arc<Mutex<Option<Farewell>>>,
+    removal_work: Arc<Mutex<Option<RemovalWork>>>,
 }
 
 impl Devices {
@@ -129,7 +129,7 @@ impl Devices {
         waiter.schedule();
         *self.waiter.lock() = Some(waiter);
 
-        let new = |name, nap_ms| Work::new(device, Job::new(name, nap_ms, Some(device)));
+        let new = |name, sleep_ms| Work::new(device, Job::new(name, sleep_ms, Some(device)));
         let (pending, busy) = (new("pending", None)?, new("busy", Some(50))?);
         let (cancelled, timer) = (new("cancelled", None)?, new("timer", None)?);
         pending.schedule_after(Delta::from_secs(3600));
@@ -158,38 +158,39 @@ impl ClientHandler for Devices {
 
     fn removed(&self, _device: &Device) {
         self.removed.complete_all();
-        let farewell = self.farewell.lock().take();
-        if let Some(farewell) = farewell {
-            farewell.run();
+        let removal_work = self.removal_work.lock().take();
+        if let Some(removal_work) = removal_work {
+            removal_work.run();
         }
     }
 }
 
 struct WorkModule {
     waiter: Arc<Mutex<Option<Work>>>,
-    farewell: Arc<Mutex<Option<Farewell>>>,
+    removal_work: Arc<Mutex<Option<RemovalWork>>>,
     client: Client,
 }
 
 impl Drop for WorkModule {
-    /// Dropping the waiter while it runs must not hold up the scope's worker.
+    /// Dropping the running [`Waiter`] must not block the scope's worker.
     fn drop(&mut self) {
         drop(self.waiter.lock().take());
-        // This goes through another worker, which gives the device's time to meet the waiter.
+        // This waits for the client's worker, which gives the device's worker time to find the
+        // dropped waiter.
         let _ = Work::for_client(&self.client, Idle).map(Work::close);
-        let farewell = Farewell::new(&self.client).ok();
-        *self.farewell.lock() = farewell;
+        let removal_work = RemovalWork::new(&self.client).ok();
+        *self.removal_work.lock() = removal_work;
     }
 }
 
 impl kernel::Module for WorkModule {
     fn init(module: &'static ThisModule) -> Result<Self> {
         let waiter = Arc::pin_init(new_mutex!(None), GFP_KERNEL)?;
-        let farewell = Arc::pin_init(new_mutex!(None), GFP_KERNEL)?;
+        let removal_work = Arc::pin_init(new_mutex!(None), GFP_KERNEL)?;
         let devices = Devices {
             waiter: waiter.clone(),
             removed: Arc::pin_init(Completion::new(), GFP_KERNEL)?,
-            farewell: farewell.clone(),
+            removal_work: removal_work.clone(),
         };
         let client = Client::register(module, c"rdma_work", devices)?;
         let work = Work::for_client(&client, Job::new("of the client", Some(50), None))?;
@@ -197,7 +198,7 @@ impl kernel::Module for WorkModule {
         forget(work);
         Ok(Self {
             waiter,
-            farewell,
+            removal_work,
             client,
         })
     }

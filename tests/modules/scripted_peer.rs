@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A peer on Tandem's default service that says what its parameters tell it to, and logs what it hears.
+//! A test peer on Tandem's default service. It sends the bytes given in its parameters, and logs
+//! the bytes that it receives.
 
 #![forbid(unsafe_code)]
 
@@ -24,13 +25,13 @@ module! {
 }
 
 rdma::text_params! {
-    peer = "", "Whom to connect to. Without it, listen";
+    peer = "", "The address to connect to (default: listen)";
     hello = "", "The private data of the REQ or REP, in hexadecimal";
-    refusal = "", "Send a REJ with this instead of a REP";
-    frames = "", "Comma list of frames: one answers each that arrives, and a client starts with one";
-    eager = "", "Whether to start with a frame: by default 1 for a client and 0 for a server";
-length = "", "Send every frame with this length, whatever it holds";
-    attempts = "", "Connect this often while loading, and drop each connection once it has an answer";
+    refusal = "", "Reject each REQ with this private data, in hexadecimal";
+    frames = "", "Comma-separated frames in hexadecimal; the next is sent whenever a frame arrives";
+    eager = "", "Whether to send the first frame unprompted (default: 1 for a client, 0 for a server)";
+    length = "", "Pad or cut every frame to this length";
+    attempts = "", "Connect this many times while loading, and drop each connection once it is answered";
 }
 
 const SERVICE: ServiceId = ServiceId::from_port(7470);
@@ -58,8 +59,8 @@ fn log(what: &str, bytes: &[u8]) {
 }
 
 struct Script {
-    speaks_first: bool,
-    /// The next one is last.
+    sends_first: bool,
+    /// The frames still to send, in reverse order.
     unsent: KVec<KVec<u8>>,
 }
 
@@ -74,13 +75,13 @@ impl Script {
         let config = qp::Config::new(8, 8, forced.unwrap_or(0).max(BUFFER_SIZE));
         let pd = ProtectionDomain::new(port.device())?;
         let script = Self {
-            speaks_first: eager.parse()?.map_or(is_client, |flag: u8| flag != 0),
+            sends_first: eager.parse()?.map_or(is_client, |flag: u8| flag != 0),
             unsent,
         };
         Ok(QueuePair::new(&pd, port, config, script)?)
     }
 
-    fn speak(&mut self, send: &mut SendQueue<'_>) {
+    fn send_next(&mut self, send: &mut SendQueue<'_>) {
         if let Some(Err(error)) = self.unsent.pop().map(|frame| send.send(&frame)) {
             pr_err!("{}\n", error);
         }
@@ -89,14 +90,14 @@ impl Script {
 
 impl qp::Handler for Script {
     fn ready(&mut self, send: &mut SendQueue<'_>) {
-        if self.speaks_first {
-            self.speak(send);
+        if self.sends_first {
+            self.send_next(send);
         }
     }
 
     fn received(&mut self, send: &mut SendQueue<'_>, frame: &[u8]) {
         log("frame", frame);
-        self.speak(send);
+        self.send_next(send);
     }
 
     fn closed(&mut self, reason: rdma::Error) {
@@ -138,19 +139,20 @@ impl ListenHandler for Server {
     }
 }
 
-/// An end that says and logs nothing.
-struct Mute;
+/// A handler that sends and logs nothing.
+struct Silent;
 
-impl qp::Handler for Mute {
+impl qp::Handler for Silent {
     fn received(&mut self, _send: &mut SendQueue<'_>, _frame: &[u8]) {}
 }
 
-impl cm::Handler for Mute {}
+impl cm::Handler for Silent {}
 
-/// Keeps a port for the flood, which must not hold up the client's callbacks.
-struct Finder(Arc<Mutex<Option<Port>>>);
+/// Stores a port for [`flood`], which runs in `init` so that it does not block the client's
+/// callbacks.
+struct PortFinder(Arc<Mutex<Option<Port>>>);
 
-impl ClientHandler for Finder {
+impl ClientHandler for PortFinder {
     fn added(&self, device: Device) {
         *self.0.lock() = device.port(1);
     }
@@ -163,7 +165,7 @@ fn flood(port: &Port, count: usize) -> Result {
     for first in (0..count).step_by(ATTEMPTS_AT_ONCE) {
         let mut connections = KVec::new();
         for _ in (first..count).take(ATTEMPTS_AT_ONCE) {
-            let qp = QueuePair::new(&pd, path.port(), qp::Config::new(1, 4, BUFFER_SIZE), Mute)?;
+            let qp = QueuePair::new(&pd, path.port(), qp::Config::new(1, 4, BUFFER_SIZE), Silent)?;
             connections.push(
                 Connection::connect(qp, path, SERVICE, private_data)?,
                 GFP_KERNEL,
@@ -175,7 +177,7 @@ fn flood(port: &Port, count: usize) -> Result {
     Ok(())
 }
 
-fn start(device: &Device) -> Result<Anything> {
+fn start(device: &Device) -> Result<AnyHandle> {
     let Some(server) = peer.parse::<Address>()? else {
         let listener = Listener::new(device, SERVICE, Server(None))?;
         return Ok(KBox::new(listener, GFP_KERNEL)?);
@@ -189,12 +191,12 @@ fn start(device: &Device) -> Result<Anything> {
     Ok(KBox::new(connection, GFP_KERNEL)?)
 }
 
-/// The listener or connection of the latest device.
-struct Kept(Pin<KBox<Mutex<Option<Anything>>>>);
+/// Starts the script on each new device, and keeps the latest listener or connection.
+struct Runner(Pin<KBox<Mutex<Option<AnyHandle>>>>);
 
-type Anything = KBox<dyn Send>;
+type AnyHandle = KBox<dyn Send>;
 
-impl ClientHandler for Kept {
+impl ClientHandler for Runner {
     fn added(&self, device: Device) {
         let started = start(&device).inspect_err(|errno| pr_err!("cannot start: {:?}\n", errno));
         *self.0.lock() = started.ok();
@@ -211,12 +213,12 @@ impl kernel::Module for ScriptedPeer {
     fn init(module: &'static ThisModule) -> Result<Self> {
         if let Some(count) = attempts.parse()? {
             let found = Arc::pin_init(new_mutex!(None), GFP_KERNEL)?;
-            let client = Client::register(module, c"scripted_peer", Finder(found.clone()))?;
+            let client = Client::register(module, c"scripted_peer", PortFinder(found.clone()))?;
             let port = found.lock().take().ok_or(ENODEV)?;
             return flood(&port, count).map(|()| Self { _client: client });
         }
-        let kept = Kept(KBox::pin_init(new_mutex!(None), GFP_KERNEL)?);
-        let client = Client::register(module, c"scripted_peer", kept)?;
+        let runner = Runner(KBox::pin_init(new_mutex!(None), GFP_KERNEL)?);
+        let client = Client::register(module, c"scripted_peer", runner)?;
         Ok(Self { _client: client })
     }
 }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The verbs, cut down to what the scenarios need. */
+/* Thin wrappers around the verbs that the scenarios use. */
 #include "probe.h"
 
 #include <linux/iopoll.h>
@@ -85,7 +85,7 @@ void close_end(struct end *end)
 	kfree(end->memory);
 }
 
-/* Takes the QP from where it is up to `state`. */
+/* Moves the QP through each state up to `state`. */
 int start(struct end *end, enum ib_qp_state state)
 {
 	int datagram[] = { IB_QP_PKEY_INDEX | IB_QP_PORT | IB_QP_QKEY, 0, IB_QP_SQ_PSN };
@@ -128,7 +128,7 @@ int expose(struct end *end, u32 offset, u32 length, int access)
 	return 0;
 }
 
-/* The software adapter's DMA addresses are the CPU's. */
+/* The software adapter uses kernel virtual addresses as DMA addresses. */
 struct ib_sge slice(struct end *end, u32 offset, u32 length)
 {
 	return (struct ib_sge){ (uintptr_t)end->memory + offset, length, end->pd->local_dma_lkey };
@@ -179,7 +179,7 @@ int reports(struct end *end, enum ib_event_type event)
 	return read_poll_timeout(test_and_clear_bit, seen, seen, 500, PATIENCE_US, false, event, &end->events);
 }
 
-/* Valid until the next call. The module's parameter lock lets one scenario run at a time. */
+/* The result is static, and valid until the next call. The parameter lock serialises scenarios. */
 struct ib_qp_attr *query(struct end *end)
 {
 	static struct ib_qp_init_attr init;

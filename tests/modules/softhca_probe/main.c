@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * Checks the software adapter's verbs without any of Tandem's code. Writing a scenario's name to
- * the parameter `run` runs it on softhca0, and fails if it does.
+ * the parameter `run` runs it on softhca0. The write fails if the scenario fails.
  *
  * Writing a LID to `serve` makes a QP that lasts until unloading, for a test that forges the packets
  * of QP 0x4242 at that LID. It has two receives posted, and a read outstanding if `reading` is set.

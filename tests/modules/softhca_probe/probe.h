@@ -9,11 +9,11 @@
 #define MEMORY (8 * PAGE_SIZE)
 #define DEPTH 8
 #define QKEY 0x1234
-/* Any message of three packets crosses the end of the PSNs. */
+/* The PSN wraps around within the first three packets. */
 #define FIRST_PSN 0xfffffe
 #define ALL_ACCESS (IB_ACCESS_LOCAL_WRITE | IB_ACCESS_REMOTE_READ | IB_ACCESS_REMOTE_WRITE)
 
-/* Ends the calling function with an error, and says where. */
+/* If the condition is false, logs the line and returns an error from the calling function. */
 #define CHECK(condition) do {								\
 	if (!(condition)) {								\
 		pr_info("%s:%d: not true: %s\n", __func__, __LINE__, #condition);	\
@@ -56,7 +56,7 @@ int completes(struct end *end, enum ib_wc_status status);
 int reports(struct end *end, enum ib_event_type event);
 struct ib_qp_attr *query(struct end *end);
 
-/* It gets two ends in the reset state, each set up to reach the other through port 1's own LID. */
+/* A scenario gets two ends in the RESET state, each addressed to the other at port 1's LID. */
 struct scenario {
 	const char *name;
 	int (*run)(struct end *a, struct end *b);

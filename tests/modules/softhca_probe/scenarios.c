@@ -84,7 +84,7 @@ static int write_and_read(struct end *a, struct end *b)
 	TRY(start_both(a, b));
 	TRY(expose(b, 100, LONG, ALL_ACCESS));
 	TRY(post(a, IB_WR_RDMA_WRITE, slice(a, 0, LONG), b->mr->iova, b->mr->rkey));
-	/* One more than may be outstanding. */
+	/* One more READ than may be outstanding. */
 	for (int i = 0; i < 3; i++)
 		TRY(post(a, IB_WR_RDMA_READ, slice(a, LONG + i * 3000, 3000), b->mr->iova + i * 3000, b->mr->rkey));
 	for (int i = 0; i < 4; i++) {
@@ -100,7 +100,7 @@ static int immediate_data(struct end *a, struct end *b)
 {
 	TRY(start_both(a, b));
 	TRY(expose(b, 0, LONG, ALL_ACCESS));
-	/* The receive comes late, so the write's last packet may be turned away at first. */
+	/* The receive comes late, so the write's last packet may get an RNR NAK at first. */
 	TRY(post(a, IB_WR_RDMA_WRITE_WITH_IMM, slice(a, 0, LONG), b->mr->iova, b->mr->rkey));
 	TRY(post_receive(b, slice(b, 0, 0)));
 	TRY(completes(b, IB_WC_SUCCESS));
@@ -182,7 +182,7 @@ static int remote_invalidation(struct end *a, struct end *b)
 	return denied(a, b, IB_WR_RDMA_READ, 8, b->mr->iova, b->mr->rkey);
 }
 
-/* The faulty request waits its turn, and takes those after it along. */
+/* Requests before the faulty request succeed, and requests after it are flushed. */
 static int bad_local_buffer(struct end *a, struct end *b, struct ib_sge sge)
 {
 	TRY(start_both(a, b));
@@ -240,7 +240,7 @@ static int receiver_not_ready(struct end *a, struct end *b)
 	return 0;
 }
 
-/* `a` must give up after three timeouts of 16.8 ms, and `b` must have taken nothing. */
+/* `a` must give up after three timeouts of 16.8 ms, and `b` must have received nothing. */
 static int unanswered(struct end *a, struct end *b)
 {
 	ktime_t began = ktime_get();
@@ -313,7 +313,7 @@ static int bad_transitions(struct end *a, struct end *b)
 	return 0;
 }
 
-/* Unsignalled requests keep their slots although they are done. */
+/* Unsignalled requests keep their send queue slots after they have finished. */
 static int full_send_queue(struct end *a, struct end *b)
 {
 	struct ib_send_wr wr = { .opcode = IB_WR_SEND };
@@ -395,7 +395,7 @@ static int force_migration(struct end *end)
 	return ib_modify_qp(end->qp, &end->attr, IB_QP_STATE | IB_QP_PATH_MIG_STATE);
 }
 
-/* Only traffic arms a connection. */
+/* Loads alternate paths. The QPs reach the ARMED state only after they exchange packets. */
 static int arm(struct end *a, struct end *b, u32 port_a, u32 port_b)
 {
 	TRY(load_alternate(a, own_address(a, port_a)));
@@ -429,7 +429,7 @@ static int forced_migration(struct end *a, struct end *b)
 	return 0;
 }
 
-/* `b` has moved on while idle, so the old path is silent. */
+/* `b` migrates while idle, so `a` gets no answer on the old path and migrates on its timeout. */
 static int migration_on_timeout(struct end *a, struct end *b)
 {
 	a->attr.timeout = 16;
