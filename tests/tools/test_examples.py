@@ -4,7 +4,7 @@
 import re
 
 import pytest
-from doc_examples import all_examples, check, examples_in
+from doc_examples import DOCUMENTED, ROOT, all_examples, check, examples_in
 
 
 def test_every_example_compiles(modules):
@@ -58,3 +58,22 @@ def test_no_example_escapes_the_check(tmp_path, comment, complaint):
     source.write_text(comment)
     with pytest.raises(ValueError, match=complaint):
         list(examples_in(source))
+
+
+def public_modules(crate):
+    """The source files of a crate's root and of its `pub mod`s, wherever they are declared."""
+    folder = ROOT / "rust" / crate
+    root = folder / "lib.rs"
+    declared = [
+        (source.parent if source == root else source.with_suffix("")) / f"{name}.rs"
+        for source in sorted(folder.rglob("*.rs"))
+        for name in re.findall(r"^pub mod (\w+);", source.read_text(), re.M)
+    ]
+    return [root, *declared]
+
+
+def test_every_public_module_opens_with_an_example():
+    modules = [module for crate in DOCUMENTED for module in public_modules(crate)]
+    assert {"lib", "cm", "memory", "qp", "work"} <= {module.stem for module in modules}
+    with_example = {example.source for example in all_examples() if example.is_in_module_comment}
+    assert [module for module in modules if module not in with_example] == []
