@@ -53,8 +53,6 @@ pub enum CloseWait {
     Interruptible,
 }
 
-pub use CloseWait as Patience;
-
 /// An open file. Its methods run in process context, possibly several at once.
 pub trait Stream: Send + Sync {
     /// `read` and `readv`.

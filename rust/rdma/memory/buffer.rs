@@ -15,8 +15,8 @@ use rdma_sys as sys;
 /// # Invariants
 ///
 /// The CPU accesses the blocks only through this value. The adapter accesses them only between
-/// `lend` and `reclaim`, while a queue pair owns this value. `entries` has one entry for each
-/// block, with the block's DMA address and the local key of its PD.
+/// `sync_for_device` and `sync_for_cpu`, while a queue pair owns this value. `entries` has one
+/// entry for each block, with the block's DMA address and the local key of its PD.
 #[doc(alias = "ib_sge")]
 pub struct Buffer {
     raw: Handle<RawMemory>,

@@ -179,7 +179,7 @@ struct Run<H> {
 
 impl<H: Handler> Job for Run<H> {
     fn run(&mut self) -> Option<Delta> {
-        // Revocation closes the queue pairs first, and their handlers may ask for a retry.
+        // Revocation closes the queue pairs first, and their handlers may schedule a reconnect.
         if self.notifier.scope().is_revoked() {
             return None;
         }
