@@ -24,8 +24,9 @@ $(call simple-module,rdma_rping,samples/rdma_rping,rdma)
 $(call simple-module,rdma_apm,samples/rdma_apm,rdma)
 
 $(call library,softhca_wire,rust/softhca/wire/lib)
-$(call simple-module,ib_softhca,rust/softhca/lib,rdma_sys rdma_support softhca_wire)
-ib_softhca-y += rust/softhca/wire/lib.o rust/softhca/edge/shim.o
+$(call library,softhca_model,rust/softhca/model/lib,softhca_wire)
+$(call simple-module,ib_softhca,rust/softhca/lib,rdma_sys rdma_support softhca_wire softhca_model)
+ib_softhca-y += $(addprefix rust/softhca/,wire/lib.o model/lib.o driver/shim.o)
 
 ifdef TANDEM_TESTS
 $(call simple-module,lab_fault,tests/modules/lab_fault)

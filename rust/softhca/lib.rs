@@ -1,13 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A software InfiniBand adapter whose cables are Ethernet links. See `Documentation/developer/softhca.rst`.
+//! A software InfiniBand adapter whose cables are Ethernet links. See
+//! `Documentation/developer/softhca.rst`.
 //!
-//! [`adapter`] is the hardware, in safe Rust. [`edge`] connects it to `ib_core` and the network
-//! stack, and holds all that is unsafe.
+//! The crate `softhca_wire` is the packet codec, and `softhca_model` is the hardware. Both are safe
+//! Rust and also build on the host. [`driver`] connects the model to `ib_core` and the network
+//! stack, and holds all the unsafe code.
 
-mod adapter;
-mod edge;
-mod settings;
+mod driver;
 
 use kernel::prelude::*;
 
@@ -19,16 +19,16 @@ module! {
 }
 
 struct SoftHca {
-    _devices: KVec<edge::Device>,
+    _devices: KVec<driver::Device>,
 }
 
 impl kernel::Module for SoftHca {
     fn init(_module: &'static ThisModule) -> Result<Self> {
-        let limits = settings::chosen_limits()?;
-        let dma = settings::chosen_dma()?;
+        let limits = driver::parse_limits()?;
+        let dma = driver::parse_dma()?;
         let mut devices = KVec::new();
-        for cabling in settings::cabling()? {
-            devices.push(edge::Device::new(&cabling, limits, dma)?, GFP_KERNEL)?;
+        for config in driver::parse_netdevs()? {
+            devices.push(driver::Device::new(&config, limits, dma)?, GFP_KERNEL)?;
         }
         Ok(Self { _devices: devices })
     }

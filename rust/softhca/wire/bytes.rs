@@ -2,7 +2,7 @@
 
 //! Cursors over big-endian fields.
 
-use crate::Malformed;
+use crate::packet::Malformed;
 
 /// The bytes that are still to be read.
 pub(crate) struct Reader<'a>(pub(crate) &'a [u8]);

@@ -3,14 +3,15 @@
 //! The headers that route a packet, and the addresses in them.
 
 use crate::bytes::{Reader, Writer};
-use crate::{Malformed, Psn};
+use crate::{packet::Malformed, psn::Psn};
 
 /// A local identifier: a port's address within its subnet.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Lid(pub u16);
 
 impl Lid {
-    /// Reaches whichever port is at the other end. Only directed-route management uses it.
+    /// Addresses the port at the other end of the link, whatever its LID. Only directed-route MADs
+    /// use it.
     pub const PERMISSIVE: Self = Self(0xffff);
 
     /// Whether this can be a port's own address.
@@ -35,8 +36,8 @@ impl PKey {
     /// Full membership of the default partition.
     pub const DEFAULT: Self = Self(0xffff);
 
-    /// Whether the holders of two keys may talk: one partition, and at least one full member.
-    pub const fn admits(self, other: Self) -> bool {
+    /// Whether two keys match: they are of the same partition, and at least one is a full member.
+    pub const fn matches(self, other: Self) -> bool {
         let partition = self.0 & 0x7fff;
         partition != 0 && partition == other.0 & 0x7fff && (self.0 | other.0) & 0x8000 != 0
     }
@@ -45,9 +46,9 @@ impl PKey {
 /// The local route header (LRH).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LocalRoute {
-    /// Four bits.
+    /// The VL, of four bits.
     pub virtual_lane: u8,
-    /// Four bits.
+    /// The SL, of four bits.
     pub service_level: u8,
     /// The DLID.
     pub destination: Lid,
@@ -99,7 +100,7 @@ impl LocalRoute {
 pub struct GlobalRoute {
     /// As in IPv6.
     pub traffic_class: u8,
-    /// Twenty bits.
+    /// As in IPv6: 20 bits.
     pub flow_label: u32,
     /// As in IPv6.
     pub hop_limit: u8,
@@ -110,7 +111,7 @@ pub struct GlobalRoute {
 }
 
 impl GlobalRoute {
-    /// Its length in bytes, which every datagram receive buffer sets aside.
+    /// The length of a GRH. Every datagram receive buffer reserves this many bytes at its start.
     pub const LEN: usize = 40;
 
     const VERSION: u32 = 6;
@@ -146,7 +147,7 @@ impl GlobalRoute {
     }
 }
 
-/// The base transport header (BTH), less the opcode and the pad count.
+/// The base transport header (BTH), without the opcode and the pad count.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct BaseTransport {
     /// Asks for a solicited completion event.
@@ -155,11 +156,11 @@ pub struct BaseTransport {
     pub migrated: bool,
     /// The sender's partition key.
     pub pkey: PKey,
-    /// Twenty-four bits.
+    /// The destination QP number, of 24 bits.
     pub destination_qp: u32,
     /// Asks for an acknowledgement.
     pub ack_request: bool,
-    /// This packet's number, or that of the request which it answers.
+    /// The packet's PSN. A response carries the PSN of the request that it answers.
     pub psn: Psn,
 }
 

@@ -3,9 +3,9 @@
 //! Opcodes, each with the extension headers that it implies.
 
 use crate::bytes::{Reader, Writer};
-use crate::Malformed;
+use crate::packet::Malformed;
 
-/// A packet's place in its message, with what only the first or the last packet carries.
+/// A packet's position in its message, with the fields that only a first or last packet carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Part<Start = (), End = ()> {
     /// Present on a first or only packet.
@@ -14,21 +14,21 @@ pub struct Part<Start = (), End = ()> {
     pub end: Option<End>,
 }
 
-/// What the end of a SEND tells the receiver besides the data.
+/// The extension header in the last packet of a SEND.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Notice {
-    /// Nothing.
+pub enum SendExtension {
+    /// No extension header.
     None,
     /// Immediate data.
     Immediate(u32),
-    /// A key to invalidate.
+    /// An R_Key that the receiver must invalidate (IETH).
     Invalidate(u32),
 }
 
 /// The RDMA extended transport header (RETH): memory at the responder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RemoteRange {
-    /// The first byte.
+    /// The address of the first byte.
     pub address: u64,
     /// The R_Key.
     pub key: u32,
@@ -39,7 +39,7 @@ pub struct RemoteRange {
 /// Why a responder refuses a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Nak {
-    /// A packet is missing. This is the only one that a requester retries.
+    /// A packet is missing. The requester retransmits; every other code is fatal.
     Sequence = 0,
     /// The opcode or the length is wrong.
     InvalidRequest = 1,
@@ -49,23 +49,23 @@ pub enum Nak {
     RemoteOperation = 3,
 }
 
-/// The verdict in an ACK extended transport header (AETH).
+/// The syndrome in an ACK extended transport header (AETH).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Syndrome {
-    /// Everything up to this packet is done. End-to-end credits are neither given nor heeded.
+    /// Acknowledges all requests up to and including this PSN. End-to-end credits are not used.
     Ack,
-    /// No receive is posted. The five bits encode how long to wait.
+    /// An RNR NAK: no receive is posted. The five bits encode how long to wait.
     ReceiverNotReady(u8),
-    /// Everything before this packet is done, and it is refused.
+    /// Acknowledges all requests before this PSN, and refuses the request with this PSN.
     Nak(Nak),
 }
 
 /// The datagram extended transport header (DETH), and any immediate data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Datagram {
-    /// Must equal the receiving QP's.
+    /// The Q_Key, which must equal that of the receiving QP.
     pub qkey: u32,
-    /// Twenty-four bits.
+    /// The sender's QP number, of 24 bits.
     pub source_qp: u32,
     /// Immediate data.
     pub immediate: Option<u32>,
@@ -75,16 +75,16 @@ pub struct Datagram {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
     /// A SEND.
-    Send(Part<(), Notice>),
+    Send(Part<(), SendExtension>),
     /// An RDMA WRITE, which may end with immediate data.
     Write(Part<RemoteRange, Option<u32>>),
     /// An RDMA READ request.
     Read(RemoteRange),
-    /// Data for an RDMA READ, and the message sequence number, which a middle packet has as 0.
+    /// Data for an RDMA READ, and the message sequence number (MSN). A middle packet has no MSN: 0.
     ReadResponse(Part, u32),
     /// An acknowledgement, and the message sequence number.
     Acknowledge(Syndrome, u32),
-    /// A request with this opcode, atomic or reserved. Its extension headers count as payload.
+    /// A request with an atomic or reserved opcode. Its extension headers count as payload.
     Unsupported(u8),
     /// An unreliable datagram.
     Datagram(Datagram),
@@ -165,14 +165,14 @@ impl Operation {
         let write = |start, end| Self::Write(Part { start, end });
         Ok(match opcode {
             SEND_FIRST | SEND_MIDDLE => send(opcode == SEND_FIRST, None),
-            SEND_LAST | SEND_ONLY => send(opcode == SEND_ONLY, Some(Notice::None)),
+            SEND_LAST | SEND_ONLY => send(opcode == SEND_ONLY, Some(SendExtension::None)),
             SEND_LAST_IMMEDIATE | SEND_ONLY_IMMEDIATE => send(
                 opcode == SEND_ONLY_IMMEDIATE,
-                Some(Notice::Immediate(from.u32()?)),
+                Some(SendExtension::Immediate(from.u32()?)),
             ),
             SEND_LAST_INVALIDATE | SEND_ONLY_INVALIDATE => send(
                 opcode == SEND_ONLY_INVALIDATE,
-                Some(Notice::Invalidate(from.u32()?)),
+                Some(SendExtension::Invalidate(from.u32()?)),
             ),
             WRITE_FIRST => write(Some(RemoteRange::read(from)?), None),
             WRITE_MIDDLE => write(None, None),
@@ -217,12 +217,12 @@ impl Operation {
             Self::Send(Part { start, end }) => match (start, end) {
                 (Some(()), None) => SEND_FIRST,
                 (None, None) => SEND_MIDDLE,
-                (None, Some(Notice::None)) => SEND_LAST,
-                (None, Some(Notice::Immediate(_))) => SEND_LAST_IMMEDIATE,
-                (None, Some(Notice::Invalidate(_))) => SEND_LAST_INVALIDATE,
-                (Some(()), Some(Notice::None)) => SEND_ONLY,
-                (Some(()), Some(Notice::Immediate(_))) => SEND_ONLY_IMMEDIATE,
-                (Some(()), Some(Notice::Invalidate(_))) => SEND_ONLY_INVALIDATE,
+                (None, Some(SendExtension::None)) => SEND_LAST,
+                (None, Some(SendExtension::Immediate(_))) => SEND_LAST_IMMEDIATE,
+                (None, Some(SendExtension::Invalidate(_))) => SEND_LAST_INVALIDATE,
+                (Some(()), Some(SendExtension::None)) => SEND_ONLY,
+                (Some(()), Some(SendExtension::Immediate(_))) => SEND_ONLY_IMMEDIATE,
+                (Some(()), Some(SendExtension::Invalidate(_))) => SEND_ONLY_INVALIDATE,
             },
             Self::Write(Part { start, end }) => match (start, end) {
                 (Some(_), None) => WRITE_FIRST,
@@ -249,7 +249,8 @@ impl Operation {
     pub(crate) fn write(&self, to: &mut Writer<'_>) {
         match *self {
             Self::Send(Part { end, .. }) => {
-                if let Some(Notice::Immediate(word) | Notice::Invalidate(word)) = end {
+                if let Some(SendExtension::Immediate(word) | SendExtension::Invalidate(word)) = end
+                {
                     to.put(word.to_be_bytes());
                 }
             }

@@ -3,7 +3,8 @@
 //! Whole packets: their lengths, padding and checksum.
 
 use crate::bytes::{Reader, Writer};
-use crate::{BaseTransport, GlobalRoute, LocalRoute, Operation};
+use crate::header::{BaseTransport, GlobalRoute, LocalRoute};
+use crate::operation::Operation;
 
 const LONGEST_EXTENSIONS: usize = 20;
 const INVARIANT_CRC_LEN: usize = 4;
@@ -24,9 +25,9 @@ pub type Crc32 = fn(u32, &[u8]) -> u32;
 /// Why bytes are not a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Malformed {
-    /// It is cut short, too long, or its length fields disagree.
+    /// The packet is truncated or too long, or its length fields disagree.
     Length,
-    /// A version or next-header field is not InfiniBand transport's.
+    /// A version or next-header field has a value that InfiniBand transport does not use.
     Version,
     /// The invariant CRC is wrong.
     Checksum,
@@ -36,7 +37,7 @@ pub enum Malformed {
     Syndrome,
 }
 
-/// All that comes before the payload.
+/// All the headers of a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     /// The LRH.
@@ -54,7 +55,7 @@ pub struct Header {
 pub struct Packet<'a> {
     /// Its headers.
     pub header: Header,
-    /// The GRH as it arrived, or nothing.
+    /// The bytes of the GRH as received. Empty if there is no GRH.
     pub global_bytes: &'a [u8],
     /// At most [`MAX_PAYLOAD`] bytes, without padding.
     pub payload: &'a [u8],
@@ -63,7 +64,7 @@ pub struct Packet<'a> {
 }
 
 impl<'a> Packet<'a> {
-    /// Checks and takes apart the packet that `frame` starts with. Ethernet may have padded it.
+    /// Validates and parses the packet at the start of `frame`. Ethernet padding may follow it.
     pub fn decode(frame: &'a [u8], crc32: Crc32) -> Result<Self, Malformed> {
         let (local, is_global, len) = LocalRoute::read(&mut Reader(frame))?;
         if frame.len() < len + VARIANT_CRC_LEN {
@@ -105,8 +106,8 @@ impl<'a> Packet<'a> {
     }
 }
 
-/// The CRC of `covered`, which holds at least the routing headers, with ones in place of the
-/// fields that a switch or a router may change.
+/// The invariant CRC of `covered`, which must include the BTH. Fields that a switch or a router may
+/// change count as all ones.
 fn invariant_crc(covered: &[u8], global: bool, crc32: Crc32) -> [u8; INVARIANT_CRC_LEN] {
     let transport = LocalRoute::LEN + if global { GlobalRoute::LEN } else { 0 };
     let (routing, rest) = covered.split_at(transport + BaseTransport::LEN);
@@ -125,7 +126,7 @@ fn invariant_crc(covered: &[u8], global: bool, crc32: Crc32) -> [u8; INVARIANT_C
     (!crc32(crc32(!0, masked), rest)).to_le_bytes()
 }
 
-/// Room to build one packet at a time.
+/// A buffer in which packets are built, one at a time.
 pub struct PacketBuffer<'a> {
     bytes: &'a mut [u8; MAX_PACKET],
     /// The length of the packet up to the invariant CRC.
@@ -143,7 +144,8 @@ impl<'a> PacketBuffer<'a> {
         }
     }
 
-    /// Starts a packet, and returns its payload to fill in, cut to [`MAX_PAYLOAD`].
+    /// Writes the headers, and returns the payload for the caller to fill in. The payload's length
+    /// is limited to [`MAX_PAYLOAD`].
     pub fn start(&mut self, header: &Header, payload_len: usize) -> &mut [u8] {
         let payload_len = payload_len.min(MAX_PAYLOAD);
         let pad = payload_len.wrapping_neg() % 4;

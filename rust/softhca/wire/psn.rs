@@ -27,7 +27,7 @@ impl Psn {
         Self::new(self.0.wrapping_sub(1))
     }
 
-    /// How far this number is ahead of `other`. Half of all numbers are behind, and negative.
+    /// How far this PSN is ahead of `other`. The 2^23 PSNs before `other` give a negative result.
     pub const fn ahead_of(self, other: Self) -> i32 {
         (self.0.wrapping_sub(other.0) << 8) as i32 >> 8
     }

@@ -39,10 +39,10 @@ fn range() -> impl Strategy<Value = RemoteRange> {
 }
 
 fn operation() -> impl Strategy<Value = Operation> {
-    let notice = prop_oneof![
-        Just(Notice::None),
-        any::<u32>().prop_map(Notice::Immediate),
-        any::<u32>().prop_map(Notice::Invalidate),
+    let extension = prop_oneof![
+        Just(SendExtension::None),
+        any::<u32>().prop_map(SendExtension::Immediate),
+        any::<u32>().prop_map(SendExtension::Invalidate),
     ];
     let syndrome = prop_oneof![
         Just(Syndrome::Ack),
@@ -53,7 +53,7 @@ fn operation() -> impl Strategy<Value = Operation> {
         Just(Syndrome::Nak(Nak::RemoteOperation)),
     ];
     prop_oneof![
-        part(Just(()), notice).prop_map(Operation::Send),
+        part(Just(()), extension).prop_map(Operation::Send),
         part(range(), any::<Option<u32>>()).prop_map(Operation::Write),
         range().prop_map(Operation::Read),
         (part(Just(()), Just(())), u24()).prop_map(|(part, message)| {
@@ -178,7 +178,7 @@ proptest! {
 
 #[test]
 fn limited_members_talk_only_to_full_ones() {
-    let admits = |a, b| PKey(a).admits(PKey(b));
-    assert!(admits(0xffff, 0xffff) && admits(0xffff, 0x7fff) && admits(0x0001, 0x8001));
-    assert!(!admits(0x7fff, 0x7fff) && !admits(0x8001, 0x8002) && !admits(0x8000, 0x8000));
+    let matches = |a, b| PKey(a).matches(PKey(b));
+    assert!(matches(0xffff, 0xffff) && matches(0xffff, 0x7fff) && matches(0x0001, 0x8001));
+    assert!(!matches(0x7fff, 0x7fff) && !matches(0x8001, 0x8002) && !matches(0x8000, 0x8000));
 }

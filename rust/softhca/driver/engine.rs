@@ -1,0 +1,152 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The adapter's lock, and the worker that transmits packets and makes upcalls.
+//!
+//! Verbs only queue work for the worker, because consumers call them under their own locks and
+//! with interrupts disabled. Received packets are handled at once, in the netdev's softirq.
+
+use super::bus::{Adapter, KernelBus};
+use super::codes::errno;
+use super::netdev::{crc32, Netdev};
+use super::upcall::{self, DeviceHandle};
+use kernel::{
+    new_mutex, new_spinlock_irq,
+    prelude::*,
+    sync::{lock::spinlock::SpinLockIrqGuard, Arc, Mutex, SpinLockIrq},
+    time::{ClockSource, Delta, Monotonic},
+};
+use rdma_support::worker::{Job, Waker};
+use softhca_model::adapter::Delivery;
+use softhca_model::limits::{Limits, MAX_PORTS};
+use softhca_model::{management::Node, port::PortId, resources::Nanos};
+use softhca_wire::{Packet, PacketBuffer, MAX_PACKET};
+
+/// The most packets, and the most upcalls, that one run of the worker handles.
+const BATCH: usize = 32;
+
+pub(super) fn now() -> Nanos {
+    Monotonic::ktime_get() as Nanos
+}
+
+/// The state of one adapter that the verbs, the cables and the worker share.
+///
+/// # Invariants
+///
+/// - Every `ib_qp` and `ib_cq` whose handle is in `adapter` is alive.
+/// - `upcall_lock` is held from fetching an upcall until its handlers return, and also while a
+///   handle is removed. So an object is never freed during its upcall.
+/// - `upcall_lock` contains the device only while the device is registered.
+#[pin_data]
+pub(super) struct Hca {
+    #[pin]
+    adapter: SpinLockIrq<Adapter>,
+    #[pin]
+    pub(super) upcall_lock: Mutex<Option<DeviceHandle>>,
+    pub(super) limits: Limits,
+    waker: Waker,
+}
+
+impl Hca {
+    #[inline(never)]
+    pub(super) fn new(
+        node: Node,
+        ports: usize,
+        bus: KernelBus,
+        limits: Limits,
+        waker: Waker,
+    ) -> Result<Arc<Self>> {
+        let adapter = Adapter::new(node, ports, bus).map_err(errno)?;
+        let hca = pin_init!(Self {
+            adapter <- new_spinlock_irq!(adapter),
+            upcall_lock <- new_mutex!(None),
+            limits,
+            waker,
+        });
+        Arc::pin_init(hca, GFP_KERNEL)
+    }
+
+    /// Locks the adapter. Use [`Self::update`] for a change that may give the worker something to
+    /// do.
+    pub(super) fn lock(&self) -> SpinLockIrqGuard<'_, Adapter> {
+        self.adapter.lock()
+    }
+
+    /// Calls `change` under the lock, and then wakes the worker if there is work.
+    pub(super) fn update<T>(&self, change: impl FnOnce(&mut Adapter) -> T) -> T {
+        let mut adapter = self.lock();
+        let result = change(&mut adapter);
+        let has_work = adapter.has_work();
+        drop(adapter);
+        if has_work {
+            self.waker.wake();
+        }
+        result
+    }
+
+    /// Waits for any running upcall, and then calls `remove` to take a handle out of the adapter.
+    /// Its result is dropped outside the spin lock, because freeing may sleep.
+    pub(super) fn remove_handle<T>(&self, remove: impl FnOnce(&mut Adapter) -> T) {
+        let _upcalls = self.upcall_lock.lock();
+        drop(self.update(remove));
+    }
+}
+
+/// The worker's job. Each of its steps returns `None` if there was nothing to do.
+pub(super) struct Engine {
+    hca: Arc<Hca>,
+    netdevs: [Option<Netdev>; MAX_PORTS],
+    packet: KBox<[u8; MAX_PACKET]>,
+}
+
+impl Engine {
+    pub(super) fn new(hca: Arc<Hca>, netdevs: &[Option<Netdev>]) -> Result<Self> {
+        Ok(Self {
+            hca,
+            netdevs: core::array::from_fn(|index| *netdevs.get(index)?),
+            packet: KBox::init(pin_init::init_zeroed(), GFP_KERNEL)?,
+        })
+    }
+
+    fn send_training(&self) -> Option<PortId> {
+        let port = self.hca.lock().next_training()?;
+        self.netdevs[port.index()].inspect(Netdev::send_training);
+        Some(port)
+    }
+
+    fn transmit(&mut self) -> Option<()> {
+        let mut buffer = PacketBuffer::new(&mut self.packet);
+        let Delivery {
+            port,
+            cable,
+            loopback,
+        } = self.hca.lock().transmit(&mut buffer, now())?;
+        let bytes = buffer.finish(crc32);
+        if cable && !self.netdevs[port.index()].is_some_and(|netdev| netdev.send_packet(bytes)) {
+            self.hca.lock().shared.ports[port].counters.send_discards += 1;
+        }
+        if let Some(Ok(packet)) = loopback.then(|| Packet::decode(bytes, crc32)) {
+            self.hca.lock().deliver(port, &packet, now());
+        }
+        Some(())
+    }
+
+    fn make_upcall(&self) -> Option<()> {
+        let device = self.hca.upcall_lock.lock();
+        let next = self.hca.lock().next_upcall()?;
+        // SAFETY: By the invariants of `Hca`, the objects are alive while `upcall_lock` is held.
+        unsafe { upcall::deliver(device.as_ref(), next) };
+        Some(())
+    }
+}
+
+impl Job for Engine {
+    fn run(&mut self) -> Option<Delta> {
+        self.hca.lock().expire_timers(now());
+        while self.send_training().is_some() {}
+        (0..BATCH).try_for_each(|_| self.transmit());
+        (0..BATCH).try_for_each(|_| self.make_upcall());
+        // If work is left, `update` queues another run.
+        let deadline = self.hca.update(|adapter| adapter.deadline())?;
+        Some(Delta::from_nanos(deadline.saturating_sub(now()) as i64))
+    }
+}

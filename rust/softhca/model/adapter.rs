@@ -1,0 +1,359 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The adapter: its QPs, and the scheduling of their packets, timers and upcalls.
+
+use crate::bus::Bus;
+use crate::completion::Completion;
+use crate::cq::{CqUpcall, Cqs};
+use crate::error::{require, Error, Result};
+use crate::event::Events;
+use crate::limits::{MAX_MCAST_ATTACHMENTS, MAX_QPS};
+use crate::management::{Mad, MadResult, Node};
+use crate::memory::{Memory, Pd};
+use crate::port::{PortId, PortState, Ports};
+use crate::qp::attributes::{Changes, QpType};
+use crate::qp::{Outgoing, Qp};
+use crate::resources::{Nanos, Resources};
+use crate::ring::{IdQueue, Ring};
+use crate::table::Table;
+use crate::work::{ReceiveRequest, SendRequest};
+use core::mem::take;
+use softhca_wire::{BaseTransport, Gid, Lid, LocalRoute, Operation, Packet, PacketBuffer};
+
+const NO_SUCH_QP: Error = Error::Invalid("no such QP");
+
+/// Where the caller must take a packet. If neither flag is set, the packet is dropped.
+pub struct Delivery {
+    /// The port that sends the packet.
+    pub port: PortId,
+    /// Send the packet on the port's cable.
+    pub cable: bool,
+    /// Pass the packet to [`Adapter::deliver`] for the same port.
+    pub loopback: bool,
+}
+
+/// A call to a consumer's handler, which the caller must make without the adapter's lock.
+pub enum Upcall<B: Bus> {
+    /// Events of a port.
+    Port(PortId, Events),
+    /// Events of a QP.
+    Qp(B::QpHandle, Events),
+    /// A completion or an overrun on a CQ.
+    Cq(CqUpcall<B>),
+}
+
+/// A QP's attachment to a multicast group.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct McastAttachment {
+    /// The ID of the QP.
+    pub qp: u32,
+    /// The group's MGID.
+    pub gid: Gid,
+    /// The group's MLID.
+    pub lid: Lid,
+}
+
+/// The QPs that have work to do.
+struct Schedule<B: Bus> {
+    to_send: IdQueue<B>,
+    to_notify: IdQueue<B>,
+    /// No timer expires before this.
+    deadline: Option<Nanos>,
+}
+
+impl<B: Bus> Schedule<B> {
+    /// Schedules the events and the timer of `qp`. Call it after each change to the QP.
+    fn update(&mut self, qp: &mut Qp<B>, shared: &mut Resources<B>) {
+        qp.fail_if_overrun(shared);
+        if !qp.events.is_empty() {
+            self.to_notify.add(qp.id());
+        }
+        if let Some(deadline) = qp.deadline() {
+            self.deadline = Some(deadline.min(self.deadline.unwrap_or(Nanos::MAX)));
+        }
+    }
+
+    /// Like [`Self::update`], for a QP that may now have a packet to send.
+    fn wake(&mut self, qp: &mut Qp<B>, shared: &mut Resources<B>) {
+        self.update(qp, shared);
+        self.to_send.add(qp.id());
+    }
+}
+
+/// An InfiniBand adapter.
+///
+/// The driver keeps it under one spin lock, so an object that has been removed from its table is
+/// not in use anywhere.
+pub struct Adapter<B: Bus> {
+    /// The GUID and the description.
+    pub node: Node,
+    /// The ports, memory regions and CQs.
+    pub shared: Resources<B>,
+    qps: Table<B, Qp<B>, MAX_QPS>,
+    multicast: Ring<B, McastAttachment>,
+    schedule: Schedule<B>,
+}
+
+impl<B: Bus> Adapter<B> {
+    /// Allocates an adapter with `ports` ports, all unplugged.
+    #[inline(never)]
+    pub fn new(node: Node, ports: usize, bus: B) -> Result<Self> {
+        Ok(Self {
+            shared: Resources {
+                ports: Ports::new(node.guid, ports),
+                memory: Memory::new(bus)?,
+                cqs: Cqs::new()?,
+                now: 0,
+            },
+            node,
+            qps: Table::new()?,
+            multicast: Ring::new(MAX_MCAST_ATTACHMENTS as usize)?,
+            schedule: Schedule {
+                to_send: IdQueue::new(MAX_QPS)?,
+                to_notify: IdQueue::new(MAX_QPS)?,
+                deadline: None,
+            },
+        })
+    }
+
+    /// Returns the QP's ID, which is also its QP number unless it is QP0 or QP1.
+    ///
+    /// Returns the QP itself if the table is full, or if the port already has that special QP.
+    pub fn add_qp(&mut self, qp: B::Box<Qp<B>>) -> Result<u32, B::Box<Qp<B>>> {
+        let special = qp.init.qp_type.special();
+        let slot = special.map(|(port, number)| &mut self.shared.ports[port].special_qps[number]);
+        if matches!(slot, Some(Some(_))) {
+            return Err(qp);
+        }
+        let id = self.qps.insert(qp)?;
+        if let Some(slot) = slot {
+            *slot = Some(id);
+        }
+        if let Some(qp) = self.qps.get_mut(id) {
+            qp.set_id(id);
+        }
+        Ok(id)
+    }
+
+    /// Takes a QP out of the adapter, for the caller to free. Its completions are discarded.
+    pub fn remove_qp(&mut self, id: u32) -> Option<B::Box<Qp<B>>> {
+        let mut qp = self.qps.remove(id)?;
+        qp.reset(&mut self.shared);
+        if let Some((port, number)) = qp.init.qp_type.special() {
+            self.shared.ports[port].special_qps[number] = None;
+        }
+        self.schedule.to_send.remove(id);
+        self.schedule.to_notify.remove(id);
+        self.multicast.retain(|member| member.qp != id);
+        Some(qp)
+    }
+
+    /// Whether QP0 or QP1 of a port is in `pd`.
+    pub fn has_special_qp(&self, pd: Pd) -> bool {
+        let ports = &self.shared.ports;
+        let mut ids = ports
+            .ids()
+            .flat_map(|port| ports[port].special_qps)
+            .flatten();
+        ids.any(|id| self.qp(id).is_ok_and(|qp| qp.init.pd == pd))
+    }
+
+    /// The QP with this ID.
+    pub fn qp(&self, id: u32) -> Result<&Qp<B>> {
+        self.qps.get(id).ok_or(NO_SUCH_QP)
+    }
+
+    /// Applies all of `changes`, or none. The caller must have checked that the state transition
+    /// exists and allows these attributes, as `ib_modify_qp_is_ok` does.
+    pub fn modify_qp(&mut self, id: u32, changes: &Changes) -> Result {
+        let qp = self.qps.get_mut(id).ok_or(NO_SUCH_QP)?;
+        qp.modify(&mut self.shared, changes)?;
+        self.schedule.wake(qp, &mut self.shared);
+        Ok(())
+    }
+
+    /// Appends a work request to a QP's send queue.
+    pub fn post_send(&mut self, id: u32, request: SendRequest<B>) -> Result {
+        let qp = self.qps.get_mut(id).ok_or(NO_SUCH_QP)?;
+        qp.post_send(&mut self.shared, request)?;
+        self.schedule.wake(qp, &mut self.shared);
+        Ok(())
+    }
+
+    /// Appends a work request to a QP's receive queue.
+    pub fn post_receive(&mut self, id: u32, request: ReceiveRequest<B>) -> Result {
+        let qp = self.qps.get_mut(id).ok_or(NO_SUCH_QP)?;
+        qp.post_receive(&mut self.shared, request)
+    }
+
+    /// Takes the oldest completion from a CQ, and frees the queue slots that it covers.
+    pub fn poll(&mut self, cq: u32) -> Option<(Completion, B::QpHandle)> {
+        let completion = self.shared.cqs.pop(cq)?;
+        let qp = self.qps.get_mut(completion.qp)?;
+        qp.free_slots(completion.frees);
+        Some((completion, qp.handle))
+    }
+
+    /// Attaches a QP to a multicast group. Attaching it twice has no further effect.
+    pub fn attach(&mut self, attachment: McastAttachment) -> Result {
+        self.multicast.retain(|member| *member != attachment);
+        self.multicast.push(attachment)
+    }
+
+    /// Detaches a QP from a multicast group.
+    pub fn detach(&mut self, attachment: McastAttachment) -> Result {
+        let attached = self.multicast.iter().any(|member| *member == attachment);
+        self.multicast.retain(|member| *member != attachment);
+        require(attached, "the QP is not attached to that group")
+    }
+
+    /// Offers a MAD that arrived at `port` to the management agents.
+    pub fn process_mad(&mut self, port: PortId, mad: &mut Mad) -> MadResult {
+        self.node.process_mad(&mut self.shared.ports, port, mad)
+    }
+
+    /// Counts and delivers a packet from the cable of `port`.
+    pub fn receive(&mut self, port: PortId, packet: &Packet<'_>, now: Nanos) {
+        let counters = &mut self.shared.ports[port].counters;
+        (counters.received).count(packet.header.local.destination, packet.len);
+        self.deliver(port, packet, now);
+    }
+
+    /// Passes a packet to the QPs that it is addressed to.
+    pub fn deliver(&mut self, port_id: PortId, packet: &Packet<'_>, now: Nanos) {
+        let (header, shared) = (&packet.header, &mut self.shared);
+        shared.now = now;
+        let port = &mut shared.ports[port_id];
+        if packet.payload.len() > port.mtu.bytes() {
+            port.counters.receive_errors += 1;
+            return;
+        }
+        if !port.accepts(header) {
+            return;
+        }
+        let (number, special_qps) = (header.transport.destination_qp, port.special_qps);
+
+        let mut deliver_to = |id: u32, number: u32| {
+            let Some(qp) = self.qps.get_mut(id).filter(|qp| qp.number() == number) else {
+                return;
+            };
+            match (header.operation, qp.init.qp_type == QpType::Rc) {
+                (Operation::Datagram(datagram), false) => {
+                    qp.receive_datagram(shared, port_id, packet, datagram);
+                    self.schedule.update(qp, shared);
+                }
+                (Operation::Datagram(_), true) | (_, false) => {}
+                (_, true) => {
+                    qp.receive_rc_packet(shared, port_id, packet);
+                    self.schedule.wake(qp, shared);
+                }
+            }
+        };
+        if !header.local.destination.is_multicast() {
+            let id = special_qps
+                .get(number as usize)
+                .map_or(Some(number), |id| *id);
+            if let Some(id) = id {
+                deliver_to(id, number);
+            }
+        } else if let (Some(global), BaseTransport::MULTICAST_QP) = (header.global, number) {
+            for member in self.multicast.iter() {
+                if (member.gid, member.lid) == (global.destination, header.local.destination) {
+                    deliver_to(member.qp, member.qp);
+                }
+            }
+        }
+    }
+
+    /// Builds the next packet in `buffer`, if there is one. The QPs are served round-robin.
+    pub fn transmit(&mut self, buffer: &mut PacketBuffer<'_>, now: Nanos) -> Option<Delivery> {
+        self.shared.now = now;
+        loop {
+            let qp = self.qps.get_mut(self.schedule.to_send.pop()?)?;
+            let outgoing = match qp.init.qp_type {
+                QpType::Rc => qp.next_rc_packet(&mut self.shared, buffer),
+                _ => qp.next_datagram(&mut self.shared, buffer),
+            };
+            if let Some(outgoing) = outgoing {
+                self.schedule.wake(qp, &mut self.shared);
+                return Some(self.route(outgoing, buffer.packet_len()));
+            }
+            self.schedule.update(qp, &mut self.shared);
+        }
+    }
+
+    fn route(&mut self, Outgoing { port: id, route }: Outgoing, len: usize) -> Delivery {
+        let port = &mut self.shared.ports[id];
+        let link_allows = match route.virtual_lane {
+            LocalRoute::MANAGEMENT_LANE => port.state >= PortState::Init,
+            _ => port.state == PortState::Active,
+        };
+        let to_self = port.owns(route.destination);
+        let delivery = Delivery {
+            port: id,
+            cable: link_allows && !to_self,
+            loopback: link_allows && (to_self || route.destination.is_multicast()),
+        };
+        if delivery.cable {
+            port.counters.sent.count(route.destination, len);
+        }
+        port.counters.send_discards += u64::from(!link_allows);
+        delivery
+    }
+
+    /// The next port whose link has restarted. The caller must tell the other end of its cable.
+    pub fn next_training(&mut self) -> Option<PortId> {
+        let ports = &mut self.shared.ports;
+        ports
+            .ids()
+            .find(|&id| take(&mut ports[id].training_pending))
+    }
+
+    /// The earliest time at which a timer may expire.
+    pub fn deadline(&self) -> Option<Nanos> {
+        self.schedule.deadline
+    }
+
+    /// Handles the ACK and RNR timers that have expired by `now`.
+    pub fn expire_timers(&mut self, now: Nanos) {
+        if self
+            .schedule
+            .deadline
+            .take_if(|first| *first <= now)
+            .is_none()
+        {
+            return;
+        }
+        self.shared.now = now;
+        for qp in self.qps.iter_mut() {
+            if qp.deadline().is_some_and(|due| due <= now) {
+                qp.expire_timer(&mut self.shared);
+                self.schedule.to_send.add(qp.id());
+            }
+            self.schedule.update(qp, &mut self.shared);
+        }
+    }
+
+    /// Takes the next pending upcall.
+    pub fn next_upcall(&mut self) -> Option<Upcall<B>> {
+        let ports = &mut self.shared.ports;
+        if let Some(id) = ports.ids().find(|&id| !ports[id].events.is_empty()) {
+            return Some(Upcall::Port(id, take(&mut ports[id].events)));
+        }
+        if let Some(id) = self.schedule.to_notify.pop() {
+            let qp = self.qps.get_mut(id)?;
+            return Some(Upcall::Qp(qp.handle, take(&mut qp.events)));
+        }
+        self.shared.cqs.next_upcall().map(Upcall::Cq)
+    }
+
+    /// Whether a packet, a link restart or an upcall may be pending.
+    pub fn has_work(&self) -> bool {
+        let ports = &self.shared.ports;
+        let port_has_work = |id| ports[id].training_pending || !ports[id].events.is_empty();
+        !self.schedule.to_send.is_empty()
+            || !self.schedule.to_notify.is_empty()
+            || self.shared.cqs.has_upcalls()
+            || ports.ids().any(port_has_work)
+    }
+}

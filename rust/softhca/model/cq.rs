@@ -1,0 +1,146 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Completion queues.
+
+use crate::bus::Bus;
+use crate::completion::Completion;
+use crate::error::{require, Error, Result};
+use crate::limits::{Limits, MAX_CQS};
+use crate::ring::{IdQueue, Ring};
+use crate::table::Table;
+use core::mem::take;
+
+/// Which completions trigger the consumer's handler. Triggering it disarms the CQ.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Arming {
+    /// No completion.
+    Disarmed,
+    /// A failed completion, or a receive for which the sender asked for a solicited event.
+    Solicited,
+    /// Any completion.
+    Next,
+}
+
+/// A completion queue.
+pub struct Cq<B: Bus> {
+    /// `None` once upcalls are disabled.
+    handle: Option<B::CqHandle>,
+    entries: Ring<B, Completion>,
+    arming: Arming,
+    overrun: bool,
+    completion_pending: bool,
+    overrun_pending: bool,
+}
+
+impl<B: Bus> Cq<B> {
+    /// Allocates a CQ with room for exactly `entries` completions.
+    pub fn new(handle: B::CqHandle, entries: u32, limits: &Limits) -> Result<Self> {
+        let fits = (1..=limits.completions).contains(&entries);
+        require(fits, "the CQ's size is outside the adapter's limits")?;
+        Ok(Self {
+            handle: Some(handle),
+            entries: Ring::new(entries as usize)?,
+            arming: Arming::Disarmed,
+            overrun: false,
+            completion_pending: false,
+            overrun_pending: false,
+        })
+    }
+}
+
+/// The handlers to call for one CQ.
+pub struct CqUpcall<B: Bus> {
+    /// The CQ.
+    pub handle: B::CqHandle,
+    /// Call the completion handler.
+    pub completion: bool,
+    /// Call the event handler, for a CQ overrun.
+    pub overrun: bool,
+}
+
+/// An adapter's completion queues.
+pub struct Cqs<B: Bus> {
+    table: Table<B, Cq<B>, MAX_CQS>,
+    to_notify: IdQueue<B>,
+}
+
+impl<B: Bus> Cqs<B> {
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self {
+            table: Table::new()?,
+            to_notify: IdQueue::new(MAX_CQS)?,
+        })
+    }
+
+    /// Returns the CQ's ID, or the CQ itself if the table is full.
+    pub fn add(&mut self, cq: B::Box<Cq<B>>) -> Result<u32, B::Box<Cq<B>>> {
+        self.table.insert(cq)
+    }
+
+    /// Stops all upcalls for `cq`. It can still be polled.
+    pub fn disable_upcalls(&mut self, cq: u32) {
+        if let Some(cq) = self.table.get_mut(cq) {
+            cq.handle = None;
+        }
+    }
+
+    /// Takes a CQ out of the table, for the caller to free.
+    pub fn remove(&mut self, cq: u32) -> Option<B::Box<Cq<B>>> {
+        self.to_notify.remove(cq);
+        self.table.remove(cq)
+    }
+
+    /// Arms `cq`, and returns whether it already holds completions.
+    pub fn arm(&mut self, cq: u32, arming: Arming) -> Result<bool> {
+        let cq = self.table.get_mut(cq).ok_or(Error::Invalid("no such CQ"))?;
+        cq.arming = cq.arming.max(arming);
+        Ok(!cq.entries.is_empty())
+    }
+
+    /// Returns false if the queue has overrun, now or earlier.
+    pub(crate) fn push(&mut self, id: u32, completion: Completion) -> bool {
+        let Some(cq) = self.table.get_mut(id).filter(|cq| !cq.overrun) else {
+            return false;
+        };
+        let needed = match completion.result {
+            Ok(success) if !success.solicited => Arming::Next,
+            _ => Arming::Solicited,
+        };
+        if cq.entries.push(completion).is_err() {
+            (cq.overrun, cq.overrun_pending) = (true, true);
+            self.to_notify.add(id);
+        } else if cq.arming >= needed {
+            (cq.arming, cq.completion_pending) = (Arming::Disarmed, true);
+            self.to_notify.add(id);
+        }
+        !cq.overrun
+    }
+
+    pub(crate) fn pop(&mut self, cq: u32) -> Option<Completion> {
+        self.table.get_mut(cq)?.entries.pop()
+    }
+
+    /// Discards the completions of a QP that is reset or destroyed.
+    pub(crate) fn purge(&mut self, cq: u32, qp: u32) {
+        if let Some(cq) = self.table.get_mut(cq) {
+            cq.entries.retain(|completion| completion.qp != qp);
+        }
+    }
+
+    pub(crate) fn has_upcalls(&self) -> bool {
+        !self.to_notify.is_empty()
+    }
+
+    pub(crate) fn next_upcall(&mut self) -> Option<CqUpcall<B>> {
+        loop {
+            let cq = self.table.get_mut(self.to_notify.pop()?)?;
+            if let Some(handle) = cq.handle {
+                return Some(CqUpcall {
+                    handle,
+                    completion: take(&mut cq.completion_pending),
+                    overrun: take(&mut cq.overrun_pending),
+                });
+            }
+        }
+    }
+}

@@ -1,0 +1,57 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The adapter's limits, as `ib_query_device` reports them.
+
+/// Ports per adapter.
+pub const MAX_PORTS: usize = 2;
+/// QPs per adapter.
+pub const MAX_QPS: u32 = 1024;
+/// CQs per adapter.
+pub const MAX_CQS: u32 = 2048;
+/// Memory regions per adapter.
+pub const MAX_REGIONS: u32 = 16384;
+/// Pages per fast-registered region.
+pub const MAX_REGION_PAGES: u32 = 512;
+/// Attachments of QPs to multicast groups, per adapter.
+pub const MAX_MCAST_ATTACHMENTS: u32 = 256;
+/// Bytes per message.
+pub const MAX_MESSAGE: u32 = 1 << 30;
+/// Outstanding RDMA READs per QP, in each direction.
+pub const MAX_READS: u8 = 16;
+/// SGEs per work request.
+pub const MAX_SGES: usize = 16;
+/// Inline bytes per work request.
+pub const MAX_INLINE: usize = 256;
+/// Entries in a port's P_Key table.
+pub const PKEYS: usize = 32;
+
+/// The limits that the module parameter `limits` selects.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// Work requests per queue.
+    pub work_requests: u32,
+    /// SGEs per work request.
+    pub sges: u32,
+    /// Inline bytes per work request.
+    pub inline_bytes: u32,
+    /// Entries per CQ.
+    pub completions: u32,
+}
+
+impl Limits {
+    /// The default. QP0 and QP1 always have these limits.
+    pub const NORMAL: Self = Self {
+        work_requests: 8192,
+        sges: MAX_SGES as u32,
+        inline_bytes: MAX_INLINE as u32,
+        completions: 65535,
+    };
+
+    /// Tests a consumer on a small adapter. CQs stay large, because `ib_mad` needs 1280 entries.
+    pub const SMALL: Self = Self {
+        work_requests: 32,
+        sges: 1,
+        inline_bytes: 0,
+        completions: 2048,
+    };
+}

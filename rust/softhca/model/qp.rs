@@ -1,0 +1,203 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Queue pairs: their state, and what the RC and UD transports share.
+
+pub mod attributes;
+
+mod queues;
+mod rc;
+mod requester;
+mod responder;
+mod ud;
+
+use crate::bus::Bus;
+use crate::completion::Slots;
+use crate::error::{require, Error, Result};
+use crate::event::{Event, Events};
+use crate::limits::Limits;
+use crate::path::Path;
+use crate::port::PortId;
+use crate::resources::{Nanos, Resources};
+use crate::sge::Payload;
+use crate::work::{ReceiveRequest, SendOp, SendRequest};
+use attributes::{Attributes, Changes, InitAttributes, Migration, QpState, QpType};
+use queues::Queues;
+use requester::Requester;
+use responder::Responder;
+use softhca_wire::{Header, LocalRoute, Psn};
+
+/// The port and the LRH of a packet that a QP has built.
+#[derive(Clone, Copy)]
+pub(crate) struct Outgoing {
+    pub(crate) port: PortId,
+    pub(crate) route: LocalRoute,
+}
+
+impl Outgoing {
+    fn new(port: PortId, header: &Header) -> Self {
+        let route = header.local;
+        Self { port, route }
+    }
+}
+
+/// A queue pair.
+pub struct Qp<B: Bus> {
+    pub(crate) handle: B::QpHandle,
+    /// The attributes that are fixed at creation.
+    pub init: InitAttributes,
+    /// The state, and the attributes that can be modified.
+    pub attributes: Attributes,
+    queues: Queues<B>,
+    requester: Requester,
+    responder: Responder<B>,
+    pub(crate) events: Events,
+}
+
+impl<B: Bus> Qp<B> {
+    /// Allocates a QP in the reset state. Fails if `init` exceeds `limits`.
+    pub fn new(handle: B::QpHandle, init: InitAttributes, limits: &Limits) -> Result<Self> {
+        require(init.fits(limits), "the QP exceeds the adapter's limits")?;
+        Ok(Self {
+            handle,
+            init,
+            attributes: Self::initial_attributes(init.qp_type),
+            queues: Queues::new(&init)?,
+            requester: Requester::default(),
+            responder: Responder::new()?,
+            events: Events::default(),
+        })
+    }
+
+    fn initial_attributes(qp_type: QpType) -> Attributes {
+        let mut path = Path::default();
+        if let Some((port, _)) = qp_type.special() {
+            path.address.port = port;
+        }
+        Attributes {
+            path,
+            ..Attributes::default()
+        }
+    }
+
+    /// The QP's ID in the adapter's table.
+    pub(crate) fn id(&self) -> u32 {
+        self.queues.qp
+    }
+
+    pub(crate) fn set_id(&mut self, id: u32) {
+        self.queues.qp = id;
+    }
+
+    /// The QP number that packets carry.
+    pub(crate) fn number(&self) -> u32 {
+        let special = self.init.qp_type.special();
+        special.map_or(self.id(), |(_, number)| number as u32)
+    }
+
+    /// When the ACK or RNR timer expires, if one is running.
+    pub(crate) fn deadline(&self) -> Option<Nanos> {
+        self.requester.deadline()
+    }
+
+    pub(crate) fn free_slots(&mut self, slots: Slots) {
+        self.queues.free(slots);
+    }
+
+    /// The PSN of the next new request to send, and the PSN of the next request to receive.
+    pub fn psns(&self) -> (Psn, Psn) {
+        (self.requester.next_psn(), self.responder.expected_psn())
+    }
+
+    /// The caller has checked that the transition allows these changes.
+    pub(crate) fn modify(&mut self, shared: &mut Resources<B>, changes: &Changes) -> Result {
+        let was_armed = self.attributes.migration == Migration::Armed;
+        self.attributes = self.attributes.with(changes, &shared.ports)?;
+        if let Some(psn) = changes.receive_psn {
+            self.responder.reset(psn);
+        }
+        if let Some(psn) = changes.send_psn {
+            self.requester = Requester::new(psn, &self.attributes);
+        }
+        if was_armed && changes.migration == Some(Migration::Migrated) {
+            self.migrate();
+        }
+        match changes.state {
+            QpState::Reset => self.reset(shared),
+            QpState::Error => {
+                self.abandon_reads();
+                self.fail(shared);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub(crate) fn reset(&mut self, shared: &mut Resources<B>) {
+        self.attributes = Self::initial_attributes(self.init.qp_type);
+        self.queues.reset(&mut shared.cqs);
+        self.requester = Requester::default();
+        self.responder.reset(Psn::default());
+    }
+
+    /// Enters the error state, and flushes both queues.
+    fn fail(&mut self, shared: &mut Resources<B>) {
+        self.attributes.state = QpState::Error;
+        self.requester.stop();
+        self.queues.flush_sends(&mut shared.cqs);
+        self.queues.flush_receives(&mut shared.cqs);
+    }
+
+    /// A QP that has lost a completion to a CQ overrun must enter the error state.
+    pub(crate) fn fail_if_overrun(&mut self, shared: &mut Resources<B>) {
+        if self.queues.overrun && self.attributes.state != QpState::Error {
+            self.events.raise(Event::QpFatal);
+            self.fail(shared);
+        }
+    }
+
+    pub(crate) fn post_send(
+        &mut self,
+        shared: &mut Resources<B>,
+        mut request: SendRequest<B>,
+    ) -> Result {
+        let fits = match &request.payload {
+            Payload::Sges(list) => list.entries().len() <= self.init.max_send_sge as usize,
+            Payload::Inline(_, len) => *len <= self.init.max_inline_data as usize,
+        };
+        require(fits, "more SGEs or inline data than the QP was created for")?;
+        request.signaled |= self.init.signal_all;
+
+        match self.attributes.state {
+            QpState::ReadyToSend if self.init.qp_type == QpType::Rc => self.post_rc(request),
+            QpState::ReadyToSend => {
+                let is_datagram = matches!(request.op, SendOp::Datagram(..));
+                require(is_datagram, "a datagram QP can only send")?;
+                self.queues.post_send(request, 0..0)
+            }
+            QpState::SendError | QpState::Error => {
+                self.queues.post_send(request, 0..0)?;
+                self.queues.flush_sends(&mut shared.cqs);
+                Ok(())
+            }
+            _ => Err(Error::Invalid("the QP is not ready to send")),
+        }
+    }
+
+    pub(crate) fn post_receive(
+        &mut self,
+        shared: &mut Resources<B>,
+        request: ReceiveRequest<B>,
+    ) -> Result {
+        let fits = request.buffers.entries().len() <= self.init.max_recv_sge as usize;
+        require(fits, "more SGEs than the QP was created for")?;
+        require(
+            self.attributes.state != QpState::Reset,
+            "the QP is in the reset state",
+        )?;
+        self.queues.post_receive(request)?;
+        if self.attributes.state == QpState::Error {
+            self.queues.flush_receives(&mut shared.cqs);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,133 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A QP's send and receive queues.
+//!
+//! As on hardware, a request keeps its slot until its completion, or that of a later request,
+//! has been polled.
+
+use crate::bus::Bus;
+use crate::completion::{Completion, Slots, Success, WcError};
+use crate::cq::Cqs;
+use crate::error::{Error, Result};
+use crate::qp::attributes::InitAttributes;
+use crate::ring::Ring;
+use crate::work::{ReceiveRequest, SendRequest};
+use core::{mem::take, ops::Range};
+
+pub(super) struct QueuedSend<B: Bus> {
+    pub(super) request: SendRequest<B>,
+    /// On an RC QP, the sequence numbers of the request's packets. See `Requester`.
+    pub(super) packets: Range<u64>,
+    /// This registration or invalidation has been executed. A retransmission must not repeat it.
+    pub(super) executed: bool,
+}
+
+pub(super) struct Queues<B: Bus> {
+    pub(super) sends: Ring<B, QueuedSend<B>>,
+    pub(super) receives: Ring<B, ReceiveRequest<B>>,
+    /// The ID of the QP.
+    pub(super) qp: u32,
+    send_cq: u32,
+    receive_cq: u32,
+    send_slots_used: usize,
+    receive_slots_used: usize,
+    /// The number of sends that have finished since the last send completion.
+    unsignaled: usize,
+    /// A completion was lost because its CQ was full.
+    pub(super) overrun: bool,
+}
+
+impl<B: Bus> Queues<B> {
+    pub(super) fn new(init: &InitAttributes) -> Result<Self> {
+        Ok(Self {
+            sends: Ring::new(init.max_send_wr as usize)?,
+            receives: Ring::new(init.max_recv_wr as usize)?,
+            qp: 0,
+            send_cq: init.send_cq,
+            receive_cq: init.receive_cq,
+            send_slots_used: 0,
+            receive_slots_used: 0,
+            unsignaled: 0,
+            overrun: false,
+        })
+    }
+
+    pub(super) fn post_send(&mut self, request: SendRequest<B>, packets: Range<u64>) -> Result {
+        if self.send_slots_used == self.sends.capacity() {
+            return Err(Error::NoMemory);
+        }
+        self.send_slots_used += 1;
+        self.sends.push(QueuedSend {
+            request,
+            packets,
+            executed: false,
+        })
+    }
+
+    pub(super) fn post_receive(&mut self, request: ReceiveRequest<B>) -> Result {
+        if self.receive_slots_used == self.receives.capacity() {
+            return Err(Error::NoMemory);
+        }
+        self.receive_slots_used += 1;
+        self.receives.push(request)
+    }
+
+    /// Completes the oldest send. A failure is reported even if the request is unsignalled.
+    pub(super) fn complete_send(&mut self, cqs: &mut Cqs<B>, result: Result<(), WcError>) {
+        let Some(QueuedSend { request, .. }) = self.sends.pop() else {
+            return;
+        };
+        self.unsignaled += 1;
+        if request.signaled || result.is_err() {
+            let completion = Completion {
+                id: request.id,
+                qp: self.qp,
+                frees: Slots::Send(take(&mut self.unsignaled)),
+                result: result.map(|()| request.success()),
+            };
+            self.overrun |= !cqs.push(self.send_cq, completion);
+        }
+    }
+
+    /// Completes the oldest receive.
+    pub(super) fn complete_receive(&mut self, cqs: &mut Cqs<B>, result: Result<Success, WcError>) {
+        if let Some(request) = self.receives.pop() {
+            let completion = Completion {
+                id: request.id,
+                qp: self.qp,
+                frees: Slots::Receive,
+                result,
+            };
+            self.overrun |= !cqs.push(self.receive_cq, completion);
+        }
+    }
+
+    pub(super) fn flush_sends(&mut self, cqs: &mut Cqs<B>) {
+        while !self.sends.is_empty() {
+            self.complete_send(cqs, Err(WcError::Flushed));
+        }
+    }
+
+    pub(super) fn flush_receives(&mut self, cqs: &mut Cqs<B>) {
+        while !self.receives.is_empty() {
+            self.complete_receive(cqs, Err(WcError::Flushed));
+        }
+    }
+
+    pub(super) fn free(&mut self, slots: Slots) {
+        match slots {
+            Slots::Send(count) => self.send_slots_used -= count,
+            Slots::Receive => self.receive_slots_used -= 1,
+        }
+    }
+
+    /// Discards every request, and every completion that has not been polled.
+    pub(super) fn reset(&mut self, cqs: &mut Cqs<B>) {
+        cqs.purge(self.send_cq, self.qp);
+        cqs.purge(self.receive_cq, self.qp);
+        self.sends.clear();
+        self.receives.clear();
+        (self.send_slots_used, self.receive_slots_used) = (0, 0);
+        (self.unsignaled, self.overrun) = (0, false);
+    }
+}
