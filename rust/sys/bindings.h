@@ -40,7 +40,6 @@ size_t rust_rdma_copy_to_iter_nofault(const void *from, size_t len, struct iov_i
 bool rust_rdma_within_module(unsigned long address, const struct module *module);
 void *rust_rdma_kzalloc_mayfail(size_t size);
 void rust_rdma_sg_set_dma(struct scatterlist *sg, dma_addr_t address, unsigned int len);
-void rust_rdma_copy_shared(u8 *to, const u8 *from, size_t len);
 char *rust_rdma_class_devnode(const struct device *device, umode_t *mode);
 void rust_rdma_timer_setup(struct timer_list *timer, void (*expired)(struct timer_list *));
 void rust_rdma_timer_arm(struct timer_list *timer, unsigned int ms);

@@ -112,9 +112,3 @@ void rust_rdma_sg_set_dma(struct scatterlist *sg, dma_addr_t address, unsigned i
 	sg_dma_address(sg) = address;
 	sg_dma_len(sg) = len;
 }
-
-/* For memory that an adapter may change meanwhile, which Rust's own copies must not meet. */
-void rust_rdma_copy_shared(u8 *to, const u8 *from, size_t len)
-{
-	memcpy(to, from, len);
-}
