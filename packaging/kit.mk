@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-# Builds modules that use the rdma and tandem crates, as this kernel's installed modules were built:
+# Builds modules that use the rdma and tandem crates, with the same settings as the installed modules:
 #
 #   make -C /lib/modules/$(uname -r)/tandem M=$PWD [modules | modules_install | clean]
 
@@ -7,7 +7,7 @@ ifeq ($(filter /%,$(M)),)
 $(error name the module's folder by its full path, as in M=$$PWD)
 endif
 
-# Given O=, kbuild would write into the headers unless told where else.
+# With O= and without MO=, kbuild would write its output into the headers.
 MO ?= $(M)
 
 .PHONY: modules modules_install clean

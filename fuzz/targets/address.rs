@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Any text is an address or gets a complaint, and an address is read back as it is printed.
+//! Any text parses as an address or gives an error message, and a printed address parses again.
 
 #![no_main]
 
@@ -16,7 +16,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
             };
             assert_eq!(printed.parse(), Ok(address));
         }
-        Err(complaint) => assert!(!complaint.to_string().is_empty()),
+        Err(error) => assert!(!error.to_string().is_empty()),
     }
     if let Ok(pkey) = text.parse::<PKey>() {
         assert_eq!(pkey.to_string().parse(), Ok(pkey));

@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The software adapter's parser takes any bytes, and what it accepts can be built and read again.
+//! The software adapter's parser never panics, and a packet that it accepts survives being encoded
+//! and decoded again.
 
 #![no_main]
 
 use softhca_wire::{Packet, PacketBuffer, MAX_PACKET};
 
-/// A real checksum would stop nearly every input. With this one, four zero bytes are right.
+/// A real checksum would reject nearly every input. With this one, four zero bytes are valid.
 fn no_crc(crc: u32, _: &[u8]) -> u32 {
     crc
 }

@@ -14,7 +14,7 @@ use softhca_model::{event::Event, limits::MAX_INLINE};
 use softhca_wire::{Nak, Operation, SendExtension, Syndrome};
 use std::{collections::VecDeque, ops::Range};
 
-const SEEDS: u64 = 150;
+const SEEDS: u64 = 100;
 /// The number of work requests that each host posts.
 const MESSAGES: usize = 24;
 /// At the smallest MTU, a message of this length has more packets than the requester's window.

@@ -11,7 +11,7 @@ fn crc32(crc: u32, bytes: &[u8]) -> u32 {
     bytes.iter().fold(crc, byte)
 }
 
-/// Makes every checksum zero, so that damaged packets reach the checks behind it.
+/// Makes every checksum zero, so that damaged packets reach the later checks.
 fn no_crc(_: u32, _: &[u8]) -> u32 {
     !0
 }
