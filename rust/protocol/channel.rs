@@ -87,7 +87,7 @@ impl<B: DerefMut<Target = [u8]>> Payload for Channel<B> {
     fn demand(&self) -> Demand {
         let sendable = self.outbox.sendable();
         let worth_a_frame = sendable != 0 && (!self.batching || sendable >= self.frame_size);
-        if worth_a_frame || self.outbox.needs_acknowledgement() || self.inbox.has_news() {
+        if worth_a_frame || self.outbox.needs_acknowledgement() || self.inbox.is_update_due() {
             Demand::Ready
         } else if sendable == 0 && self.outbox.has_unsent() {
             Demand::Blocked

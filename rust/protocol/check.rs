@@ -5,8 +5,7 @@
 //! [`Check`] implements the modes `ping` and `stream`, and [`transfer::Transfer`] the modes `read`
 //! and `write`. Each is a [`Payload`](crate::flow::Payload) that ends with a [`Verdict`].
 //!
-//! A new mode needs a number and a name in [`Mode`](crate::wire::hello::Mode), its state machine
-//! here, and its buffers and verbs in `rust/tandem/check/`.
+//! `rust/tandem/check.rs` lists the steps to add a mode.
 
 pub mod pattern;
 pub mod transfer;

@@ -16,9 +16,3 @@ pub(crate) use tandem_protocol::{
     policy::Route,
     settings::{Allowed, Role, Shown, KEYS},
 };
-
-macro_rules! with_keys {
-    ($callback:ident) => {
-        tandem_protocol::with_keys!($callback);
-    };
-}

@@ -117,7 +117,7 @@ impl<B: DerefMut<Target = [u8]>> Inbox<B> {
     /// step of 1/18 is enough. That step is smaller than the buffer's excess over the largest
     /// message, so the peer can always finish a message.
     #[inline]
-    pub fn has_news(&self) -> bool {
+    pub fn is_update_due(&self) -> bool {
         let freed = self.limit().wrapping_sub(self.sent_limit);
         self.acknowledgement_due || (freed >= self.min_step && self.is_update_useful(freed))
     }

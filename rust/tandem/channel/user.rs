@@ -214,7 +214,7 @@ impl User {
             result?;
         }
         state.protocol.inbox.consume(len);
-        if state.protocol.inbox.has_news() {
+        if state.protocol.inbox.is_update_due() {
             Generation::unlock_and_send(state);
         }
         Ok(len)

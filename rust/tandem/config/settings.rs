@@ -100,9 +100,9 @@ impl Settings {
         Ok(parsed.into())
     }
 
-    /// The defaults.
-    pub(crate) fn blank() -> Self {
-        Parsed::default().into()
+    /// Checks one value without regard to the other settings, and logs an error.
+    pub(crate) fn check_value(endpoint: &CStr, key: &str, value: &[u8]) -> Result {
+        set(&mut Parsed::default(), endpoint, key, value)
     }
 
     /// Changes one setting. An empty value restores the default. A bad value is logged, and
@@ -121,14 +121,11 @@ impl Settings {
 
     /// The route other than `route`, if `alt_peer` is set.
     pub(crate) fn other(&self, route: Route) -> Option<Route> {
-        self.alt_peer.map(|_| match route {
-            Route::Main => Route::Alternate,
-            Route::Alternate => Route::Main,
-        })
+        self.alt_peer.map(|_| route.other())
     }
 
     /// Whether `device` is unset, or `test` holds for `device` or `alt_device`.
-    fn selects(&self, test: impl Fn(&Selector) -> bool) -> bool {
+    pub(crate) fn selects(&self, test: impl Fn(&Selector) -> bool) -> bool {
         let selectors = [&self.device, &self.alt_device];
         self.device.is_none() || selectors.into_iter().flatten().any(test)
     }

@@ -1,9 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Endpoints made at run time, under `/sys/kernel/config/tandem/`.
+//! Creating endpoints at run time, under `/sys/kernel/config/tandem/`.
+//!
+//! `mkdir` creates a directory with one attribute for each setting, and with `enable`. Writing 1 to
+//! `enable` creates the endpoint from those settings. Writing 0, or `rmdir`, removes it.
 
+use super::parse_bool;
 use crate::{
-    config::{refuse, Settings, Shown, KEYS},
+    config::{refuse, Settings, KEYS},
     endpoint::{check_name, Endpoint},
 };
 use core::fmt::Write;
@@ -12,10 +16,11 @@ use kernel::{
     configfs_attrs, new_mutex,
     page::PAGE_SIZE,
     prelude::*,
-    str::{kstrtobool_bytes, CString, Formatter},
+    str::{CString, Formatter},
     sync::Mutex,
 };
 
+/// The directory `tandem`.
 #[pin_data]
 pub(crate) struct Root {}
 
@@ -48,12 +53,13 @@ impl GroupOperations for Root {
 }
 
 struct State {
-    /// As they were written, in the order of [`KEYS`].
+    /// Each setting's text as the user wrote it, in the order of [`KEYS`].
     values: KVec<CString>,
+    /// Exists while `enable` is 1.
     endpoint: Option<Endpoint>,
 }
 
-/// One directory. Removing it drops this, and the endpoint with it.
+/// One endpoint's directory. `rmdir` drops this value, and with it the endpoint.
 #[pin_data]
 pub(crate) struct Item {
     name: CString,
@@ -68,6 +74,7 @@ fn show_line(page: &mut [u8; PAGE_SIZE], value: impl core::fmt::Display) -> Resu
 }
 
 impl Item {
+    /// Checks and stores one setting. Conflicts between settings are found only on `enable`.
     fn store(&self, index: usize, value: &[u8]) -> Result {
         let ((key, default), mut state) = (KEYS[index], self.state.lock());
         if state.endpoint.is_some() {
@@ -77,7 +84,7 @@ impl Item {
             );
             return Err(EBUSY);
         }
-        Settings::blank().set(&self.name, key, value)?;
+        Settings::check_value(&self.name, key, value)?;
         let text = core::str::from_utf8(value.trim_ascii())?;
         state.values[index] =
             CString::try_from_fmt(fmt!("{}", if text.is_empty() { default } else { text }))?;
@@ -111,9 +118,9 @@ macro_rules! attributes {
         )*
     };
 }
-with_keys!(attributes);
+tandem_protocol::with_keys!(attributes);
 
-/// `enable`.
+/// `enable`. Its ID only has to differ from the indices of the settings.
 #[vtable]
 impl AttributeOperations<1000> for Item {
     type Data = Item;
@@ -123,14 +130,8 @@ impl AttributeOperations<1000> for Item {
     }
 
     fn store(item: &Item, page: &[u8]) -> Result {
-        let (name, value) = (&*item.name, page.trim_ascii());
-        let enable = kstrtobool_bytes(value);
-        let enable = enable.map_err(|_| {
-            refuse(
-                name,
-                format_args!("enable={}: expected 0 or 1", Shown(value)),
-            )
-        })?;
+        let name = &*item.name;
+        let enable = parse_bool(name, "enable", page)?;
         let mut state = item.state.lock();
         if !enable {
             state.endpoint = None;

@@ -1,0 +1,64 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! `stats/`: the [`COUNTERS`], and percentiles of the round-trip time.
+
+use super::{table::Table, Subject};
+use crate::connection::stats::COUNTERS;
+use core::fmt::Write;
+use kernel::prelude::*;
+use rdma_support::sysfs::Files;
+
+const PERCENTILES: [(&CStr, u64); 4] = [
+    (c"rtt_min_ns", 0),
+    (c"rtt_p50_ns", 50),
+    (c"rtt_p99_ns", 99),
+    (c"rtt_max_ns", 100),
+];
+
+/// The names in [`COUNTERS`], followed by those in [`PERCENTILES`].
+const NAMES: [&CStr; COUNTERS.len() + PERCENTILES.len()] = {
+    let (mut names, mut index) = ([c""; COUNTERS.len() + PERCENTILES.len()], 0);
+    while index < names.len() {
+        names[index] = match index.checked_sub(COUNTERS.len()) {
+            None => COUNTERS[index],
+            Some(rest) => PERCENTILES[rest].0,
+        };
+        index += 1;
+    }
+    names
+};
+
+pub(super) struct StatsFiles(pub(super) Subject);
+
+impl StatsFiles {
+    fn counter(&self, file: &str) -> Option<u64> {
+        let totals = match &self.0 {
+            Subject::Endpoint(shared) => shared.status.totals(),
+            Subject::Connection(view) => view.meter.read(),
+        };
+        totals.by_name(file)
+    }
+
+    /// Only a primary measures round trips, so a secondary's connections have none.
+    fn percentile(&self, file: &str) -> Option<u64> {
+        let Subject::Endpoint(shared) = &self.0 else {
+            return None;
+        };
+        let (_, percent) = PERCENTILES
+            .iter()
+            .find(|(name, _)| name.to_bytes() == file.as_bytes())?;
+        Some(shared.status.latency()?.percentile(*percent))
+    }
+}
+
+impl Table for StatsFiles {
+    const DIRECTORY: Option<&CStr> = Some(c"stats");
+    const READ_ONLY: &[&CStr] = &NAMES;
+}
+
+impl Files for StatsFiles {
+    fn show(&self, file: &str, out: &mut dyn Write) -> Result {
+        let value = self.counter(file).or_else(|| self.percentile(file));
+        Ok(write!(out, "{}", value.unwrap_or(0))?)
+    }
+}
