@@ -10,8 +10,8 @@ use crate::{
     memory::ProtectionDomain,
     path::Path,
     runtime::{
-        Access, AckTimeout, CauseResult, During, Error, Gate, Handle, Notifier, Psn, Qpn, Result,
-        RetryCount, Scope,
+        Access, AckTimeout, CauseResult, During, Error, Gate, Handle, Notifier, Phrase, Psn, Qpn,
+        Result, RetryCount, Scope,
     },
 };
 use kernel::sync::Arc;
@@ -144,12 +144,12 @@ impl<C: Consumer> Queue<C> {
         code: usize,
         build: impl FnOnce(Parts) -> Result<C>,
     ) -> Result<Self> {
-        let device = port.device();
-        let raw = Scope::adopt_with(device.scope(), code, |notifier| {
-            RawQueue::new(pd.clone(), params, notifier)
-        });
-        let raw = raw.during(phrase!("creating the QP"))?;
-        let gate = device.enter().during(phrase!("creating the QP"))?;
+        const STEP: Phrase = phrase!("creating the QP");
+        if pd.device() != port.device() {
+            return Err(mismatch!("the PD and the port are on different devices").during(STEP));
+        }
+        let raw = RawQueue::new(pd, params, code).during(STEP)?;
+        let gate = port.device().enter().during(STEP)?;
         // SAFETY: `raw` is new, this is its gate, and we hold a handle to it.
         let resources = unsafe { raw.create(&gate, pd, port, build) }?;
         // INVARIANT: Created above.

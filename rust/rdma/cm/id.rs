@@ -253,9 +253,9 @@ impl RawId {
             return;
         }
         ID_TABLE.owners.lock().remove(&id.addr());
-        // SAFETY: We own the ID, and its device stays registered while the scope's worker runs. Destroying waits
-        // for the callbacks that found the owner in the table, and sends the REJ, DREQ or DREP that
-        // the ID's state calls for.
+        // SAFETY: We own the ID, and its device stays registered while the scope's worker runs.
+        // Destroying waits for the callbacks that found the owner in the table, and sends the REJ, DREQ
+        // or DREP that the ID's state calls for.
         unsafe {
             if path.is_some_and(|path| path.check_cm_egress((*id).device).is_err()) {
                 sys::cm_id_silence(id);

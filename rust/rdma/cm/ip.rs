@@ -15,15 +15,16 @@ const HEADER: usize = 36;
 
 /// The start of the private data in every REQ of `rdma_cm`, which most RDMA programs use.
 ///
-/// To reach such a program, connect to [`super::ServiceId::from_port`] with [`Self::encode`] as the private data.
-/// To serve one, listen on that service, and [`Self::decode`] each request. A REP has no such header.
+/// To reach such a program, connect to [`super::ServiceId::from_port`] with [`Self::encode`] as the
+/// private data. To serve one, listen on that service, and [`Self::decode`] each request. A REP
+/// has no such header.
 #[doc(alias = "rdma_connect", alias = "cma_hdr")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct IpHeader {
     /// The address that connects. The port only labels the connection.
     pub source: SocketAddr,
-    /// The address that it connects to. An `rdma_cm` listener checks that this is an address of the netdev that
-    /// the REQ came through, which on InfiniBand means IPoIB.
+    /// The address that it connects to. An `rdma_cm` listener checks that this is an address of the
+    /// netdev that the REQ came through, which on InfiniBand means IPoIB.
     pub destination: IpAddr,
 }
 

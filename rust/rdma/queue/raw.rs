@@ -8,7 +8,8 @@ use crate::{
     memory::ProtectionDomain,
     path::Path,
     runtime::{
-        check_may_sleep, Cause, CauseResult, CompletionStatus, During, Gate, Notifier, Qpn, Result,
+        check_may_sleep, Cause, CauseResult, CompletionStatus, During, Gate, Handle, Qpn, Result,
+        Scope,
     },
 };
 use core::ptr;
@@ -79,31 +80,35 @@ unsafe impl<C: Send> Send for RawQueue<C> {}
 unsafe impl<C: Send> Sync for RawQueue<C> {}
 
 impl<C: Consumer> RawQueue<C> {
-    /// A queue without C objects, which [`Self::create`] adds.
+    /// Adds a queue without C objects to the scope of `pd`. [`Self::create`] comes next.
+    // Not inlined, so that the caller's stack frame holds no further copy of the consumer.
+    #[inline(never)]
     pub(super) fn new(
-        pd: ProtectionDomain,
+        pd: &ProtectionDomain,
         params: Params,
-        notifier: Notifier,
-    ) -> CauseResult<impl PinInit<Self>> {
-        let events = AsyncEvents::new(notifier)?;
-        let is_soft_roce = pd.device().is_soft_roce();
-        let locked = Locked {
-            active: None,
-            pd: Some(pd),
-            last_attributes: None,
-        };
-        // INVARIANT: Both pointers are null, and there is no consumer.
-        Ok(pin_init!(Self {
-            locked <- new_shared!(SpinLockBh(locked), "rdma::QueuePair"),
-            state_changed <- new_shared!(CondVar(), "rdma::QueuePair::state_changed"),
-            qp: Atomic::new(ptr::null_mut()),
-            cq: Atomic::new(ptr::null_mut()),
-            events,
-            params,
-            is_soft_roce,
-            send_cqe: Opaque::new(sys::ib_cqe { done: Some(Self::completed::<true>) }),
-            receive_cqe: Opaque::new(sys::ib_cqe { done: Some(Self::completed::<false>) }),
-        }))
+        code: usize,
+    ) -> CauseResult<Handle<Self>> {
+        Scope::adopt_with(pd.device().scope(), code, |notifier| {
+            let events = AsyncEvents::new(notifier)?;
+            // Built in place, since it has room for the whole consumer.
+            let locked = init!(Locked {
+                active: None,
+                pd: Some(pd.clone()),
+                last_attributes: None,
+            });
+            // INVARIANT: Both pointers are null, and there is no consumer.
+            Ok(pin_init!(Self {
+                locked <- new_shared!(SpinLockBh(locked), "rdma::QueuePair"),
+                state_changed <- new_shared!(CondVar(), "rdma::QueuePair::state_changed"),
+                qp: Atomic::new(ptr::null_mut()),
+                cq: Atomic::new(ptr::null_mut()),
+                events,
+                params,
+                is_soft_roce: pd.device().is_soft_roce(),
+                send_cqe: Opaque::new(sys::ib_cqe { done: Some(Self::completed::<true>) }),
+                receive_cqe: Opaque::new(sys::ib_cqe { done: Some(Self::completed::<false>) }),
+            }))
+        })
     }
 
     /// Creates the CQ and the QP, moves the QP to INIT and installs the consumer. After a failure, the
@@ -112,6 +117,8 @@ impl<C: Consumer> RawQueue<C> {
     /// # Safety
     ///
     /// As for [`Self::modify`]. It is called once, with the PD that [`Self::new`] was given.
+    // Not inlined, for the same reason as `new`.
+    #[inline(never)]
     pub(super) unsafe fn create(
         &self,
         gate: &Gate<'_>,
