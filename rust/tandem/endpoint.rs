@@ -79,9 +79,9 @@ impl Endpoint {
         let watch = Watch::new(registry.fabric.clone(), worker.waker())?;
         if settings.is_secondary() {
             let directory = Device::add_directory(&device, c"connections")?;
-            worker.start(Secondary::new(shared, watch, directory, registry.sysfs)?)?;
+            Secondary::spawn(&mut worker, shared, watch, directory, registry.sysfs)?;
         } else {
-            worker.start(Primary::new(shared, watch))?;
+            Primary::spawn(&mut worker, shared, watch)?;
         }
         worker.waker().wake_and_wait();
         Ok(Self {

@@ -17,9 +17,9 @@ use crate::{
     connection::supervisor::Supervisor,
     fabric::{clock, fault::Fault, retry::Connector, Watch},
 };
-use kernel::{sync::Arc, time::Delta};
+use kernel::{prelude::*, sync::Arc, time::Delta};
 use rdma::{Path, PathQuery};
-use rdma_support::worker::Job;
+use rdma_support::worker::{Job, Worker};
 
 /// A primary has one connection at a time, so it needs only one slot.
 const SLOT: usize = 0;
@@ -53,8 +53,9 @@ impl Step {
 pub(super) struct Primary {
     shared: Arc<Shared>,
     watch: Watch,
-    /// A copy, made when the check or the channel started.
-    settings: Settings,
+    /// A copy, made when the check or the channel started. Boxed to keep [`Self::spawn`]'s stack
+    /// frame small.
+    settings: KBox<Settings>,
     step: Step,
     connector: Connector,
 }
@@ -80,20 +81,22 @@ fn new_connector(shared: &Shared, settings: &Settings) -> Connector {
 }
 
 impl Primary {
-    pub(super) fn new(shared: Arc<Shared>, watch: Watch) -> Self {
-        let settings = shared.status.settings();
-        Self {
+    /// Makes a primary the job of `worker`.
+    #[inline(never)]
+    pub(super) fn spawn(worker: &mut Worker, shared: Arc<Shared>, watch: Watch) -> Result {
+        let settings = KBox::new(shared.status.settings(), GFP_KERNEL)?;
+        worker.start(Self {
             connector: new_connector(&shared, &settings),
             shared,
             watch,
             settings,
             step: Step::Idle,
-        }
+        })
     }
 
     #[inline(never)]
     fn start(&mut self) {
-        self.settings = self.shared.status.settings();
+        *self.settings = self.shared.status.settings();
         self.connector = new_connector(&self.shared, &self.settings);
         self.step = Step::Pause;
     }

@@ -24,7 +24,10 @@ use accepted::ConnectionsDirectory;
 use core::ops::ControlFlow;
 use kernel::{prelude::*, sync::Arc, time::Delta};
 use listeners::{Listeners, Obstacle};
-use rdma_support::{sysfs::Directory, worker::Job};
+use rdma_support::{
+    sysfs::Directory,
+    worker::{Job, Worker},
+};
 use table::Table;
 use tandem_protocol::policy::ReconnectDeadline;
 
@@ -85,13 +88,16 @@ impl Job for Secondary {
 }
 
 impl Secondary {
-    pub(super) fn new(
+    /// Makes a secondary the job of `worker`. `directory` is its `connections/`.
+    #[inline(never)]
+    pub(super) fn spawn(
+        worker: &mut Worker,
         shared: Arc<Shared>,
         watch: Watch,
         directory: Directory,
         sysfs: SysfsLayout,
-    ) -> Result<Self> {
-        Ok(Self {
+    ) -> Result {
+        worker.start(Self {
             listeners: Listeners::new()?,
             settings: shared.status.settings(),
             shared,
