@@ -25,11 +25,9 @@
 
 use kernel::prelude::*;
 
-#[macro_use]
-mod config;
-
 mod channel;
 mod check;
+mod config;
 mod connection;
 mod control;
 mod endpoint;

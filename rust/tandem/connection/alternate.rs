@@ -37,7 +37,7 @@ pub(crate) fn query(
 
 fn cannot_migrate(why: impl Display) -> Fault {
     Code::NoPath.because(format_args!(
-        "{why}, so only a channel fails over, by reconnecting"
+        "{why}; a channel fails over by reconnecting, but a check cannot"
     ))
 }
 

@@ -71,7 +71,7 @@ impl Supervisor {
         })
     }
 
-    /// The connection is notified through this.
+    /// The notifier that asks the worker to poll this connection.
     pub(crate) fn notifier(&self) -> &Notifier {
         &self.notifier
     }

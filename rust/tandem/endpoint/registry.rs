@@ -107,7 +107,7 @@ pub(crate) fn check_namespace(name: &CStr) -> Result {
     }
     refuse(
         name,
-        "network namespaces are not supported; Tandem uses only the host's, so do this there",
+        "network namespaces are not supported; do this in the initial namespace",
     );
     Err(EOPNOTSUPP)
 }

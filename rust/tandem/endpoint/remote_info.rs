@@ -89,7 +89,7 @@ pub(crate) fn store_remote_info(shared: &Shared, line: &[u8]) -> Result {
         return Err(complain("only for connect=manual"));
     }
     let Some(exchange) = shared.status.unanswered_exchange() else {
-        complain("no QP awaits a line; see state, or start afresh with run");
+        complain("no QP is waiting for a line; check state, or write to run to get a new QP");
         return Err(EBUSY);
     };
     settings.path.netdev = exchange.netdev;

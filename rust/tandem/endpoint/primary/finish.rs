@@ -41,7 +41,7 @@ impl Primary {
         {
             Next::OtherCandidate(fault) => shared.status.show_first_fault(fault),
             Next::LowerMtu(mtu) => shared.log().step(format_args!(
-                "the peer's port carries MTU {mtu}; trying that"
+                "the peer's port carries MTU {mtu}; retrying with that MTU"
             )),
             Next::OmitAlternate => {}
             Next::BackOff(fault) => shared.status.show_fault(fault),
