@@ -151,7 +151,8 @@ impl Drop for Node {
         let index = nodes.iter().position(|node| node.0 == self.number());
         let removed = index.map(|index| nodes.remove(index));
         if nodes.is_empty() {
-            // A static is never dropped, so its allocation would leak when this module unloads.            *nodes = KVec::new();
+            // A static is never dropped, so its allocation would leak when this module unloads.
+            *nodes = KVec::new();
         }
         drop(nodes);
         self.major

@@ -4,7 +4,8 @@
 //!
 //! The core's resource tracker keeps a pointer to the owner's name, and can use it after the owner has
 //! unloaded: for a leaked object, or for a counter that inherited the name from a QP. So the library
-//! keeps one copy of each module's name until `rust_rdma.ko` itself unloads.
+//! keeps one copy of each module's name until `rust_rdma.ko` itself unloads. A counter that another
+//! module's QP is bound to can outlive even that; the core has the same flaw with C modules' names.
 
 use crate::runtime::{check_may_sleep, CauseResult, Singleton};
 use kernel::{prelude::*, str::CString, sync::Mutex};

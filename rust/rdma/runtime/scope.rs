@@ -202,15 +202,12 @@ impl Scope {
     ///
     /// Only the scope's worker calls this.
     pub(crate) unsafe fn run_pending(&self) {
-        // A release drops handles, and so can add to this queue.
-        while let Some(ticket) = self.pending.take_notified() {
-            let Some(node) = self.get(ticket.serial) else {
-                continue;
-            };
-            if node.is_owned() {
-                self.pending.serve_later(ticket);
-            } else if node.object.try_stop() {
-                self.contents.lock().objects.remove(&ticket.serial);
+        // A release drops handles, and so can add to this queue. Emptying it in one run is what lets
+        // `close` wait for all that the closed object held.
+        while let Some(serial) = self.pending.next_abandoned() {
+            let node = self.get(serial);
+            if let Some(node) = node.filter(|node| !node.is_owned() && node.object.try_stop()) {
+                self.contents.lock().objects.remove(&serial);
                 // SAFETY: It has no handle, and has just left the tree, so this is its only release.
                 // It holds handles to what it depends on, and only this worker revokes.
                 unsafe { node.object.release(false) };
@@ -218,12 +215,9 @@ impl Scope {
         }
         // What is notified from here on waits for the next run, so that a busy object cannot keep
         // the worker from a device's removal.
-        while let Some(ticket) = self.pending.take_to_serve() {
-            match self.get(ticket.serial) {
-                Some(node) if node.is_owned() => node.object.serve(),
-                // Its last handle was dropped while it waited to be served.
-                Some(_) => self.notify(&ticket),
-                None => {}
+        for serial in self.pending.take_notified() {
+            if let Some(node) = self.get(serial).filter(|node| node.is_owned()) {
+                node.object.serve();
             }
         }
     }

@@ -191,7 +191,7 @@ impl<H: Handler> Job for Run<H> {
             state = self.state.lock();
             state.is_running = false;
             if state.is_stopped {
-                self.notifier.notify();
+                self.notifier.request_release();
             }
         }
         None

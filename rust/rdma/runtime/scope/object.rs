@@ -32,7 +32,7 @@ pub(crate) trait Object: Send + Sync + 'static {
 
     /// Called on an abandoned object that runs user code on another thread. Keeps that code from
     /// starting again, and returns whether it is idle. If it is not, the object must call
-    /// [`Notifier::notify`] when the code returns.
+    /// [`Notifier::request_release`] when the code returns.
     fn try_stop(&self) -> bool {
         true
     }
@@ -141,7 +141,7 @@ impl<T> Clone for Handle<T> {
 impl<T> Drop for Handle<T> {
     fn drop(&mut self) {
         if self.node.handles.fetch_sub(1, Full) == 1 {
-            self.notifier.notify();
+            self.notifier.request_release();
         }
     }
 }

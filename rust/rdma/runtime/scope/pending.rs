@@ -1,42 +1,54 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The queue of objects that have work for a scope's worker, so that idle objects cost it nothing.
+//! The queues of objects that have work for a scope's worker, so that idle objects cost it nothing.
 
 use super::Scope;
 use kernel::{
     list::{
-        impl_list_arc_safe, impl_list_item, AtomicTracker, List, ListArc, ListLinks, TryNewListArc,
+        impl_list_arc_safe, impl_list_item, AtomicTracker, List, ListArc, ListItem, ListLinks,
+        TryNewListArc,
     },
     prelude::*,
     sync::{new_spinlock_irq, Arc, SpinLockIrq},
 };
 
-/// Stands for one object in the queue. It is allocated with the object, so that queueing cannot fail,
+/// The IDs of a ticket's two sets of list links. A ticket can be in both kinds of queue at once.
+const RELEASE: u64 = 0;
+const SERVE: u64 = 1;
+
+/// Stands for one object in the queues. It is allocated with the object, so that queueing cannot fail,
 /// and it refers to the object only by number, so that it can outlive the object's module.
 #[pin_data]
-pub(super) struct Ticket {
-    pub(super) serial: u64,
+struct Ticket {
+    serial: u64,
     #[pin]
-    links: ListLinks,
+    release_links: ListLinks<RELEASE>,
     #[pin]
-    is_queued: AtomicTracker,
+    awaits_release: AtomicTracker<RELEASE>,
+    #[pin]
+    serve_links: ListLinks<SERVE>,
+    #[pin]
+    awaits_serve: AtomicTracker<SERVE>,
 }
 
 impl_list_arc_safe! {
-    impl ListArcSafe<0> for Ticket { tracked_by is_queued: AtomicTracker; }
+    impl ListArcSafe<RELEASE> for Ticket { tracked_by awaits_release: AtomicTracker<RELEASE>; }
+    impl ListArcSafe<SERVE> for Ticket { tracked_by awaits_serve: AtomicTracker<SERVE>; }
 }
 
 impl_list_item! {
-    impl ListItem<0> for Ticket { using ListLinks { self.links }; }
+    impl ListItem<RELEASE> for Ticket { using ListLinks { self.release_links }; }
+    impl ListItem<SERVE> for Ticket { using ListLinks { self.serve_links }; }
 }
 
 #[derive(Default)]
 struct Queues {
     /// Set at revocation, after which no worker would empty the lists.
     is_closed: bool,
-    notified: List<Ticket>,
-    /// Empty between runs of the worker.
-    to_serve: List<Ticket>,
+    abandoned: List<Ticket, RELEASE>,
+    notified: List<Ticket, SERVE>,
+    /// What the worker's current run will serve.
+    serving: List<Ticket, SERVE>,
 }
 
 /// A ticket enters and leaves a queue only under the lock. So a notifier that finds its ticket queued
@@ -62,40 +74,25 @@ impl Pending {
         drop(tickets);
     }
 
-    pub(super) fn take_notified(&self) -> Option<Arc<Ticket>> {
+    /// Takes the serial number of the next abandoned object.
+    pub(super) fn next_abandoned(&self) -> Option<u64> {
         let mut queues = self.queues.lock();
-        queues.notified.pop_front().map(ListArc::into_arc)
+        queues.abandoned.pop_front().map(|ticket| ticket.serial)
     }
 
-    /// Does nothing if the ticket has been notified again, since the worker then meets it again.
-    pub(super) fn serve_later(&self, ticket: Arc<Ticket>) {
-        let mut queues = self.queues.lock();
-        if let Some(ticket) = ListArc::try_from_arc_or_drop(ticket) {
-            queues.to_serve.push_back(ticket);
-        }
-    }
-
-    pub(super) fn take_to_serve(&self) -> Option<Arc<Ticket>> {
-        let mut queues = self.queues.lock();
-        queues.to_serve.pop_front().map(ListArc::into_arc)
+    /// Takes the serial numbers of the objects that have been notified so far.
+    pub(super) fn take_notified(&self) -> impl Iterator<Item = u64> + '_ {
+        let queues = &mut *self.queues.lock();
+        queues.serving.push_all_back(&mut queues.notified);
+        core::iter::from_fn(|| {
+            let mut queues = self.queues.lock();
+            queues.serving.pop_front().map(|ticket| ticket.serial)
+        })
     }
 }
 
-impl Scope {
-    pub(super) fn notify(&self, ticket: &Arc<Ticket>) {
-        let mut queues = self.pending.queues.lock();
-        if queues.is_closed {
-            return;
-        }
-        if let Some(ticket) = ListArc::try_from_arc_borrow(ticket.as_arc_borrow()) {
-            queues.notified.push_back(ticket);
-        }
-        drop(queues);
-        self.waker.wake();
-    }
-}
-
-/// Asks a scope's worker to look at one object. It does not keep the object owned.
+/// Asks a scope's worker to look at one object. It does not keep the object owned. Its calls work
+/// in any context, and do nothing once the object has been released.
 #[derive(Clone)]
 pub(crate) struct Notifier {
     ticket: Arc<Ticket>,
@@ -106,8 +103,10 @@ impl Notifier {
     pub(super) fn new(scope: Arc<Scope>, serial: u64) -> Result<Self> {
         let ticket = pin_init!(Ticket {
             serial,
-            links <- ListLinks::new(),
-            is_queued <- AtomicTracker::new(),
+            release_links <- ListLinks::new(),
+            awaits_release <- AtomicTracker::new(),
+            serve_links <- ListLinks::new(),
+            awaits_serve <- AtomicTracker::new(),
         });
         Ok(Self {
             ticket: Arc::pin_init(ticket, GFP_KERNEL)?,
@@ -115,10 +114,29 @@ impl Notifier {
         })
     }
 
-    /// Has the worker call the object's `serve` if it is owned, or release it if it is abandoned.
-    /// It works in any context, and does nothing once the object has been released.
+    /// Has the worker call the object's `serve`, if the object is still owned then.
     pub(crate) fn notify(&self) {
-        self.scope.notify(&self.ticket);
+        self.enqueue(|queues| &mut queues.notified);
+    }
+
+    /// Has the worker release the object, if it is abandoned.
+    pub(crate) fn request_release(&self) {
+        self.enqueue(|queues| &mut queues.abandoned);
+    }
+
+    fn enqueue<const ID: u64>(&self, list: impl FnOnce(&mut Queues) -> &mut List<Ticket, ID>)
+    where
+        Ticket: ListItem<ID> + TryNewListArc<ID>,
+    {
+        let mut queues = self.scope.pending.queues.lock();
+        if queues.is_closed {
+            return;
+        }
+        if let Some(ticket) = ListArc::try_from_arc_borrow(self.ticket.as_arc_borrow()) {
+            list(&mut queues).push_back(ticket);
+        }
+        drop(queues);
+        self.scope.waker.wake();
     }
 
     pub(crate) fn scope(&self) -> &Arc<Scope> {
