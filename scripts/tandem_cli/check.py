@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""tandem check"""
+"""tandem check: runs a check for each mode and size, and prints latency and bandwidth."""
 
 import contextlib
 import math
@@ -32,7 +32,7 @@ class CheckFailed(Exception):
 
 
 def remove_abandoned() -> None:
-    """A check that was killed outright leaves its endpoint, which would keep the module in use."""
+    """Remove the endpoints of checks that died of SIGKILL. They would keep the module in use."""
     for name in os.listdir(kernel.CONFIGFS):
         match = re.fullmatch(r"tandem-check-(\d+)", name)
         if match and (int(match[1]) == os.getpid() or not os.path.exists(f"/proc/{match[1]}")):
@@ -40,10 +40,10 @@ def remove_abandoned() -> None:
 
 
 def next_count(count: int, elapsed: float, wanted: float) -> int | None:
-    """How many messages would fill `wanted` seconds, or None if this run came near enough."""
+    """The message count for a run of `wanted` seconds, or None if the last run was long enough."""
     if elapsed >= wanted / 2:
         return None
-    # A short run's rate says little.
+    # The rate of a short run is unreliable, so grow by a factor of 100 at most.
     return math.ceil(count * min(100, wanted / max(elapsed, 1e-9)))
 
 
@@ -63,10 +63,10 @@ class Sweep:
         self.untried: list[str] = []
 
     def configure(self) -> None:
-        """Every value is judged before anything is sent."""
+        """Have the module validate every value before anything is sent."""
         options, endpoint = self.options, self.endpoint
         if "channel" in options.modes:
-            raise CannotRun("a channel is no check", "leave it out of --mode")
+            raise CannotRun("'channel' is not a check mode", "leave it out of --mode")
         if not options.peer:
             raise CannotRun("PEER is empty")
         for key, values in (("mode", options.modes), ("size", options.sizes)):
@@ -83,10 +83,10 @@ class Sweep:
         return max(int(self.endpoint.read(f"stats/{way}_messages")) for way in ("tx", "rx"))
 
     def wait(self, count: int, is_final: bool) -> None:
-        """The module's own timeouts end a check. Should they not, this does."""
+        """Wait for the result. If the module's own timeouts fail to end a stalled check, give up after twice as long."""
         endpoint, done, moved = self.endpoint, 0, time.monotonic()
         started = moved
-        patience = 2 * self.options.timeout + GRACE_SECONDS
+        stall_limit = 2 * self.options.timeout + GRACE_SECONDS
         with open(f"{endpoint.folder}/result", "rb", buffering=0) as file:
             while (result := os.pread(file.fileno(), 64, 0).strip()) == b"running":
                 if (code := endpoint.read("error_code")) in LOCAL_FAULTS:
@@ -94,8 +94,8 @@ class Sweep:
                 now = time.monotonic()
                 if (messages := self.messages()) != done:
                     done, moved = messages, now
-                if now - moved > patience:
-                    raise CheckFailed("stalled", f"no message moved for {patience:g} s")
+                if now - moved > stall_limit:
+                    raise CheckFailed("stalled", f"no message moved for {stall_limit:g} s")
                 share = done / count if is_final else min(done / count, (now - started) / self.options.seconds)
                 self.progress.show(share, f"{done} messages" if done else endpoint.read("state"))
                 select.select([], [], [file], 0.2)
@@ -107,7 +107,7 @@ class Sweep:
         if self.address:
             endpoint.write(mode=mode, size=size, count=count, run=1)
             return self.wait(count, is_final)
-        # A host's first address need not be on the RDMA network.
+        # Try each address of the host, since the first may not be on the RDMA network.
         while True:
             self.address = self.untried.pop(0)
             endpoint.configure(enable=0, peer=self.address, mode=mode, size=size, count=count)
@@ -179,7 +179,7 @@ def run(options: Namespace) -> Report:
     try:
         sweep.endpoint.create()
         sweep.configure()
-        # Opened first, so that a bad name wastes no check.
+        # Open the dump file first, so that a bad path fails before the check runs.
         with open(options.dump, "w") if options.dump else contextlib.nullcontext() as file:
             report = sweep.run()
             if file:

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""tandem diff"""
+"""tandem diff: compares the dumps of a connection's two ends."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from .report import FAILED, PASSED, CannotRun, Report, integer
 PSNS = 1 << 24
 LARGEST_SEND = 1 << 20
 HEARTBEATS = 1 << 16
-"""Packets that no counter shows. At the default pace this is hours of them."""
+"""An allowance for heartbeats, which use PSNs but appear in no counter. At the default interval it lasts for hours."""
 
 
 class End:
@@ -54,7 +54,7 @@ class End:
 class Finding(NamedTuple):
     topic: str
     disagrees: bool
-    """Otherwise the values differ, but a sound connection could show that."""
+    """False for a note: the values differ, but they can in a healthy connection too."""
     text: str
 
 
@@ -65,13 +65,13 @@ def ends(name: str) -> list[End]:
     folders = [path.removesuffix("/qp/qpn") for path, value in files.items() if path.endswith("/qp/qpn") and value]
     if not folders:
         raise CannotRun(f"{name} shows no connection", "dump after the ends have connected, or use 'check --dump'")
-    # A secondary shows its latest connection twice. That under connections/ has counters of its own.
+    # A secondary shows its latest connection twice. Keep the copy under connections/, which has its own counters.
     found = sorted((End(name, folder, files) for folder in folders), key=lambda end: end.is_live)
     return list({(end.own, end.other): end for end in found}.values())
 
 
 def likeness(a: End, b: End) -> int:
-    """How many of the two QPNs and two GIDs point at each other."""
+    """How many of the two QPNs and two GIDs match between the ends."""
     return sum(x == y for x, y in zip(a.own + a.other, b.other + b.own, strict=True))
 
 
@@ -83,7 +83,7 @@ def pair_up(ours: list[End], theirs: list[End]) -> list[tuple[End, End]]:
     pairs: list[tuple[End, End]] = []
     taken: set[End] = set()
     for a, b in candidates:
-        # A fault may spoil any one of the four.
+        # Allow one mismatch: it may be the fault that the user is looking for.
         if likeness(a, b) >= 3 and not {a, b} & taken:
             pairs.append((a, b))
             taken |= {a, b}
@@ -91,7 +91,7 @@ def pair_up(ours: list[End], theirs: list[End]) -> list[tuple[End, End]]:
         a, b = candidates[0]
         raise CannotRun(
             f"these are not the same connection: {a} is {a.describe()}, and {b} is {b.describe()}",
-            "dump both ends again; a secondary keeps only its latest connection, so let no other check come between",
+            "dump both ends again; a secondary keeps only its latest connection, so run no other check in between",
         )
     return pairs
 
@@ -104,10 +104,10 @@ def contrast(a: End, ours: str, b: End, theirs: str) -> str:
 
 
 def psn_slack(a: End, b: End) -> int:
-    """How far apart the PSNs of a sound connection can be."""
+    """How far apart the PSNs of a healthy connection can be."""
     mtu = max(256, min(end.number("qp/path_mtu") for end in (a, b)))
     outstanding = max(end.number("qp/max_send_wr") for end in (a, b))
-    # Nothing larger is posted than a frame or a message, and all that was posted has been counted.
+    # No work request is larger than a frame or a message, and the byte counters include all that was posted.
     volume = max(end.number(f"stats/{way}_bytes") for end in (a, b) for way in ("tx", "rx"))
     slack = outstanding + min(volume, outstanding * LARGEST_SEND) // mtu
     if a.is_live or b.is_live:
@@ -120,7 +120,7 @@ def psn_slack(a: End, b: End) -> int:
 
 
 def one_way(a: End, b: End) -> Iterator[Finding]:
-    """What `a` sends, against what `b` expects."""
+    """Compare what `a` sends with what `b` expects."""
     if a.number("qp/dest_qpn") != b.number("qp/qpn"):
         yield Finding("QPN", True, contrast(a, "qp/dest_qpn", b, "qp/qpn"))
     if ahead := (a.number("qp/sq_psn") - b.number("qp/rq_psn")) % PSNS:
@@ -152,7 +152,7 @@ def compare(a: End, b: End) -> Iterator[Finding]:
         yield Finding("P_Key", True, contrast(a, "path/pkey", b, "path/pkey"))
     elif not (ours | theirs) & 0x8000:
         yield Finding("P_Key", True, f"both have {ours:#06x}, and two limited members cannot talk")
-    # The end that is hung up on goes to ERR.
+    # After a normal close, the end that received the disconnect is in ERR.
     states = {a.text("qp/state"), b.text("qp/state")}
     if len(states) > 1 and (a.is_live or b.is_live or states != {"RTS", "ERR"}):
         yield Finding("state", False, contrast(a, "qp/state", b, "qp/state"))

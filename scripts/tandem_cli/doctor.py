@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""tandem doctor"""
+"""tandem doctor: examines the node, and names each problem with its fix."""
 
 import contextlib
 import errno
@@ -27,14 +27,14 @@ class Finding(NamedTuple):
 
 
 class Machine:
-    """This node, or in a test a folder that stands for one."""
+    """The node to examine. Tests give a `root` folder with made-up files."""
 
     def __init__(self, root: str = "") -> None:
         self.root = root
         self.release = self.read("/proc/sys/kernel/osrelease")
 
     def read(self, path: str) -> str:
-        """Empty if it is missing or unreadable."""
+        """The file's text, or "" if it is missing or unreadable."""
         with contextlib.suppress(OSError):
             return kernel.read(self.root + path)
         return ""
@@ -51,7 +51,7 @@ class Machine:
         return "" if status else output
 
     def queue_pairs(self, device: str) -> list[dict[str, object]] | None:
-        """What the `rdma` tool says of QP1, if it is installed."""
+        """What the `rdma` tool says of the device's QP1, or None if the tool is missing or fails."""
         status, output = programs.run("rdma", "-j", "resource", "show", "qp", "link", f"{device}/1", "type", "GSI")
         return None if status else list(json.loads(output or "[]"))
 
@@ -59,7 +59,7 @@ class Machine:
         return page_pools.netdevs()
 
     def lower_netdevs(self, netdev: str) -> set[str]:
-        """It, and the cards under it if it is a VLAN, a bond or the like."""
+        """The netdev itself and, for a VLAN, a bond or the like, the netdevs under it."""
         lower = [name[6:] for name in self.names(f"/sys/class/net/{netdev}") if name.startswith("lower_")]
         return {netdev}.union(*map(self.lower_netdevs, lower))
 
@@ -126,7 +126,7 @@ def examine_module(machine: Machine) -> Iterator[Finding]:
 
 
 def examine_manager(machine: Machine, device: str, number: str) -> Finding:
-    """A port stays active, and keeps `sm_lid`, after its manager has died. Only asking tells."""
+    """Query the subnet manager. sysfs is not enough: a port stays active, and keeps `sm_lid`, after it has died."""
     subject, lid = f"SM of {device}/{number}", machine.read(f"{DEVICES}/{device}/ports/{number}/sm_lid")
     if os.geteuid() or not machine.has("/sys/class/infiniband_mad/abi_version"):
         return Finding(
@@ -141,7 +141,7 @@ def examine_manager(machine: Machine, device: str, number: str) -> Finding:
 
 
 def examine_soft_roce(machine: Machine, device: str, netdev: str) -> Iterator[Finding]:
-    """Two faults of Linux 7.3's driver."""
+    """Look for two faults of Linux 7.3's Soft-RoCE: a stopped QP1, and the lock-up with page pools."""
     if (queue_pairs := machine.queue_pairs(device)) is None:
         yield Finding("warn", f"QP1 of {device}", "not examined", "install iproute2, for rdma")
     elif any(each.get("state") == "ERR" for each in queue_pairs):
@@ -192,7 +192,7 @@ def examine_ports(machine: Machine) -> Iterator[Finding]:
     if not ports:
         fix = f"load the adapter's driver, or without one: rdma link add rxe0 type rxe netdev NETDEV. {LOCK_UP}"
         yield Finding("fail", "ports", "there is no RDMA device", fix)
-    # One good port is enough, and most adapters have an idle one.
+    # One working port is enough. Most adapters have an unused port, which deserves only a warning.
     one_works = any(all(finding.level != "fail" for finding in port) for port in ports)
     for finding in (finding for port in ports for finding in port):
         yield finding._replace(level="warn") if one_works and finding.level == "fail" else finding

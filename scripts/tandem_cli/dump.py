@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""tandem dump, and reading what it wrote."""
+"""tandem dump: prints every file of the endpoints. Also parses such dumps, for `tandem diff`."""
 
 import json
 import re
@@ -63,7 +63,7 @@ def _from_lines(name: str, text: str) -> dict[str, str]:
 
 
 def load(name: str) -> dict[str, str]:
-    """Each value by its path, from either form of dump. Lines around it, such as pasted prompts, are passed over."""
+    """Read a text or JSON dump into values by path. Ignore other lines, such as pasted prompts."""
     text = _text(name)
     opening = OBJECT.search(text)
     return _from_json(name, text, opening.end() - 1) if opening else _from_lines(name, text)

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Host names, which the module does not look up."""
+"""Looks up host names, which the module cannot do."""
 
 import re
 
@@ -7,11 +7,11 @@ from .report import CannotRun
 
 NAME = re.compile(r"[\w.-]+")
 NUMBER = re.compile(r"[\d.]+|0x[\da-f]*|[\da-f]{16}|[\da-f]{32}", re.IGNORECASE)
-MOST_ADDRESSES = 4
+MAX_ADDRESSES = 4
 
 
 def addresses(peer: str, seconds: float) -> list[str]:
-    """What to try as `peer`, in order. Anything but a host name is left for the module to judge."""
+    """The addresses to try as `peer`, in order. Anything but a host name goes to the module unchanged."""
     if not NAME.fullmatch(peer) or NUMBER.fullmatch(peer):
         return [peer]
     import queue
@@ -35,4 +35,4 @@ def addresses(peer: str, seconds: float) -> list[str]:
     if isinstance(answer, Exception):
         reason = getattr(answer, "strerror", None) or answer
         raise CannotRun(f"cannot look up the host '{peer}': {reason}", "give its IP address, LID, GID or port GUID")
-    return list(dict.fromkeys(answer))[:MOST_ADDRESSES]
+    return list(dict.fromkeys(answer))[:MAX_ADDRESSES]

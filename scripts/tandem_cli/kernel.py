@@ -20,7 +20,7 @@ NAMESPACE = "this runs in a network namespace, and Tandem does not support those
 NAMESPACE_FIX = "run it in the host's network namespace"
 
 Tree = dict[str, Any]
-"""A folder: each file's text, and each folder's tree."""
+"""A folder's content by name: the text of each file, and the Tree of each subfolder."""
 
 
 def read(path: str) -> str:
@@ -41,7 +41,7 @@ def _read(entry: os.DirEntry[str], without: frozenset[str]) -> Tree | str:
 
 
 def read_each(folder: str, without: frozenset[str], names: list[str] | None = None) -> dict[str, Tree]:
-    """Endpoints or connections. One that goes meanwhile is left out."""
+    """Read a folder of endpoints or connections. Leave out any that is removed while it is being read."""
     trees = {}
     for name in names or sorted(os.listdir(folder)):
         try:
@@ -53,7 +53,7 @@ def read_each(folder: str, without: frozenset[str], names: list[str] | None = No
 
 
 def endpoints(names: list[str], without: frozenset[str] = frozenset()) -> dict[str, Tree]:
-    """Those that are named, or all."""
+    """Read the named endpoints, or all if `names` is empty."""
     if not os.path.isdir(SYSFS):
         raise CannotRun("ib_tandem is not loaded", "run 'modprobe ib_tandem' as root, or 'tandem doctor'")
     existing = sorted(os.listdir(SYSFS))
@@ -69,7 +69,7 @@ def parse_release(text: str) -> tuple[int, ...]:
 
 
 def in_network_namespace(root: str = "") -> bool:
-    """Process 1 is no guide, since a container has its own."""
+    """Compare with the initial namespace's fixed inode. Comparing with PID 1 would fail in a container."""
     if parse_release(read(f"{root}/proc/sys/kernel/osrelease")) < (6, 18):
         return False
     return os.readlink(f"{root}/proc/self/ns/net") != f"net:[{INITIAL_NETNS}]"
@@ -97,7 +97,7 @@ def _new_log_lines(log: int) -> Iterator[str]:
 
 
 class Endpoint:
-    """One in configfs. The module judges every value, so that there is one parser."""
+    """An endpoint in configfs. The module validates every value, so the command needs no parser of its own."""
 
     def __init__(self, name: str) -> None:
         if "/" in name or name in (".", ".."):
@@ -107,7 +107,7 @@ class Endpoint:
 
     @contextlib.contextmanager
     def _explained(self, what: str) -> Iterator[None]:
-        """A refusal is only an errno; the module's reason is in the kernel's log."""
+        """Turn an errno from the module into CannotRun, with the reason that the module wrote to the kernel log."""
         with contextlib.ExitStack() as stack:
             log = None
             with contextlib.suppress(OSError):

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""tandem listen"""
+"""tandem listen: creates or removes a secondary."""
 
 import os
 from argparse import Namespace
@@ -7,11 +7,11 @@ from argparse import Namespace
 from .kernel import CONFIGFS, Endpoint, prepare_configfs
 from .report import ADVICE, FAILED, PASSED, CannotRun, Report
 
-HOPELESS = ("no_device", "service_in_use")
+FATAL_ERRORS = ("no_device", "service_in_use")
 
 
 def check_empty(endpoint: Endpoint) -> None:
-    """Removing an endpoint discards what its channel holds."""
+    """Fail if the endpoint's channel holds messages, which removing the endpoint would discard."""
     if not os.path.isdir(f"{endpoint.folder}/channel"):
         return
     counts = {kind: int(endpoint.read(f"channel/{kind}")) for kind in ("unread", "undelivered")}
@@ -36,7 +36,7 @@ def start(endpoint: Endpoint, settings: dict[str, str]) -> None:
     endpoint.create()
     try:
         endpoint.configure(**settings, enable=1)
-        if (code := endpoint.read("error_code")) in HOPELESS:
+        if (code := endpoint.read("error_code")) in FATAL_ERRORS:
             raise CannotRun(endpoint.read("last_error"), ADVICE[code])
     except BaseException:
         endpoint.remove()
@@ -44,7 +44,7 @@ def start(endpoint: Endpoint, settings: dict[str, str]) -> None:
 
 
 def confirm(endpoint: Endpoint, settings: dict[str, str]) -> None:
-    """Asking again for what is there is no error. A wider or narrower `allow` is not the same."""
+    """Accept an existing listener only if it has these settings, and no restriction besides."""
     for key, value in ({"allow": "", "device": "", "pkey": "", "enable": "1"} | settings).items():
         if (present := endpoint.setting(key)) != value.strip():
             raise CannotRun(
@@ -57,7 +57,7 @@ def run(options: Namespace) -> Report:
     settings = options.settings | {"role": "secondary"}
     endpoint = Endpoint(options.name or f"listen-{options.service}")
     if options.force and not options.stop:
-        raise CannotRun("--force goes only with --stop")
+        raise CannotRun("--force needs --stop")
     prepare_configfs()
     if options.stop:
         return stop(endpoint, options.force)

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The command line."""
+"""Parses the command line, runs one command and prints its report."""
 
 import argparse
 import importlib
@@ -16,7 +16,7 @@ from .report import COULD_NOT_RUN, PASSED, CannotRun, Report, integer, printable
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 RESERVED = ("role", "peer", "enable", "service", "mode", "count", "size", "connect_timeout_ms")
-"""Settings that the commands or their own options decide."""
+"""The settings that --set refuses, because a command or a dedicated option sets them."""
 LARGEST_SIZE = 1 << 20
 
 
@@ -44,36 +44,36 @@ def between(kind: Callable[[str], float], least: float, most: float) -> Callable
 
 def items(text: str) -> list[str]:
     if not (found := [item.strip().lower() for item in text.split(",") if item.strip()]):
-        raise argparse.ArgumentTypeError("expected a comma list")
+        raise argparse.ArgumentTypeError("expected a comma-separated list")
     return found
 
 
 def sizes(text: str) -> list[str]:
-    """Commas part the sizes, so one that separates thousands would check the wrong ones."""
+    """Parse a list of sizes. Refuse "65,536": the user may mean one size, but the comma would make it two."""
     for number in re.findall(r"(?<!\w)\d+(?:,\d+\b)+", text):
         groups = number.split(",")
         for run in (groups, *itertools.pairwise(groups)):
-            if is_grouped(run, alone=run is groups):
+            if may_be_one_size(run, alone=run is groups):
                 choice = f"write {''.join(run)} for one size, or '{', '.join(run)}' for several"
                 raise argparse.ArgumentTypeError(f"'{','.join(run)}' is ambiguous: {choice}")
     return items(text)
 
 
-def is_grouped(groups: Sequence[str], alone: bool) -> bool:
-    """Whether these could be one size in groups of three digits. `alone` means that no number adjoins them."""
+def may_be_one_size(groups: Sequence[str], alone: bool) -> bool:
+    """Whether the groups could be one size with thousands separators. `alone`: no other number is next to them."""
     if not re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", ",".join(groups)):
         return False
     if any(group.startswith("0") for group in groups):
         return True
-    # 64,512 is a list as everybody reads it.
+    # Powers of two, as in 64,512, are a list.
     if all(int(group).bit_count() == 1 for group in groups):
         return False
     whole = int("".join(groups))
     return whole <= LARGEST_SIZE and (alone or whole.bit_count() == 1)
 
 
-def filled(text: str) -> str:
-    """The module reads an empty value as "all", which an unset shell variable must not ask for."""
+def non_empty(text: str) -> str:
+    """The module takes an empty value as "all". An unset shell variable must not lift a restriction."""
     if not text.strip():
         raise argparse.ArgumentTypeError("the value is empty; to mean all, leave the option out")
     return text
@@ -115,7 +115,7 @@ def parser() -> Parser:
     listen.add_argument("--force", action="store_true", help="with --stop: discard messages that its channel holds")
     listen.add_argument("--name", help="the endpoint's name (default listen-SERVICE)")
     listen.add_argument(
-        "--allow", metavar="LIST", type=filled, help="the addresses or subnets that may connect (default all)"
+        "--allow", metavar="LIST", type=non_empty, help="the addresses or subnets that may connect (default all)"
     )
     listen.add_argument("--mode", type=str.lower, help="'channel' also serves a channel")
 
@@ -151,7 +151,7 @@ def parser() -> Parser:
     length("--count", metavar="N", type=between(integer, 1, 2**64 - 1), help="send exactly N messages of each size")
 
     for each in (listen, check):
-        each.add_argument("--device", type=filled, help="RDMA device, device/port, or a netdev to stay on")
+        each.add_argument("--device", type=non_empty, help="RDMA device, device/port, or a netdev to stay on")
         each.add_argument("--service", metavar="N", type=between(integer, 1, 65535), default=7470, help="default 7470")
         each.add_argument(
             "--set",
@@ -194,8 +194,8 @@ def show(report: Report, as_json: bool) -> int:
     return report.status
 
 
-def attempt() -> int:
-    # Known before parsing, so that a bad command line is reported as JSON too.
+def parse_and_execute() -> int:
+    # Look for --json before parsing, so that a bad command line is reported as JSON too.
     as_json = "--json" in sys.argv
     try:
         options = parser().parse_args()
@@ -213,8 +213,8 @@ def main() -> int:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, interrupt)
     try:
-        return attempt()
+        return parse_and_execute()
     except BrokenPipeError:
-        # Python would complain once more, when it flushes at exit.
+        # Otherwise Python reports the broken pipe again when it flushes standard output at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return COULD_NOT_RUN

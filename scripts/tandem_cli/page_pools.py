@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Which netdevs receive into a page pool. Only the `netdev` family of generic netlink tells, and no stock tool asks."""
+"""Finds the netdevs that receive into a page pool. No standard tool shows this, so it asks generic netlink."""
 
 import os
 import socket
@@ -38,7 +38,7 @@ def _ask(link: socket.socket, family: int, command: int, flags: int, body: bytes
 
 
 def netdevs() -> set[str]:
-    """Their names. Raises OSError if the kernel does not say."""
+    """The names of the netdevs that have a page pool. Raises OSError if the kernel refuses the query."""
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_GENERIC) as link:
         link.settimeout(10)
         name = struct.pack("=HH8s", 11, CTRL_ATTR_FAMILY_NAME, b"netdev")

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Other programs, with a bound on their time."""
+"""Runs other programs, with a timeout."""
 
 import os
 import subprocess

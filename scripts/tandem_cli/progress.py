@@ -16,7 +16,7 @@ class Progress:
         self._done, self._share, self._title = self._done + 1, 0.0, title
 
     def show(self, share: float, note: str) -> None:
-        """`share` is of this step. The bar never goes back."""
+        """`share` is the completed fraction of the current step. The bar never moves backwards."""
         self._share = max(self._share, min(share, 1))
         whole = (self._done + self._share) / self._steps
         self._draw(f"[{'#' * round(WIDTH * whole):.<{WIDTH}}] {whole:4.0%} {self._title}: {note}")

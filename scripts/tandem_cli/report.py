@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""What a command has to say, to people and as JSON."""
+"""A command's result, as lines of text and as JSON."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -20,12 +20,12 @@ class CannotRun(Exception):
 
 
 def integer(text: str) -> int:
-    """As the module reads one: a leading zero does not mean octal."""
+    """Parse an integer as the module does: a leading zero does not mean octal."""
     return int(text, 16 if "x" in text.lower() else 10)
 
 
 def printable(text: str) -> str:
-    """Keeps text from a file or a peer from steering the terminal."""
+    """Escape control characters, so that text from a file or a peer cannot control the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -42,7 +42,7 @@ ADVICE = {
     "no_sm": "start a subnet manager, such as opensm, on one node of the subnet",
     "no_pkey": "add the port to that partition in the subnet manager",
     "no_address": "give the port's netdev an IP address",
-    "qp1_failed": "make the Soft-RoCE device anew with 'rdma link delete' and 'rdma link add'; see 'tandem doctor'",
+    "qp1_failed": "recreate the Soft-RoCE device with 'rdma link delete' and 'rdma link add'; see 'tandem doctor'",
     "no_path": "check the address, and run 'tandem doctor' on both nodes",
     "no_answer": "run 'tandem doctor' on the peer; on RoCE, let UDP port 4791 through",
     "no_listener": "run 'tandem listen' on the peer, with the same --service",

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""tandem status"""
+"""tandem status: prints a table of the endpoints and their connections."""
 
 from argparse import Namespace
 
