@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Which tests run: it depends on the kernel, --soak and --release. Those that do not are deselected, never skipped."""
+"""Selects the tests by --kernel, --soak and --release. The other tests are deselected, never skipped."""
 
 import pytest
 

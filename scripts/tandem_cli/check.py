@@ -83,7 +83,7 @@ class Sweep:
         return max(int(self.endpoint.read(f"stats/{way}_messages")) for way in ("tx", "rx"))
 
     def wait(self, count: int, is_final: bool) -> None:
-        """Wait for the result. If the module's own timeouts fail to end a stalled check, give up after twice as long."""
+        """Wait for the result. Give up on a stalled check if the module's own timeouts do not end it."""
         endpoint, done, moved = self.endpoint, 0, time.monotonic()
         started = moved
         stall_limit = 2 * self.options.timeout + GRACE_SECONDS

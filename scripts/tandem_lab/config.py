@@ -25,7 +25,7 @@ class Config:
     page_pool: bool = False
     """Give the network cards a page pool, with which Soft-RoCE can lock up."""
     plugin: str = ""
-    """What to give to QEMU's -plugin."""
+    """The argument of QEMU's -plugin option."""
 
     @property
     def kernel_dir(self) -> Path:
@@ -37,12 +37,17 @@ class Config:
         return CHECKOUT / "build" / self.kernel
 
     @property
+    def max_mtu(self) -> int:
+        """The largest MTU that the network cards take. 4200 holds an RDMA packet with a payload of 4096 bytes."""
+        return 9000 if self.icount else 4200
+
+    @property
     def timeout(self) -> float:
-        """The default bound on any wait, in seconds. Only something that is stuck reaches it."""
+        """The default timeout of every wait, in seconds. It is long enough that only a hang reaches it."""
         return 300 if self.icount else 150 if self.kernel == "debug" else 60
 
     def build(self, tests: bool = False) -> None:
-        """Set up the kernel and build the modules, as far as they are missing or stale."""
+        """Set up the kernel and build the modules, unless they are up to date."""
         command = [str(CHECKOUT / "scripts/build"), self.kernel, *["TANDEM_TESTS=1"] * tests]
         if subprocess.run(command, stdin=subprocess.DEVNULL, check=False).returncode:
             raise LabError(f"the modules for the {self.kernel} kernel did not build")

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""What turns the cables between the guests into an RDMA fabric."""
+"""A fabric sets up RDMA devices on the cables between the guests."""
 
 from abc import ABC, abstractmethod
 from ipaddress import IPv6Address
@@ -17,7 +17,7 @@ def name_hosts(node: Node, *addresses: object) -> None:
 
 class Fabric(ABC):
     title: str
-    """What to call it in a sentence."""
+    """A description for the user."""
 
     @abstractmethod
     def bring_up(self, node: Node) -> None:
@@ -25,10 +25,10 @@ class Fabric(ABC):
 
     @abstractmethod
     def wait_until_ready(self, node: Node) -> None:
-        """Called once `bring_up` has returned on every node."""
+        """Wait until the node can connect. Called after `bring_up` has returned on every node."""
 
     def is_intact(self, node: Node) -> bool:
-        """False if `bring_up` has something to repair that the node's devices and addresses do not show."""
+        """False if the node needs `bring_up` again although its devices and addresses are unchanged."""
         return True
 
     @abstractmethod
@@ -39,9 +39,13 @@ class Fabric(ABC):
     def device(self, cable: int = 0) -> tuple[str, int]:
         """The RDMA device and port on that cable."""
 
+    def port(self, cable: int = 0) -> str:
+        """What to give as `device` to use that cable."""
+        return "{}/{}".format(*self.device(cable))
+
     @abstractmethod
     def remove_device(self, node: Node) -> None:
-        """Take the first cable's RDMA device from under its users. `bring_up` brings it back."""
+        """Remove the first cable's RDMA device, even while it is in use. `bring_up` creates it again."""
 
 
 class Roce(Fabric):
@@ -69,7 +73,7 @@ class Roce(Fabric):
             script += [
                 f"echo 0 >/proc/sys/net/ipv6/conf/{eth}/accept_dad",
                 "ip -batch - <<END",
-                f"link set {eth} mtu {9000 if node.config.icount else 1500} up",
+                f"link set {eth} mtu {node.config.max_mtu if node.config.icount else 1500} up",
                 f"address replace {self.address(node, cable)}/24 dev {eth}",
                 f"address replace {self.address6(node, cable)}/64 dev {eth} nodad",
                 "END",

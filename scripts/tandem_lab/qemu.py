@@ -59,7 +59,7 @@ def command_line(config: Config, number: int, folder: Path) -> list[str]:
         options += [f"-plugin {config.plugin}"]
     # Soft-RoCE can deadlock when it frees a packet from a page pool; see troubleshooting.rst.
     # Without mergeable buffers, virtio-net has none at this MTU.
-    nic = f"romfile=,mrg_rxbuf={'on' if config.page_pool else 'off'},host_mtu={9000 if config.icount else 4200}"
+    nic = f"romfile=,mrg_rxbuf={'on' if config.page_pool else 'off'},host_mtu={config.max_mtu}"
     for cable in range(config.cables):
         here, there = (f"{folder}/cable{cable}.{end}" for end in (number, 3 - number))
         options += [

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""What tshark makes of the InfiniBand packets on a cable.
+"""Captures the InfiniBand packets on a cable, and decodes them with tshark.
 
 with Capture(lab) as capture:
     ...  # connect
@@ -33,7 +33,7 @@ class Capture:
         self._job.wait()
 
     def decode(self, display_filter, *fields):
-        """For each packet so far that matches, the text of these fields by name."""
+        """Return a dictionary of these fields for each captured packet that matches the filter."""
         relabelled = subprocess.run(["editcap", "-T", "user0", self._file, "-"], capture_output=True, check=False)
         command = ["tshark", "-r", "-", "-o", AS_INFINIBAND, "-Y", display_filter, "-T", "fields", "-E", "occurrence=f"]
         command += [f"-e{field}" for field in fields]

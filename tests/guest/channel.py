@@ -22,12 +22,12 @@ from tandem_lab.waiting import in_parallel
 MIB = 1 << 20
 PROGRAM = Path(__file__).parent / "programs/channel_user.py"
 MIXED_SIZES = (1, 8, 9, 64, 1000, 4096, 7, 32_728, 32_729, 100, 70_001, 13)
-"""Around the protocol's edges: a word, a frame, and a piece of a copy."""
+"""Sizes around the protocol's boundaries: a word, a frame, and the chunk that is copied at one time."""
 
 both_fabrics = pytest.mark.parametrize(
     "fabric", ["roce", pytest.param("ib", marks=[pytest.mark.soak, pytest.mark.lab(cables=2)])]
 )
-"""In the labs that other tests use too."""
+"""Runs a test on RoCE, and under `soak` on InfiniBand too, in labs that other tests need anyway."""
 
 
 def counts(name, quick, full):
@@ -41,7 +41,7 @@ def device(endpoint):
 
 def towards(lab, node):
     """The settings of a primary that reaches the node over the first cable."""
-    return {"role": "primary", "peer": lab.fabric.address(node), "device": "{}/{}".format(*lab.fabric.device())}
+    return {"role": "primary", "peer": lab.fabric.address(node), "device": lab.fabric.port()}
 
 
 def connect(lab, **settings):
@@ -58,21 +58,23 @@ def wait_for_connection(primary, secondary):
     secondary.node.wait_until(secondary.connections, "the channel's connection")
 
 
-def open_both(lab, *ends):
-    """A file on each node's endpoint."""
-    return [user.open(end) for user, end in zip(users(lab), ends, strict=True)]
+def open_both(both_users, *ends):
+    """Have each node's user open that node's endpoint."""
+    return [user.open(end) for user, end in zip(both_users, ends, strict=True)]
+
+
+def assert_it_carries(sender, receiver):
+    """One message and the end mark after it must arrive."""
+    sender.node.run(f"echo through >{device(sender)}")
+    assert receiver.node.run(["cat", device(receiver)]).output == "through\n"
 
 
 def kernel_memory(node):
-    """The bytes that are neither free, nor a cache, nor a process's."""
+    """The bytes of memory that the kernel uses, not counting caches and what belongs to processes."""
     kib = {key: int(value) for key, value in re.findall(r"(\w+): +(\d+)", node.read("/proc/meminfo"))}
     free_on_cpus = sum(map(int, re.findall(r"count: +(\d+)", node.read("/proc/zoneinfo"))))
     others = sum(kib[key] for key in ("MemFree", "Cached", "AnonPages", "SReclaimable", "PageTables", "KernelStack"))
     return (kib["MemTotal"] - others) * 1024 - free_on_cpus * 4096
-
-
-def queue_pairs(node):
-    return node.run(["rdma", "resource", "show", "qp"]).output.count("type RC")
 
 
 def sleeps_in(node, task, place):
@@ -87,7 +89,7 @@ def fails_with(name):
 
 
 class Call:
-    """An expression that a user is evaluating."""
+    """A Python expression that a `User` evaluates in a thread of its own."""
 
     def __init__(self, user, number, title):
         self._user, self._number, self._title = user, number, title
@@ -125,7 +127,7 @@ class Call:
 
 
 class User:
-    """A process that runs programs/channel_user.py."""
+    """A process in a guest that makes system calls for the test. It runs programs/channel_user.py."""
 
     _numbers = itertools.count()
 
@@ -189,7 +191,7 @@ class File:
 
 
 class Traffic:
-    """Numbered messages both ways, each verified as it is read, until `finish` or for a `count`."""
+    """Sends numbered messages both ways, until `finish` or up to `count`. The readers verify each message."""
 
     def __init__(self, primary, secondary, sizes=MIXED_SIZES, count=None, pauses=(0, 0)):
         self._ends = primary, secondary
@@ -203,7 +205,7 @@ class Traffic:
         assert not any(outcomes := [call.outcome for call in self._readers + self._writers]), outcomes
 
     def wait_for_progress(self):
-        """Until more has arrived at both ends."""
+        """Wait until more messages have arrived at both ends."""
         for end, before in [(end, end.stat("rx_messages")) for end in self._ends]:
             end.node.wait_until(
                 lambda end=end, before=before: self._assert_running() or end.stat("rx_messages") > before,

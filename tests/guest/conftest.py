@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Fixtures for tests in guests: `lab`, `node1` and `node2`. Documentation/developer/lab.rst describes them and the marks.
+"""Fixtures for tests in guests: `lab`, `node1` and `node2`. See Documentation/developer/lab.rst.
 
 Tests that want the same kind of lab run one after another in the same guests.
 """

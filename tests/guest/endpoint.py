@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""A Tandem endpoint in a guest, as its files show it.
+"""A Tandem endpoint in a guest, used through its sysfs and configfs files.
 
 secondary = Endpoint.load(node2, role="secondary")
 primary = Endpoint.create(node1, "first", role="primary", peer=lab.fabric.address(node2))
@@ -10,13 +10,13 @@ The harness removes endpoints of both kinds after each test.
 
 from shared_lab import CONFIGFS
 
-PATIENT_MS = 120_000
-"""The `peer_timeout_ms` unless a test gives one, so that a busy host loses no peer."""
+LONG_TIMEOUT_MS = 120_000
+"""The tests' default `peer_timeout_ms`. It is long, so that a busy host causes no timeout."""
 
 
 def with_defaults(settings):
-    """None leaves a setting to the module."""
-    return {key: value for key, value in ({"peer_timeout_ms": PATIENT_MS} | settings).items() if value is not None}
+    """Add the tests' defaults. A value of None selects the module's own default."""
+    return {key: value for key, value in ({"peer_timeout_ms": LONG_TIMEOUT_MS} | settings).items() if value is not None}
 
 
 class Endpoint:

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Tests that do harm on purpose. Only tools/test_harness.py runs them, to see what the harness makes of it."""
+"""Tests that do harm on purpose. tools/test_harness.py runs them, to check that the harness notices and recovers."""
 
 import pytest
 

@@ -15,7 +15,7 @@ OWN_QP = 0x4242
 
 
 def packet(opcode, qp, psn, rest=b"", *, slid=2, dlid=1, pkey=0xFFFF, lane=0):
-    """Asks for an acknowledgement. `rest` is the extension headers and the payload."""
+    """Build a packet with the AckReq bit set. `rest` is the extension headers and the payload."""
     pad = -len(rest) % 4
     route = struct.pack(">BBHHH", lane << 4, 2, dlid, (24 + len(rest) + pad) // 4, slid)
     transport = struct.pack(">BBHII", opcode, 0x40 | pad << 4, pkey, qp, 1 << 31 | psn & 0xFFFFFF)

@@ -5,7 +5,7 @@ import re
 import struct
 from collections import namedtuple
 
-from endpoint import PATIENT_MS
+from endpoint import LONG_TIMEOUT_MS
 
 PING, STREAM, CHANNEL = 1, 2, 3
 DATA, CORRUPT = 1, 3
@@ -13,7 +13,7 @@ OTHER_VERSION = 2
 HELLO = struct.Struct("<4sHBxQQQQIIIH2x32s")
 Hello = namedtuple("Hello", "magic version mode node incarnation resumes count size frame_size timeout_ms window name")
 SIZE = 21
-OURS = Hello(b"TNDM", 1, PING, 0x1234, 1, 0, 3, SIZE, 256, PATIENT_MS, 4, b"script")
+OURS = Hello(b"TNDM", 1, PING, 0x1234, 1, 0, 3, SIZE, 256, LONG_TIMEOUT_MS, 4, b"script")
 
 
 def hello(**changes):
@@ -24,9 +24,9 @@ def refusal(version, reason, detail=0):
     return struct.pack("<4sHHI", b"TNDM", version, reason, detail)
 
 
-def message(number, wrong_at=None):
-    words = ((number + 1) * 0x9E3779B97F4A7C15 + index * 0xD1B54A32D192ED03 for index in range(SIZE // 8 + 1))
-    content = bytearray(b"".join(struct.pack("<Q", word % 2**64) for word in words)[:SIZE])
+def message(number, wrong_at=None, size=SIZE):
+    words = ((number + 1) * 0x9E3779B97F4A7C15 + index * 0xD1B54A32D192ED03 for index in range(size // 8 + 1))
+    content = bytearray(b"".join(struct.pack("<Q", word % 2**64) for word in words)[:size])
     if wrong_at is not None:
         content[wrong_at] ^= 0x10
     return bytes(content)
@@ -55,7 +55,7 @@ def complaint(number, offset, side):
 
 
 class Raw(bytes):
-    """`play` adds no seal to it."""
+    """A frame that `play` sends as it is, without adding a seal."""
 
 
 def sealed(number, frame):
@@ -63,6 +63,7 @@ def sealed(number, frame):
 
 
 def play(node, *frames, **parameters):
+    """Load scripted_peer.ko with these frames to send. Return a mark in the log from before the load."""
     if "scripted_peer" in node.loaded_modules():
         node.rmmod("scripted_peer")
     since = node.mark()
@@ -73,6 +74,8 @@ def play(node, *frames, **parameters):
 
 
 def heard(node, what, count=1, since=None):
+    """Wait until scripted_peer.ko has logged `count` messages of a kind, and return their bytes."""
+
     def enough():
         found = re.findall(f"heard {what} (\\w+)", node.dmesg(since))
         return len(found) >= count and [bytes.fromhex(text) for text in found[:count]]
@@ -81,7 +84,7 @@ def heard(node, what, count=1, since=None):
 
 
 def heard_frames(node, count):
-    """Without their seals, which must be right."""
+    """Wait for `count` frames, check their seals, and return the frames without them."""
     sends = heard(node, "frame", count)
     frames = [send[:-8] for send in sends]
     assert sends == [sealed(*numbered) for numbered in enumerate(frames)]

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""What the tests of checks share, whatever the fabric."""
+"""Helpers that many tests share: choosing fabrics, starting checks, counting objects and injecting faults."""
 
 import contextlib
 import json
@@ -9,9 +9,11 @@ import time
 import pytest
 from endpoint import Endpoint
 
+from tandem_lab.infiniband import PARAMETERS
+
 ENDLESS = {"mode": "stream", "count": 0, "size": "64k"}
 
-# A lab is dear on the debug kernel, so these are the two that other tests boot there anyway.
+# A boot is slow on the debug kernel, so these use the two labs that other tests need there anyway.
 ROCE = pytest.param("roce", marks=pytest.mark.debug_too)
 INFINIBAND = pytest.param("ib", marks=[pytest.mark.debug_too, pytest.mark.soak, pytest.mark.lab(cables=2)])
 INFINIBAND_IN_SOAK = pytest.param("ib", marks=pytest.mark.soak)
@@ -21,7 +23,7 @@ on_all_fabrics_and_kernels = pytest.mark.parametrize("fabric", [ROCE, INFINIBAND
 def load_primary(lab, **settings):
     """Start a short check from node 1 to node 2, over the first cable."""
     node1, node2 = lab.nodes
-    device = "{}/{}".format(*lab.fabric.device()) if len(lab.cables) > 1 else None
+    device = lab.fabric.port() if len(lab.cables) > 1 else None
     defaults = {"role": "primary", "peer": lab.fabric.address(node2), "device": device, "count": 10}
     return Endpoint.load(node1, **defaults | settings)
 
@@ -47,14 +49,19 @@ def assert_qp1_works(*nodes):
         assert set(states) == {"RTS"}
 
 
+def queue_pairs(node):
+    """How many RC QPs the node has."""
+    return node.run(["rdma", "resource", "show", "qp"]).output.count("type RC")
+
+
 def assert_no_qp_is_left(node):
-    """Only those for management remain."""
-    node.wait_until(lambda: "type RC" not in node.run(["rdma", "resource", "show", "qp"]).output, "the QPs to go")
+    """Wait until no RC QP is left. The management QPs remain."""
+    node.wait_until(lambda: not queue_pairs(node), "the QPs to go")
 
 
 @contextlib.contextmanager
 def within(node, seconds):
-    """A deadline, which the debug kernel is too slow for."""
+    """The block must take less than `seconds`, except on the debug kernel, which is too slow for deadlines."""
     start = time.monotonic()
     yield
     assert node.config.kernel == "debug" or time.monotonic() - start < seconds
@@ -62,7 +69,7 @@ def within(node, seconds):
 
 @contextlib.contextmanager
 def netem(settings, *nodes):
-    """Delay, lose or repeat what these nodes send."""
+    """Delay, drop or duplicate the packets that these nodes send on eth0."""
     try:
         for node in nodes:
             node.run(f"tc qdisc add dev eth0 root netem {settings}")
@@ -76,39 +83,38 @@ CM_ATTRIBUTES = {"REP": 0x13, "RTU": 0x14}
 
 
 @contextlib.contextmanager
+def dropping(node, match, protocol="ip", direction="ingress"):
+    """Drop the packets on eth0 that a u32 filter matches. Yields a function that counts the dropped packets."""
+    rule = f"dev eth0 {direction} protocol {protocol} u32 {match} action drop"
+    node.run(f"tc qdisc add dev eth0 clsact && tc filter add {rule}")
+    show = ["tc", "-s", "filter", "show", "dev", "eth0", direction]
+    try:
+        yield lambda: int(re.search(r"dropped (\d+)", node.run(show).output)[1])
+    finally:
+        node.run(["tc", "qdisc", "delete", "dev", "eth0", "clsact"])
+
+
 def losing(lab, node, message):
-    """Drop every CM message of one kind that comes to a node; on RoCE, over IPv4. Gives a way to count them."""
+    """Drop every CM message of one kind that arrives at a node. On RoCE this covers only IPv4."""
     protocol, transport = ("ip", 28) if lab.config.fabric == "roce" else ("0x88b5", 8)
     # A UD SEND, then its MAD's management class and attribute ID.
     match = f"match u8 0x64 0xff at {transport} match u8 7 0xff at {transport + 21}"
     match += f" match u16 {CM_ATTRIBUTES[message]:#x} 0xffff at {transport + 36}"
-    node.run(
-        f"tc qdisc add dev eth0 clsact && tc filter add dev eth0 ingress protocol {protocol} u32 {match} action drop"
-    )
-    try:
-        yield lambda: int(node.run("tc -s filter show dev eth0 ingress").output.split("dropped ")[1].split(",")[0])
-    finally:
-        node.run(["tc", "qdisc", "delete", "dev", "eth0", "clsact"])
+    return dropping(node, match, protocol)
 
 
-@contextlib.contextmanager
 def losing_large_packets(node):
-    """Drop the IPv4 packets of 1024 to 2047 bytes that come to a node, as a narrow hop would."""
-    match = "match u16 0x0400 0xfc00 at 2"
-    node.run(f"tc qdisc add dev eth0 clsact && tc filter add dev eth0 ingress protocol ip u32 {match} action drop")
-    try:
-        yield
-    finally:
-        node.run(["tc", "qdisc", "delete", "dev", "eth0", "clsact"])
+    """Drop the IPv4 packets of 1024 to 2047 bytes that arrive at a node, as a hop with a small MTU would."""
+    return dropping(node, "match u16 0x0400 0xfc00 at 2")
 
 
 def fail_each_verb(node, primary, idle):
     """Fail the node's first call of a connection, then its second, and so on. Yield each call's name.
 
-    `idle` is the node's `resources` without a connection. The checks are endless,
-    so that no countdown runs on into the teardown.
+    `idle` is the node's `resources` without a connection. The checks are endless, so that
+    the countdown can be cleared before the teardown, whose calls must not fail.
     """
-    countdown = "/sys/module/ib_softhca/parameters/fail_verb"
+    countdown = f"{PARAMETERS}/fail_verb"
     for nth in range(1, 50):
         node.wait_until(lambda: resources(node) == idle, "the last connection to be destroyed")
         since = node.mark()

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""A channel between two nodes keeps its promise: once and in order, whatever happens to the link."""
+"""A channel between two nodes delivers each message once and in order, whatever happens to the link."""
 
 import contextlib
 import time
@@ -10,8 +10,8 @@ from endpoint import Endpoint
 from situations import assert_qp1_works, netem
 
 
-def touchy(lab):
-    """Settings that notice a dead link soon. On a busy host they only add reconnects."""
+def short_timeout(lab):
+    """Settings that detect a dead link quickly. A busy host may cause extra reconnects, which the tests allow."""
     return {"peer_timeout_ms": 4000 if lab.config.kernel == "debug" else 600}
 
 
@@ -59,7 +59,7 @@ def test_cat_copies_files_both_ways_while_the_cable_is_pulled(lab, pulls):
 @counts("disconnects", 2, 100)
 @both_fabrics
 def test_forced_disconnects_lose_repeat_and_reorder_nothing(lab, disconnects):
-    primary, secondary = connect(lab, **touchy(lab))
+    primary, secondary = connect(lab, **short_timeout(lab))
     traffic = Traffic(primary, secondary)
     for _ in range(disconnects):
         traffic.wait_for_progress()
@@ -91,12 +91,10 @@ def test_the_channel_resumes_when_either_device_comes_back(lab):
     for end in ends:
         traffic.wait_for_progress()
         reconnects = primary.stat("reconnects")
-        if lab.config.fabric == "roce":
-            end.node.run(["rdma", "link", "delete", "rxe0"])
-        else:
-            for cable in range(lab.config.cables if end is secondary else 0):
+        if lab.config.fabric != "roce" and end is secondary:
+            for cable in range(lab.config.cables):
                 lab.fabric.stop_manager(end.node, cable)
-            end.node.rmmod("ib_softhca")
+        lab.fabric.remove_device(end.node)
         end.wait_for_error("no_device")
         lab.fabric.bring_up(end.node)
         primary.node.wait_until(lambda before=reconnects: primary.stat("reconnects") > before, "a reconnect")
@@ -143,9 +141,9 @@ def test_a_reader_that_stands_still_causes_no_timeout(lab, node1, node2):
 
 @both_fabrics
 def test_heartbeats_find_a_silent_peer_and_writes_are_kept_meanwhile(lab, node1, node2):
-    # With ack_timeout=0 the adapter never gives up, so only the missing heartbeats can tell.
-    primary, secondary = connect(lab, ack_timeout=0, **touchy(lab))
-    writer, reader = open_both(lab, primary, secondary)
+    # With ack_timeout=0 the adapter never times out, so only the missing heartbeats reveal the dead link.
+    primary, secondary = connect(lab, ack_timeout=0, **short_timeout(lab))
+    writer, reader = open_both(users(lab), primary, secondary)
     reading = reader.start("os.read", 99)
     with outage(lab, primary, pull=False):
         for node in lab.nodes:
@@ -161,11 +159,11 @@ def test_heartbeats_find_a_silent_peer_and_writes_are_kept_meanwhile(lab, node1,
 
 @both_fabrics
 def test_another_primary_is_refused_also_during_an_outage(lab, node2):
-    primary, secondary = connect(lab, **touchy(lab))
+    primary, secondary = connect(lab, **short_timeout(lab))
     traffic = Traffic(primary, secondary)
 
     def assert_a_rival_is_refused():
-        # On the secondary's own node, it needs no cable.
+        # The rival runs on the secondary's node, so it can connect during the outage.
         since, rival = node2.mark(), Endpoint.create(node2, "rival", **towards(lab, node2), mode="channel")
         assert "in use by another primary" in rival.wait_for_error("rejected")
         node2.wait_for_log("tandem0: rejected: refused a REQ from .*in use by another primary", since)

@@ -16,18 +16,18 @@ class Loop:
     """Both ends of a channel on one node, and one process to use them."""
 
     def __init__(self, lab, node, **settings):
-        port = "{}/{}".format(*lab.fabric.device())
+        port = lab.fabric.port()
         self.near = Endpoint.create(node, "near", role="loopback", mode="channel", device=port, **settings)
         self.far = Endpoint(node, "near-secondary")
         self.user = User(node)
         wait_for_connection(self.near, self.far)
 
     def open(self, flags=0):
-        """A file on each end; the flags are for the first."""
+        """Open both ends. The flags apply to the near end."""
         return self.user.open(self.near, flags), self.user.open(self.far)
 
     def fill(self, size):
-        """Write numbered messages until both ends' buffers are full, which the peer's stall shows."""
+        """Write numbered messages until the buffers are full and the sender stalls. Return the file and count."""
         count, stalls = 2 * ((MIB + (128 << 10)) // (size + 8)), self.near.stat("credit_stalls")
         file = self.user.open(self.near)
         self.user(f"[os.write({file}, message(number, [{size}])) for number in range({count})] and None")
@@ -78,12 +78,12 @@ def test_only_a_channel_has_a_device_and_only_root_may_use_it(node1):
 
 
 def test_open_never_waits_for_the_peer_but_read_and_write_do(lab, node1):
-    port = "{}/{}".format(*lab.fabric.device())
+    port = lab.fabric.port()
     secondary, user = Endpoint.create(node1, "late", role="secondary", mode="channel"), User(node1)
-    file, hasty = user.open(secondary), user.open(secondary, os.O_NONBLOCK)
-    assert hasty.call("poll") == 0
+    file, non_blocking = user.open(secondary), user.open(secondary, os.O_NONBLOCK)
+    assert non_blocking.call("poll") == 0
     with fails_with("EAGAIN"):
-        hasty.write(b"never")
+        non_blocking.write(b"never")
     reading, writing = file.start("os.read", 9).blocked(), file.start("os.write", b"early").blocked()
     peer = lab.fabric.address(node1)
     other = user.open(Endpoint.create(node1, "first", role="primary", mode="channel", peer=peer, device=port))

@@ -12,6 +12,7 @@ import pytest
 from channel import (
     MIB,
     User,
+    assert_it_carries,
     both_fabrics,
     connect,
     counts,
@@ -19,12 +20,12 @@ from channel import (
     fails_with,
     kernel_memory,
     open_both,
-    queue_pairs,
     towards,
     users,
     wait_for_connection,
 )
-from endpoint import PATIENT_MS, Endpoint
+from endpoint import LONG_TIMEOUT_MS, Endpoint
+from situations import queue_pairs
 
 pytestmark = both_fabrics
 
@@ -34,11 +35,6 @@ def assert_reset(file):
         with fails_with("ECONNRESET"):
             call()
     assert file.call("poll") == POLLIN | POLLOUT | POLLERR | POLLHUP
-
-
-def assert_it_works(sender, receiver):
-    sender.node.run(f"echo fresh >{device(sender)}")
-    assert receiver.node.run(["cat", device(receiver)]).output == "fresh\n"
 
 
 def reload(lab, end, role):
@@ -68,8 +64,8 @@ def test_a_reloaded_peer_resets_the_channel(lab, role):
     assert (stays.read("channel/generation"), stays.read("channel/unacknowledged")) == ("2", "3")
     stays.node.wait_for_log(f"channel_reset: the {role} restarted or was reset; 3 messages were never acknowledged")
     # The old file stays open, and disturbs nothing.
-    assert_it_works(stays, goes)
-    assert_it_works(goes, stays)
+    assert_it_carries(stays, goes)
+    assert_it_carries(goes, stays)
     assert_reset(file)
     with fails_with("ECONNRESET"):
         file.close()
@@ -77,7 +73,7 @@ def test_a_reloaded_peer_resets_the_channel(lab, role):
 
 def test_a_message_that_a_reset_cuts_off_is_never_delivered_in_part(lab):
     primary, secondary = connect(lab)
-    writer, reader = open_both(lab, primary, secondary)
+    writer, reader = open_both(users(lab), primary, secondary)
     writer.user(f"[os.write({writer}, message(number, [700_000])) for number in range(2)]")
     primary.node.wait_until(lambda: primary.stat("credit_stalls") and secondary.stat("rx_messages"), "a stall")
     primary.write("run", 0)
@@ -87,7 +83,7 @@ def test_a_message_that_a_reset_cuts_off_is_never_delivered_in_part(lab):
     for file in (reader, writer):
         assert_reset(file)
     assert (primary.read("channel/generation"), primary.read("channel/unacknowledged")) == ("2", "1")
-    assert_it_works(primary, secondary)
+    assert_it_carries(primary, secondary)
 
 
 @pytest.mark.soak
@@ -97,26 +93,26 @@ def test_resets_under_traffic_hang_nothing(lab):
     primary, secondary = ends = connect(lab)
     both, chance = users(lab), random.Random(1)
     for generation in range(2, 402):
-        writer, reader = (user.open(end) for user, end in zip(both, ends, strict=True))
+        writer, reader = open_both(both, *ends)
         writer.user(f"[os.write({writer}, bytes(700_000)) for _ in range(2)]")
         assert reader.user(f"bool(select.select([{reader}], [], [])[0])")
-        # The reset meets the second message at a random place.
+        # The reset interrupts the second message at a random point.
         time.sleep(chance.uniform(0, 0.1))
         primary.write("run", 0)
         secondary.wait_for("channel/generation", str(generation))
         for file in (writer, reader):
             with contextlib.suppress(ConnectionResetError):
                 file.close()
-    assert_it_works(primary, secondary)
+    assert_it_carries(primary, secondary)
 
 
 def test_a_loss_while_no_file_is_open_fails_the_next_open_once(lab):
-    primary, secondary = ends = connect(lab)
-    user1, user2 = (User(end.node) for end in ends)
+    primary, secondary = connect(lab)
+    user1, user2 = users(lab)
     # Nothing is lost, so nothing is reported.
     secondary.write("run", 0)
     primary.wait_for("channel/generation", "2")
-    assert_it_works(primary, secondary)
+    assert_it_carries(primary, secondary)
 
     # One end loses an unread message, and the other an unsent one.
     file = user1.open(primary)
@@ -128,13 +124,13 @@ def test_a_loss_while_no_file_is_open_fails_the_next_open_once(lab):
     for user, end in ((user1, primary), (user2, secondary)):
         with fails_with("ECONNRESET"):
             user.open(end)
-    assert_it_works(primary, secondary)
+    assert_it_carries(primary, secondary)
 
 
 @pytest.mark.parametrize("how", ["run", "connect_timeout_ms"])
 def test_a_released_channel_goes_to_another_primary(lab, node1, node2, how):
-    patience = {"connect_timeout_ms": 1000} if how == "connect_timeout_ms" else {}
-    secondary = Endpoint.load(node2, role="secondary", mode="channel", **patience)
+    deadline = {"connect_timeout_ms": 1000} if how == "connect_timeout_ms" else {}
+    secondary = Endpoint.load(node2, role="secondary", mode="channel", **deadline)
     first = Endpoint.create(node1, "first", **towards(lab, node2), mode="channel")
     wait_for_connection(first, secondary)
     file = User(node2).open(secondary)
@@ -144,7 +140,7 @@ def test_a_released_channel_goes_to_another_primary(lab, node1, node2, how):
     if how == "run":
         secondary.write("run", 0)
     second.wait_for_state("connected")
-    assert_it_works(second, secondary)
+    assert_it_carries(second, secondary)
     assert_reset(file)
 
 
@@ -174,15 +170,15 @@ def test_a_primary_gives_up_after_connect_timeout_ms_and_run_starts_it_again(lab
     assert (primary.read("run"), primary.read("channel/unacknowledged")) == ("0", "1")
     Endpoint.load(node2, role="secondary", mode="channel")
     primary.start()
-    assert_it_works(primary, secondary)
+    assert_it_carries(primary, secondary)
 
 
 @pytest.mark.resets
 @pytest.mark.debug_too
 @pytest.mark.debug_soak
 def test_a_rebooted_primary_meets_its_stale_connection_and_then_connects(lab, node1, node2):
-    # A new device numbers its QPs as one does after a boot.
-    node1.run(["rdma", "link", "delete", "rxe0"] if lab.config.fabric == "roce" else ["rmmod", "ib_softhca"])
+    # Recreate the device, so that the connection gets the same QP number as the first one after the reboot.
+    lab.fabric.remove_device(node1)
     lab.fabric.bring_up(node1)
     lab.fabric.wait_until_ready(node1)
     primary, secondary = connect(lab, peer_timeout_ms=3_600_000)
@@ -197,14 +193,14 @@ def test_a_rebooted_primary_meets_its_stale_connection_and_then_connects(lab, no
     node1.wait_for_log(r"stale_connection: .*REJ 10\b")
     assert (file.read(), file.read()) == (b"last words\n", b"")
     assert_reset(file)
-    assert_it_works(primary, secondary)
+    assert_it_carries(primary, secondary)
 
 
 @pytest.mark.parametrize("mode", ["ping", "channel"])
 @counts("reloads", 5, 200)
 def test_reloading_the_primary_leaves_the_secondary_flat(lab, node1, node2, mode, reloads):
     secondary = Endpoint.load(node2, role="secondary", mode="channel")
-    settings = towards(lab, node2) | {"mode": mode, "count": 10, "peer_timeout_ms": PATIENT_MS}
+    settings = towards(lab, node2) | {"mode": mode, "count": 10, "peer_timeout_ms": LONG_TIMEOUT_MS}
     use = {
         "ping": "while read -r result </sys/class/tandem/tandem0/result; [ $result = running ]; do :; done"
         "; [ $result = pass ]",

@@ -1,18 +1,17 @@
 # SPDX-License-Identifier: GPL-2.0
 """Checks that pass, and what an operator sees of them."""
 
-import errno
 import re
 import subprocess
 from ipaddress import IPv6Address
 from pathlib import Path
 
 import pytest
+from channel import MIB, fails_with
 from endpoint import Endpoint
 from situations import INFINIBAND, ROCE, load_primary, load_secondary, wait_until_idle
 
 FRAME_PAYLOAD = 32728
-MIB = 1 << 20
 # Around the record alignment, inline data, both fabrics' MTUs, one and two frames, and the limit.
 EDGES = [8, 128 - 32, 1024 - 32, 4096 - 32, FRAME_PAYLOAD, 2 * FRAME_PAYLOAD]
 SIZES = [0, *(edge + step for edge in EDGES for step in (0, 1)), MIB]
@@ -58,12 +57,6 @@ def run_sizes(primary, secondary, sizes):
             expected = [total + more for total, more in zip(expected, back + out, strict=True)]
     wait_until_idle(secondary)
     assert (traffic(secondary), secondary.stat("errors")) == (expected, 0)
-
-
-def refused(number, action, *arguments):
-    with pytest.raises(OSError) as caught:
-        action(*arguments)
-    return caught.value.errno == number
 
 
 def test_every_boundary_size(lab, each_fabric):
@@ -154,9 +147,9 @@ def test_path_and_qp_show_the_connection(lab, node1, each_fabric):
 
     near, far = primary.files("qp"), secondary.files("qp")
     assert (near["qpn"], near["dest_qpn"]) == (far["dest_qpn"], far["qpn"])
-    # An end's rnr_retry tells the peer's QP how long to wait for it.
+    # The CM applies each end's rnr_retry to the peer's QP.
     names = ["state", "path_mtu", "ack_timeout", "retry_count", "rnr_retry", "sl"]
-    level = "0" if device == "rxe0" else "5"  # Soft-RoCE does not keep it.
+    level = "0" if device == "rxe0" else "5"  # Soft-RoCE does not store the service level.
     assert [near[name] for name in names] == ["RTS", mtu, "19", "3", "5", level]
     assert [far[name] for name in names] == ["RTS", mtu, "20", "4", "2", level]
     assert near["ack_timeout_us"] == "2147484"
@@ -213,14 +206,17 @@ def test_run_starts_and_stops_checks(lab, node1):
     primary.wait_for_traffic()
     assert [primary.read(name) for name in ("result", "run")] == ["running", "1"]
     for name, value in {"mode": "stream", "count": 1, "size": 1, "depth": 1, "run": 1}.items():
-        assert refused(errno.EBUSY, primary.write, name, value)
+        with fails_with("EBUSY"):
+            primary.write(name, value)
     primary.write("run", 0)
     assert [primary.read(name) for name in ("result", "run", "state")] == ["pass", "0", "closed"]
 
     for name, value in [("mode", "pong"), ("mode", "channel"), ("size", "2M"), ("depth", 0), ("run", "maybe")]:
-        assert refused(errno.EINVAL, primary.write, name, value)
+        with fails_with("EINVAL"):
+            primary.write(name, value)
         assert f"{name}={value}: " in node1.dmesg()
-    assert refused(errno.EINVAL, secondary.write, "run", 1)
+    with fails_with("EINVAL"):
+        secondary.write("run", 1)
     assert [primary.read(name) for name in ("mode", "size", "depth")] == ["ping", "64", "64"]
 
     primary.start(count=10**12, size="1k")

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The `tandem` command. Python starts slowly in a guest, so each run has several things to show."""
+"""The `tandem` command. Python starts slowly in a guest, so each test checks several things per run."""
 
 import json
 import re
@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 from channel import device
-from endpoint import PATIENT_MS, Endpoint
+from endpoint import LONG_TIMEOUT_MS, Endpoint
 from shared_lab import CONFIGFS
 from situations import INFINIBAND_IN_SOAK
 
 TANDEM = "/src/scripts/tandem"
-PATIENT = f"--timeout {PATIENT_MS // 1000}"
+LONG_TIMEOUT = f"--timeout {LONG_TIMEOUT_MS // 1000}"
 
 
 def tandem(node, arguments, status=0):
@@ -47,9 +47,9 @@ def loaded(node1):
 @pytest.mark.parametrize("fabric", ["roce", INFINIBAND_IN_SOAK])
 def test_listen_check_dump_and_diff(lab, node1, node2, loaded):
     node2.insmod("ib_tandem")
-    assert "listen-99 listens" in tandem(node2, f"listen --service 99 --set peer_timeout_ms={PATIENT_MS}")
+    assert "listen-99 listens" in tandem(node2, f"listen --service 99 --set peer_timeout_ms={LONG_TIMEOUT_MS}")
     ours, theirs = lab.shared / "primary", lab.shared / "secondary"
-    options = f"--service 0x63 --size '0, 4K' --count 20 --dump {ours} {PATIENT} --json"
+    options = f"--service 0x63 --size '0, 4K' --count 20 --dump {ours} {LONG_TIMEOUT} --json"
     report = json.loads(tandem(node1, f"check {lab.fabric.address(node2)} {options}"))
 
     assert (report["result"], report["path"]["device"]) == ("pass", lab.fabric.device()[0])
@@ -103,7 +103,7 @@ def test_the_doctor_finds_a_page_pool_under_soft_roce(node1, is_exposed):
 def test_a_check_by_name_on_a_terminal(lab, node1, node2, loaded):
     Endpoint.load(node2, role="secondary")
     on_terminal = "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))"
-    command = f"python3 -c '{on_terminal}' {TANDEM} check Far --mode ping --size 64 --seconds 0.3 {PATIENT}"
+    command = f"python3 -c '{on_terminal}' {TANDEM} check Far --mode ping --size 64 --seconds 0.3 {LONG_TIMEOUT}"
     output = node1.run(with_hosts(lab, "192.0.2.2 far\n", command)).output
 
     assert re.search(r"\r\[[#.]{24}\] +\d+% ping 64: ", output)
@@ -125,7 +125,7 @@ def test_each_address_of_a_host_is_tried_and_a_failure_says_what_to_do(lab, node
 
 def test_what_cannot_run_names_the_cause_and_leaves_nothing(lab, node1, loaded):
     assert "error: size=2m: expected 0 to 1M bytes" in tandem(node1, "check 192.0.2.2 --size 64,2M", status=2)
-    assert "those that exist: rxe0/1" in tandem(node1, f"check 192.0.2.2 --device mlx5_0 {PATIENT}", status=2)
+    assert "those that exist: rxe0/1" in tandem(node1, f"check 192.0.2.2 --device mlx5_0 {LONG_TIMEOUT}", status=2)
     job = node1.run(with_hosts(lab, "", f"{TANDEM} check far --json 2>/dev/null"), check=False)
     assert (job.status, json.loads(job.output)["error"][:29]) == (2, "cannot look up the host 'far'")
     assert node1.listdir(CONFIGFS) == []
@@ -140,10 +140,10 @@ def test_a_check_ends_when_its_peer_freezes_or_it_is_told_to(node1, node2, loade
         node1.wait_for(f"/sys/class/tandem/tandem-check-{job.pid}/state", "connected")
         return job
 
-    killed = start(PATIENT)
+    killed = start(LONG_TIMEOUT)
     killed.kill()
     killed.wait(check=False)
-    interrupted = start(PATIENT)
+    interrupted = start(LONG_TIMEOUT)
     assert node1.listdir(CONFIGFS) == [f"tandem-check-{interrupted.pid}"]
     interrupted.kill(signal.SIGINT)
     assert (interrupted.wait(check=False).status, interrupted.output) == (2, "error: interrupted by SIGINT\n")

@@ -4,9 +4,10 @@
 import re
 
 import pytest
-from channel import MIB, User, both_fabrics, fails_with, kernel_memory, queue_pairs, towards, wait_for_connection
-from endpoint import PATIENT_MS, Endpoint
+from channel import MIB, User, both_fabrics, fails_with, kernel_memory, towards, wait_for_connection
+from endpoint import LONG_TIMEOUT_MS, Endpoint
 from shared_lab import CONFIGFS
+from situations import assert_no_qp_is_left, netem
 
 PARAMETERS = "/sys/module/ib_tandem/parameters"
 
@@ -88,7 +89,7 @@ def test_an_endpoint_is_enabled_changed_and_removed(lab, node1, node2):
     primary.wait_for_failure("disconnected")
     primary.remove()
     for node in lab.nodes:
-        node.wait_until(lambda node=node: not queue_pairs(node), "the QPs to go")
+        assert_no_qp_is_left(node)
         node.rmmod("ib_tandem")
 
 
@@ -128,17 +129,17 @@ def test_a_channel_and_its_connection_take_at_most_4_mib(lab, node1, node2):
 def test_a_secondary_holds_256_connections_and_refuses_the_next(lab, node1, node2):
     secondary = Endpoint.load(node2, role="secondary")
     node1.insmod("ib_tandem")
-    settings = towards(lab, node2) | {"count": 0, "peer_timeout_ms": PATIENT_MS}
+    settings = towards(lab, node2) | {"count": 0, "peer_timeout_ms": LONG_TIMEOUT_MS}
     writes = "; ".join(f"echo {value} >$name/{key}" for key, value in (settings | {"enable": 1}).items())
     # Endless pings hold the connections, and the delay keeps them from taking all of the CPUs.
-    node1.run("tc qdisc add dev eth0 root netem delay 400ms limit 10000")
-    try:
-        node1.run(f"set -e; cd {CONFIGFS}; mkdir p{{1..256}}; for name in p*; do {writes}; done", timeout=300)
-        node2.wait_until(lambda: len(secondary.connections()) == 256, "256 connections", timeout=300)
-        extra = Endpoint.create(node1, "extra", **towards(lab, node2), count=1)
-        assert "the secondary is at its limit of 256 connections" in extra.wait_for_error("rejected")
-        assert node1.run("cat /sys/class/tandem/p*/state").output == "connected\n" * 256
-        Endpoint(node1, "p1").remove()
-        extra.wait_for_pass()
-    finally:
-        node1.run(f"rmdir {CONFIGFS}/*; tc qdisc del dev eth0 root", timeout=300)
+    with netem("delay 400ms limit 10000", node1):
+        try:
+            node1.run(f"set -e; cd {CONFIGFS}; mkdir p{{1..256}}; for name in p*; do {writes}; done", timeout=300)
+            node2.wait_until(lambda: len(secondary.connections()) == 256, "256 connections", timeout=300)
+            extra = Endpoint.create(node1, "extra", **towards(lab, node2), count=1)
+            assert "the secondary is at its limit of 256 connections" in extra.wait_for_error("rejected")
+            assert node1.run("cat /sys/class/tandem/p*/state").output == "connected\n" * 256
+            Endpoint(node1, "p1").remove()
+            extra.wait_for_pass()
+        finally:
+            node1.run(f"rmdir {CONFIGFS}/*", timeout=300, check=False)

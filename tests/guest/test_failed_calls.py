@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Each allocation and each verb of load, connect and accept fails in turn. kmemleak judges the unwinding."""
+"""Each allocation and each verb of load, connect and accept fails in turn. kmemleak checks the error paths."""
 
 import contextlib
 import random
@@ -21,12 +21,12 @@ class Allocator:
         # vmalloc and the slab allocator ask again for fewer pages, so one failure need not reach Tandem.
         self.is_retried = name == "fail_page_alloc"
         node.allocations_may_fail = True
-        # Loading ib_tandem again puts it in the same place.
+        # Find the modules' addresses. ib_tandem gets the same address each time it is loaded.
         node.insmod("ib_tandem")
         modules = [line.split() for line in node.read("/proc/modules").splitlines()]
         self._code = {fields[0]: (int(fields[5], 16), int(fields[5], 16) + int(fields[1])) for fields in modules}
         node.rmmod("ib_tandem")
-        # When this fails, the kernel's Rust `Subsystem` unregisters what it never registered, and oopses.
+        # Spare configfs_register_subsystem: if it fails, the kernel's Rust `Subsystem` unregisters anyway, and oopses.
         symbols = (node.config.kernel_dir / "build/System.map").read_text()
         spared = re.search(r"(\w+) T configfs_register_subsystem\n(\w+)", symbols)
         self._set(
@@ -64,8 +64,8 @@ class Allocator:
             self._set({"interval": interval})
 
     def fail(self, nth, attempt):
-        """Call `attempt` until the failure has come. Return whether the first call met it."""
-        # The kernel's count cannot be reset. It stands at the interval, unless that is 1.
+        """Call `attempt` until the Nth allocation has failed. Return whether that happened in the first call."""
+        # The kernel's allocation counter cannot be reset. It now equals the last interval, unless that was 1.
         interval = int(self._node.read(f"{self._folder}/interval"))
         with self._failing(OUR_MODULES, interval=nth + (interval if interval > 1 else 0), times=1):
             for calls in range(1, 20):
@@ -107,7 +107,7 @@ def test_allocations_fail_while_loading(node1, allocator, stride):
     with allocator.exhausted(*OUR_MODULES):
         attempt()
     assert len(refusals) == 1
-    # Each attempt shows that the one before has left nothing in the way.
+    # No recovery is needed: each attempt would fail if the previous attempt had left something behind.
     assert sweep(allocator, attempt, stride, recover=lambda: None)
     assert len(refusals) > 1 or allocator.is_retried
     assert all("Cannot allocate memory" in output for output in refusals)

@@ -6,9 +6,10 @@ import re
 import pytest
 from situations import resources
 
+from tandem_lab.infiniband import PARAMETERS
 from tandem_lab.kernel_log import WARNING
 
-COUNTDOWN = "/sys/module/ib_softhca/parameters/fail_verb"
+COUNTDOWN = f"{PARAMETERS}/fail_verb"
 
 pytestmark = [
     pytest.mark.lab(fabric="ib", nodes=1),
@@ -19,7 +20,7 @@ pytestmark = [
 
 
 def tear_down(node, case, nth):
-    """Return the call that failed, the log, and how many more objects there are."""
+    """Unload rdma_teardown while its Nth verb fails. Return that verb, the log, and the counts of leaked objects."""
     before, since = resources(node), node.mark()
     node.insmod("rdma_teardown", case=case)
     node.write(COUNTDOWN, nth)

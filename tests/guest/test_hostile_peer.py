@@ -5,17 +5,19 @@ import random
 import struct
 
 import pytest
-from channel import MIB, counts, device, kernel_memory, queue_pairs
+from channel import MIB, counts, device, kernel_memory
 from endpoint import Endpoint
 from scripted import CHANNEL, CORRUPT, DATA, echo, frame, hello, message, ping, play, sealed
-from situations import losing
+from situations import losing, queue_pairs
+
+from tandem_lab.leaks import uptime
 
 PEER = "192.0.2.2"
 FREE, ALTERNATE = 1, 4
 END, GRANT = 2, 4
 MORE = 1
 ROOM = MIB + (128 << 10)
-"""What an empty channel offers."""
+"""The receive space that an empty channel advertises."""
 
 pytestmark = pytest.mark.debug_too
 
@@ -55,13 +57,13 @@ BAD_ON_A_CHANNEL = [
 
 
 def some(cases, node):
-    """The debug kernel is slow to load the peer."""
+    """Use only the first cases on the debug kernel, where loading scripted_peer.ko is slow."""
     return cases if node.config.kernel == "stock" else cases[:4]
 
 
 @pytest.fixture
 def secondary(node1, node2):
-    """It serves a good connection all along, which must still pass afterwards."""
+    """A secondary that also serves a well-behaved primary, whose check must still pass after the test."""
     secondary = Endpoint.load(node2, role="secondary", mode="channel")
     good = Endpoint.load(node1, role="primary", peer=PEER, count=0)
     secondary.wait_for_traffic()
@@ -106,19 +108,19 @@ def test_a_piece_that_arrives_twice_ends_the_connection(node1, secondary):
 
 @pytest.fixture
 def no_rtu(lab, node2):
-    """It must outlast the good connection: a change of qdisc drops packets, which Soft-RoCE takes as fatal."""
+    """Drops RTUs. Request it before `secondary`: changing the qdisc drops packets, which is fatal to Soft-RoCE."""
     with losing(lab, node2, "RTU"):
         yield
 
 
 @pytest.mark.stock_only
 def test_a_request_that_is_never_followed_up(no_rtu, node1, secondary):
-    # Its CM answers each repeated REP, but nothing arrives.
+    # The peer's CM answers each repeated REP with an RTU, but the filter drops them all.
     assert_ended(secondary, node1, hello=hello(), code="no_answer", reason="connection 2 from 192.0.2.1")
 
 
 @pytest.mark.debug_soak
-def test_a_primary_is_as_wary(node1, node2):
+def test_a_primary_refuses_bad_frames_too(node1, node2):
     primary = None
     for bad, reason in [(echo(1), "acknowledged before it was sent"), (echo(0)[:30], "longer than its frame")]:
         play(node2, bad, hello=hello())
@@ -132,7 +134,7 @@ def test_a_primary_is_as_wary(node1, node2):
 @counts("attempts", 64, 10_000)
 def test_a_flood_of_requests_takes_bounded_memory_and_log_lines(node1, node2, secondary, attempts):
     junk = random.Random(attempts).randbytes(92).hex()
-    before, start = kernel_memory(node2), float(node2.read("/proc/uptime").split()[0])
+    before, start = kernel_memory(node2), uptime(node2)
     for private_data, count, accepted in [(junk, attempts, 0), (hello(), attempts // 4, attempts // 4)]:
         node1.insmod("scripted_peer", peer=PEER, hello=private_data, attempts=count, timeout=120 + count)
         node1.rmmod("scripted_peer")
@@ -143,6 +145,6 @@ def test_a_flood_of_requests_takes_bounded_memory_and_log_lines(node1, node2, se
     node2.wait_until(lambda: queue_pairs(node2) == 1, "only the good QP to be left")
     if node2.config.kernel == "stock":
         node2.wait_until(lambda: kernel_memory(node2) - before < 4 * MIB, "the memory to come back")
-    periods = 2 + (float(node2.read("/proc/uptime").split()[0]) - start) // 5
+    periods = 2 + (uptime(node2) - start) // 5
     assert node2.dmesg().count("refused a REQ") <= min(20 * periods, attempts - 1)
     assert node2.dmesg().count("tandem0:") <= 70 * periods

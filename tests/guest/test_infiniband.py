@@ -6,6 +6,8 @@ from capture import Capture
 from endpoint import Endpoint
 from situations import assert_no_qp_is_left, fail_each_verb, load_primary, resources, within
 
+from tandem_lab.infiniband import PARAMETERS
+
 pytestmark = pytest.mark.lab(fabric="ib", cables=2)
 
 FIRST_PORT = "softhca0/1"
@@ -48,9 +50,9 @@ def test_a_peer_by_its_ipoib_address(lab, node1, secondary):
 
 
 def test_a_lid_in_two_subnets_needs_a_device_but_a_guid_does_not(lab, node1, secondary):
-    unsure = reach(node1, 12)
-    assert (unsure.read("state"), unsure.read("error_code")) == ("waiting", "ambiguous_device")
-    assert "softhca0/1, softhca0/2; choose one with device=" in unsure.read("last_error")
+    ambiguous = reach(node1, 12)
+    assert (ambiguous.read("state"), ambiguous.read("error_code")) == ("waiting", "ambiguous_device")
+    assert "softhca0/1, softhca0/2; choose one with device=" in ambiguous.read("last_error")
     assert route(reach(node1, 12, device="softhca0:2")) == ["softhca0", "2", "0xc"]
     assert route(reach(node1, hex(lab.fabric.port_guid(2, cable=1)))) == ["softhca0", "2", "0xc"]
     assert route(reach(node1, lab.fabric.gid(2))) == ["softhca0", "1", "0x2"]
@@ -87,7 +89,7 @@ def test_an_address_that_nobody_has(lab, node1):
         assert text in reach(node1, peer, device=FIRST_PORT).wait_for_error("no_path")
 
 
-def test_a_primary_outwaits_a_missing_cable_and_manager(lab, node1, node2, secondary):
+def test_a_primary_waits_for_a_missing_cable_and_manager(lab, node1, node2, secondary):
     lab.fabric.stop_manager(node2)
     lab.cables[0].pull()
     node1.wait_for("/sys/class/infiniband/softhca0/ports/1/state", "1: DOWN")
@@ -108,7 +110,7 @@ def test_a_dead_manager_is_told_from_a_missing_path(lab, node1, node2, secondary
     primary.wait_for_pass()
 
 
-def test_a_primary_outwaits_a_missing_pkey_and_path(lab, node1, node2, secondary):
+def test_a_primary_waits_for_a_missing_pkey_and_path(lab, node1, node2, secondary):
     def partition(members):
         node2.write("/tmp/partitions", f"Default=0x7fff: ALL=full;\nOurs=0x0123: {members}=full;\n")
         lab.fabric.stop_manager(node2)
@@ -155,7 +157,7 @@ def test_each_verb_of_a_connection_may_fail(lab, secondary, victim):
 @pytest.mark.debug_too
 @pytest.mark.parametrize("victim", [1, 2], ids=["primary", "secondary"])
 def test_each_post_may_fail(lab, secondary, victim):
-    node, countdown = lab.nodes[victim - 1], "/sys/module/ib_softhca/parameters/fail_post"
+    node, countdown = lab.nodes[victim - 1], f"{PARAMETERS}/fail_post"
     # A connection starts by posting 20 receives.
     calls = [1, *range(20, 50)]
     primary = load_primary(lab, count=1)
@@ -163,7 +165,7 @@ def test_each_post_may_fail(lab, secondary, victim):
     for nth in calls:
         node.write(countdown, nth)
         primary.start()
-        # A failure while connecting is retried; a later one must not pass for the peer's fault.
+        # A failure while connecting is retried. A later failure must be reported as local, not as the peer's fault.
         if primary.wait_for_result() == "fail":
             blamed = primary if victim == 1 else secondary
             assert "ENOMEM" in blamed.wait_for_error("no_memory")

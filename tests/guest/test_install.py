@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from endpoint import PATIENT_MS, Endpoint
+from endpoint import LONG_TIMEOUT_MS, Endpoint
 
 pytestmark = pytest.mark.soak
 
@@ -74,7 +74,7 @@ def build_the_sample(root):
 def use(root, lab):
     """Each node runs only what is installed in the root."""
     primary, secondary = lab.nodes
-    options = f"options ib_tandem role=secondary service=99 peer_timeout_ms={PATIENT_MS}\n"
+    options = f"options ib_tandem role=secondary service=99 peer_timeout_ms={LONG_TIMEOUT_MS}\n"
     (root.path / "etc/modprobe.d/own.conf").write_text(options)
     build_the_sample(root)
     for node in lab.nodes:
@@ -82,7 +82,7 @@ def use(root, lab):
     try:
         secondary.run(root.command("modprobe ib_tandem; insmod /srv/echo/my_echo.ko"))
         Endpoint(secondary).wait_for_state("listening")
-        check = f"tandem check 192.0.2.2 --service 99 --size 64k --count 10 --timeout {PATIENT_MS // 1000} --json"
+        check = f"tandem check 192.0.2.2 --service 99 --size 64k --count 10 --timeout {LONG_TIMEOUT_MS // 1000} --json"
         assert json.loads(primary.run(root.command(check)).output)["result"] == "pass"
         assert Endpoint(secondary).stat("rx_bytes") == 20 << 16
         primary.run(root.command("tandem doctor; insmod /srv/echo/my_echo.ko peer=192.0.2.2"))

@@ -98,7 +98,7 @@ def test_work_items_end_with_their_device_or_client(lab, node1):
     assert ended()["of the client"] > 1
     assert "the client's work ran during removal" in node1.dmesg(since)
 
-    # This run lasts until the device is removed, although its work item is dropped before that.
+    # The waiter's work item runs until the device is removed, although its handle is dropped earlier.
     since = node1.mark()
     node1.insmod("rdma_work")
     node1.wait_for_log("the waiter waits", since)

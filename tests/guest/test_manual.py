@@ -47,7 +47,7 @@ def test_checks_run_without_the_cm(node1, node2, fabric):
 
 
 def test_a_secondary_stays_silent_until_the_primary_has_its_line(node1, node2):
-    """Its retries last 30 ms, and its patience 200 ms."""
+    """Had the secondary sent anything, its retries would end after 30 ms. Its peer timeout is 200 ms."""
     primary = Endpoint.load(node1, role="primary", connect="manual", count=1)
     secondary = Endpoint.load(node2, role="secondary", connect="manual", peer_timeout_ms=200, ack_timeout=10)
     secondary.write("remote_info", primary.read("local_info"))

@@ -12,7 +12,7 @@ PATHS = {"peer": "0x2", "alt_peer": "0xc", "alt_device": "softhca0/2"}
 
 
 def connect(node1, node2, **settings):
-    """The patient peer timeout would make the retries last a minute."""
+    """Sets `ack_timeout`, whose default follows the tests' long peer timeout: the retries would last a minute."""
     settings = {"ack_timeout": 16 if node1.config.kernel == "stock" else 18} | settings
     secondary = Endpoint.load(node2, role="secondary", **settings)
     primary = Endpoint.load(node1, role="primary", **{"mode": "stream", "size": 4000, "count": 0} | PATHS | settings)

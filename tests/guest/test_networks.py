@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""A pass is about the network that was named, and a failure names what is wrong with it."""
+"""A check stays on the network that its settings name, and a failure says what is wrong with that network."""
 
 import contextlib
 import re
@@ -14,7 +14,7 @@ VLAN_PEER = "203.0.113.2"
 
 @contextlib.contextmanager
 def changed(nodes, script, undo):
-    """`{n}` stands for each node's number."""
+    """Run `script` on each node before the block, and `undo` after it. `{n}` stands for the node's number."""
     try:
         for node in nodes:
             node.run("set -e; " + script.format(n=node.number))

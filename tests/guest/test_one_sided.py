@@ -5,9 +5,17 @@ import re
 
 import pytest
 from endpoint import Endpoint
-from situations import INFINIBAND, ROCE, load_primary, load_secondary, netem, on_all_fabrics_and_kernels
+from situations import (
+    INFINIBAND,
+    INFINIBAND_IN_SOAK,
+    ROCE,
+    load_primary,
+    load_secondary,
+    netem,
+    on_all_fabrics_and_kernels,
+)
 
-TRESPASSES = [
+ACCESS_VIOLATIONS = [
     "one byte beyond",
     "one byte before",
     "revoked key",
@@ -33,7 +41,7 @@ REFUSALS = {
 @on_all_fabrics_and_kernels
 def test_the_library_allows_what_was_exposed_and_nothing_else(lab, node1, fabric):
     node1.insmod("rdma_one_sided")
-    node1.run("rdma link delete rxe0" if fabric == "roce" else "rmmod ib_softhca")
+    lab.fabric.remove_device(node1)
     node1.rmmod("rdma_one_sided")
 
     said = dict(re.findall(r"rdma_one_sided: ([a-z ]+): (.*)", node1.dmesg()))
@@ -42,8 +50,8 @@ def test_the_library_allows_what_was_exposed_and_nothing_else(lab, node1, fabric
         assert (step, said[step]) == (step, "true")
     assert said["write with immediate"] == f"Written {{ immediate: 1020304, len: {40001:x} }}, true"
     assert said["send with immediate"] == "Immediate(77), 5 bytes"
-    for trespass in TRESPASSES:
-        assert re.fullmatch("unchanged true: sending: .*REM_ACCESS_ERR.*", said[trespass]), trespass
+    for violation in ACCESS_VIOLATIONS:
+        assert re.fullmatch("unchanged true: sending: .*REM_ACCESS_ERR.*", said[violation]), violation
     for mistake, complaint in REFUSALS.items():
         assert complaint in said[mistake]
 
@@ -63,7 +71,7 @@ def primary(lab, node1, node2):
     return primary
 
 
-@pytest.mark.parametrize("fabric", ["ib-small", *(pytest.param(it, marks=pytest.mark.soak) for it in ("roce", "ib"))])
+@pytest.mark.parametrize("fabric", ["ib-small", pytest.param("roce", marks=pytest.mark.soak), INFINIBAND_IN_SOAK])
 def test_every_size_is_verified(lab, node2):
     load_secondary(lab)
     # On a busy host Soft-RoCE can lose part of a long READ, and the default here would wait 8 s for it.

@@ -22,8 +22,8 @@ QUICK = 12
 MODES = ["ping", "stream", "read", "write", "channel", "channel"]
 
 
-class Mischief:
-    """Each method is one turn of one actor on one node. Refusals are expected, since the others interfere."""
+class Actions:
+    """What the threads do to a node, one method per thread. An action may fail, since the others interfere."""
 
     def __init__(self, lab, node):
         self._lab, self._node = lab, node
@@ -35,7 +35,7 @@ class Mischief:
         return towards(self._lab, self._lab.nodes[1]) | work | {"peer_timeout_ms": 3000}
 
     def reload(self, chance):
-        # Open files and directories would keep it loaded nearly all the time.
+        # Without this clean-up, open files and configfs directories would nearly always keep the module in use.
         self._node.run(f"rmdir {CONFIGFS}/*; pkill -KILL -x cat; rmmod ib_tandem", check=False)
         self._node.insmod("ib_tandem", **self._settings(chance))
 
@@ -72,13 +72,13 @@ class Mischief:
 
 
 LONGEST_PAUSES = {
-    Mischief.reload: 10,
-    Mischief.configure: 3,
-    Mischief.rerun: 5,
-    Mischief.read_files: 3,
-    Mischief.use_and_be_killed: 3,
-    Mischief.flap: 20,
-    Mischief.replace_device: 40,
+    Actions.reload: 10,
+    Actions.configure: 3,
+    Actions.rerun: 5,
+    Actions.read_files: 3,
+    Actions.use_and_be_killed: 3,
+    Actions.flap: 20,
+    Actions.replace_device: 40,
 }
 
 
@@ -88,7 +88,7 @@ LONGEST_PAUSES = {
 @pytest.mark.debug_soak
 def test_loads_changes_reads_kills_flaps_and_removals_race(lab, seconds):
     actors = [(node, action) for node in lab.nodes for action in LONGEST_PAUSES]
-    actors.remove((lab.nodes[1], Mischief.flap))
+    actors.remove((lab.nodes[1], Actions.flap))
     turns = collections.Counter()
     load_secondary(lab, mode="channel")
     load_primary(lab, count=0).wait_for_traffic()
@@ -98,11 +98,11 @@ def test_loads_changes_reads_kills_flaps_and_removals_race(lab, seconds):
     def act(actor):
         node, action = actor
         chance = random.Random(f"{SEED} {node} {action.__name__}")
-        # The first pause is short enough for each to have a turn.
+        # The first pause is short enough that every action runs at least once.
         while (pause := chance.uniform(0, min(LONGEST_PAUSES[action], seconds) * slowness)) < end - time.monotonic():
             time.sleep(pause)
             with contextlib.suppress(OSError, CommandFailed):
-                action(Mischief(lab, node), chance)
+                action(Actions(lab, node), chance)
                 turns[action.__name__] += 1
 
     in_parallel(act, actors)
@@ -114,8 +114,8 @@ def test_loads_changes_reads_kills_flaps_and_removals_race(lab, seconds):
     for node in lab.nodes:
         node.run(f"rmdir {CONFIGFS}/*; [ ! -e /sys/module/ib_tandem ] || rmmod ib_tandem")
         assert_no_qp_is_left(node)
-        # Soft-RoCE can lose QP1 to a falling link.
-        Mischief(lab, node).replace_device(None)
+        # Soft-RoCE may have stopped QP1 when the link went down.
+        Actions(lab, node).replace_device(None)
     in_parallel(lab.fabric.wait_until_ready, lab.nodes)
     load_secondary(lab)
     load_primary(lab).wait_for_pass()

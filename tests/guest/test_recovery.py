@@ -7,10 +7,19 @@ import re
 import time
 
 import pytest
-from channel import MIB, Traffic, connect, counts, device, kernel_memory, queue_pairs
+from channel import MIB, Traffic, assert_it_carries, connect, counts, device, kernel_memory
 from endpoint import Endpoint
 from shared_lab import CONFIGFS
-from situations import assert_qp1_works, load_primary, load_secondary, losing, losing_large_packets, resources
+from situations import (
+    assert_qp1_works,
+    dropping,
+    load_primary,
+    load_secondary,
+    losing,
+    losing_large_packets,
+    queue_pairs,
+    resources,
+)
 
 OUTAGES = {
     "link": ("ip link set eth0 down", "ip link set eth0 up"),
@@ -29,11 +38,6 @@ def interrupt(lab, ends, end, kind, seconds):
     end.node.run(finish)
     primary.node.wait_until(lambda: primary.stat("reconnects") > reconnects, "a reconnect")
     assert_qp1_works(*lab.nodes)
-
-
-def assert_it_carries(primary, secondary):
-    primary.node.run(f"echo through >{device(primary)}")
-    assert secondary.node.run(["cat", device(secondary)]).output == "through\n"
 
 
 @pytest.mark.debug_too
@@ -82,16 +86,12 @@ def test_a_failed_qp1_is_named_with_its_cure(lab, node1, node2):
     load_secondary(lab)
     primary = Endpoint.create(node1, "primary", role="primary", peer="192.0.2.2", count=1)
     primary.wait_for_pass()
-    # As a firewall would, this refuses the REQ on its way out.
-    node1.run("tc qdisc add dev eth0 clsact")
-    node1.run("tc filter add dev eth0 egress protocol ip u32 match u8 17 0xff at 9 action drop")
-    try:
+    # Drop outgoing UDP, and with it the REQ, as a firewall would.
+    with dropping(node1, "match u8 17 0xff at 9", direction="egress"):
         primary.start()
         for end in (primary, secondary):
             assert re.search("rxe0/1: .*this node's QP1.*rdma link delete", end.wait_for_error("qp1_failed"))
             end.wait_for_state("waiting")
-    finally:
-        node1.run("tc qdisc delete dev eth0 clsact")
     findings = json.loads(node1.run(["tandem", "doctor", "--json"], check=False).output)["findings"]
     (finding,) = [each for each in findings if each["level"] == "fail"]
     assert finding["subject"] == "QP1 of rxe0"

@@ -135,7 +135,7 @@ def test_the_migration_sample(lab, node1, node2, sample):
 def test_all_checks_pass_between_the_release_and_today(lab, node1, node2, load, old_role):
     old = node1 if old_role == "primary" else node2
     secondary = load(node2, old is node2, role="secondary")
-    device = "{}/{}".format(*lab.fabric.device())
+    device = lab.fabric.port()
     primary = load(node1, old is node1, role="primary", peer=lab.fabric.address(node2), device=device, count=1)
     primary.wait_for_pass()
     assert not old.exists("/sys/class/tandem/tandem0/path/netdev"), "this is not the release"

@@ -94,7 +94,7 @@ def test_nvme_writes_and_reads_back_32_mib(node1, nvme):
 
 
 @pytest.fixture
-def brisk_retransmission(lab, node2):
+def quick_retransmission(lab, node2):
     """With opensm's default packet lifetime, each lost last packet costs two seconds."""
     lab.fabric.stop_manager(node2)
     node2.write("/tmp/opensm.conf", "subnet_timeout 15\n")
@@ -105,7 +105,7 @@ def brisk_retransmission(lab, node2):
 
 
 @pytest.mark.parametrize(("percent", "mebibytes"), [(1, 32), pytest.param(5, 16, marks=pytest.mark.soak)])
-def test_nvme_survives_packet_loss(lab, node1, brisk_retransmission, nvme, percent, mebibytes):
+def test_nvme_survives_packet_loss(lab, node1, quick_retransmission, nvme, percent, mebibytes):
     with netem(f"loss {percent}%", *lab.nodes):
         write_and_read_back(node1, mebibytes, timeout=600)
         for node in lab.nodes:

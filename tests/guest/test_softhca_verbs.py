@@ -7,16 +7,17 @@ from pathlib import Path
 
 import pytest
 
+from tandem_lab.infiniband import PARAMETERS
+
 pytestmark = [pytest.mark.lab(fabric="ib", cables=2), pytest.mark.debug_too]
 
 RUN = "/sys/module/softhca_probe/parameters/run"
-PARAMETERS = "/sys/module/ib_softhca/parameters"
 SOURCE = Path(__file__).parents[1] / "modules/softhca_probe/scenarios.c"
 SCENARIOS = re.findall(r"^\tSCENARIO\((\w+)", SOURCE.read_text(), re.MULTILINE)
 
 
 def failing(node, scenarios):
-    """Each failure's place is in dmesg."""
+    """Run the scenarios and return those that fail. dmesg shows where each failed."""
     node.insmod("softhca_probe")
     failures = []
     for scenario in scenarios:

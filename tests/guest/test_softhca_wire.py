@@ -21,7 +21,7 @@ COUNTER_SELECT, SELECT_RCV_ERRORS = 67, 1 << 3
 
 
 def serve(node, count=1):
-    """Make QPs that are connected to the forger. Return each one's number, key and address."""
+    """Create QPs that are connected to forged.py's QP. Return the QP number, key and address of each."""
     for _ in range(count):
         node.write(f"{PROBE}/serve", 2)
     found = re.findall(r"serving qp=(\w+) key=(\w+) address=(\w+)", node.dmesg())

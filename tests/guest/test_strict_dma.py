@@ -15,7 +15,7 @@ pytestmark = pytest.mark.lab(fabric="ib", nodes=1, strict_dma=True)
 
 DMA_API = "/sys/kernel/debug/dma-api"
 SIZES = (8, 1000, 70_001)
-"""Inline; in one frame; and over several frames, segments and blocks of a region."""
+"""An inline message, a message of one frame, and a message that spans several frames, segments and region blocks."""
 
 
 def bounce_slots(node):
@@ -29,7 +29,7 @@ def pair(node, name, **settings):
 
 
 def run_every_mode(node):
-    """It ends by removing the adapter from under an open channel."""
+    """Run every check mode and a channel. Then remove the adapter while the channel is connected."""
     primary, _ = pair(node, "check", count=1)
     assert primary.wait_for_result() == "pass", f"connecting: {primary.read('last_error')}"
     for mode in ("ping", "stream", "read", "write"):
@@ -111,7 +111,7 @@ def run_mutant(lab, node1):
     unload()
 
 
-# A sync of no bytes is not made.
+# Most mutants sync zero bytes, which the library skips.
 MUTANTS = {
     "send": ("qp/send.rs", "for_device(len)", "for_device(0)", "connecting|ping"),
     "receive": ("qp/receive.rs", "for_cpu(slot.len)", "for_cpu(0)", "connecting"),

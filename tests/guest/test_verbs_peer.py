@@ -2,6 +2,7 @@
 """The C module that the benchmark compares with: it must really move and check the messages."""
 
 import pytest
+from scripted import message
 
 SERVED = "/sys/module/verbs_peer/parameters/served"
 
@@ -29,8 +30,7 @@ def test_the_wire_carries_the_documented_pattern(lab, node1, node2):
     node1.wait_until(lambda: "listening" in tcpdump.output, "tcpdump to listen")
     node2.insmod("verbs_peer", role="server", local="192.0.2.2", size=101, count=3)
     node1.insmod("verbs_peer", role="client", local="192.0.2.1", peer="192.0.2.2", size=101, count=3)
-    words = ((3 * 0x9E3779B97F4A7C15 + index * 0xD1B54A32D192ED03) % 2**64 for index in range(13))
-    third = b"".join(word.to_bytes(8, "little") for word in words)[:101]
+    third = message(2, size=101)
     node1.wait_until(lambda: capture.read_bytes().count(third) >= 2, "the third request and its reply")
 
 

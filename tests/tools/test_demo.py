@@ -18,7 +18,7 @@ SUBNET = ["# ibstatus", "4: ACTIVE", "1: DOWN", "# sminfo", "sm lid 2", "# ibhos
     ],
 )
 def test_the_demo_shows_each_step_and_passes(monkeypatch, arguments, shown):
-    # Or the demo would rebuild the list of modules without the test modules.
+    # Otherwise the demo would rebuild the list of modules without the test modules.
     monkeypatch.setenv("TANDEM_TESTS", "1")
     result = subprocess.run(["make", "-C", "/src", "demo", *arguments], capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""`tandem diff` on the dumps of a sound connection in the lab, with one thing changed; and the command line."""
+"""`tandem diff` on the dumps of a healthy connection in the lab, with one thing changed; and the command line."""
 
 import json
 import subprocess

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""`tandem doctor` on machines that the lab cannot be, and the parts of `tandem check` that need no kernel."""
+"""`tandem doctor` on made-up machines, and the parts of `tandem check` that need no kernel."""
 
 import socket
 import threading
@@ -10,7 +10,7 @@ from tandem_cli import check, doctor, hosts
 from tandem_cli.report import CannotRun
 
 PORT = "sys/class/infiniband/mlx5_0/ports/1"
-SOUND = {
+HEALTHY = {
     "proc/sys/kernel/osrelease": "7.3.4",
     "boot/config-7.3.4": "CONFIG_RUST=y",
     "sys/module/ib_core/taint": "",
@@ -23,7 +23,7 @@ SOFT_ROCE = {"sys/class/infiniband/mlx5_0/parent": "bond0", "sys/class/net/bond0
 LOCKED = {"sys/kernel/security/lockdown": "none [integrity] confidentiality"}
 
 
-class Described(doctor.Machine):
+class FakeMachine(doctor.Machine):
     def module(self, name, field):
         return self.read(f"/modinfo/{name}/{field}")
 
@@ -37,11 +37,11 @@ class Described(doctor.Machine):
 def examine(folder, changes, namespace=0xEFFFFFF9):
     (folder / "proc/self/ns").mkdir(parents=True)
     (folder / "proc/self/ns/net").symlink_to(f"net:[{namespace}]")
-    for name, text in (SOUND | changes).items():
+    for name, text in (HEALTHY | changes).items():
         if text is not None:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(f"{text}\n")
-    return doctor.examine(Described(str(folder)))
+    return doctor.examine(FakeMachine(str(folder)))
 
 
 @pytest.mark.parametrize(
@@ -68,11 +68,11 @@ def test_a_fit_machine_is_ready(tmp_path, changes):
         ({"modinfo/ib_tandem/filename": None}, "not installed", "make install"),
         ({"sys/module/ib_tandem/taint": "OE"}, "not mounted", "mount -t configfs"),
         (LOCKED, "ib_tandem has none", "SIGN_KEY"),
-        ({name: None for name in SOUND if name.startswith(PORT)}, "no RDMA device", "rdma link add"),
+        ({name: None for name in HEALTHY if name.startswith(PORT)}, "no RDMA device", "rdma link add"),
         ({f"{PORT}/state": "1: DOWN", f"{PORT}/phys_state": "2: Polling"}, "down (Polling)", "cable"),
         ({f"{PORT}/state": "2: INIT", f"{PORT}/link_layer": "InfiniBand"}, "no subnet manager", "opensm"),
         ({"sys/class/infiniband/mlx5_0/node_type": "4: RNIC"}, "iWARP", "RoCE"),
-        ({name: None for name in SOUND if name.startswith(PORT)}, "no RDMA device", "lock the machine up"),
+        ({name: None for name in HEALTHY if name.startswith(PORT)}, "no RDMA device", "lock the machine up"),
         (SOFT_ROCE | {"qp1": "ERR"}, "Soft-RoCE has stopped it", "rdma link add mlx5_0 type rxe netdev bond0"),
     ],
 )

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The guest tests' checks can fail, and its clean-up works."""
+"""The harness of the guest tests notices warnings, leaks and crashes, and cleans up after a test."""
 
 import subprocess
 from xml.etree import ElementTree
@@ -22,7 +22,7 @@ def test_harm_is_noticed_and_undone(kernel, modules, tmp_path):
     assert errors["test_makes_a_mess"] == errors["test_finds_it_tidied"] == ""
     assert "the kernel of node 1 warned" in errors["test_warns"]
     if kernel == "debug":
-        # The scan comes when the guests are given up, and blames the test that allocated.
+        # The scan runs just before the guests are switched off, and names the test that allocated the object.
         assert errors["test_warns"].count(" leaked ") == 1
         assert "test_leaks_by_mistake leaked 1 object(s) on node 1" in errors["test_warns"]
         assert "5a 5a 5a 5a" in errors["test_warns"]

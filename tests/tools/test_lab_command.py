@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""scripts/lab, as a user runs it. Each boot is dear, so each shows several things."""
+"""scripts/lab, as a user runs it. A boot is slow, so each test checks several things."""
 
 import os
 import pty
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("modules")
 
 @pytest.fixture(autouse=True)
 def no_guest_is_left(monkeypatch):
-    # Or the lab would rebuild the list of modules without the test modules.
+    # Otherwise the lab would rebuild the list of modules without the test modules.
     monkeypatch.setenv("TANDEM_TESTS", "1")
     yield
     assert subprocess.run(["pgrep", "qemu-system"]).returncode == 1

@@ -20,7 +20,7 @@ def checkout(tmp_path):
 
 @pytest.fixture
 def headers(tmp_path, modules):
-    """Passes every check. Its Makefile only says that kbuild was reached."""
+    """Kernel headers that pass every check. Their Makefile only prints that kbuild was reached."""
     tree = tmp_path / "headers"
     for name in (".config", RELEASE, "Module.symvers"):
         (tree / name).parent.mkdir(parents=True, exist_ok=True)

@@ -46,7 +46,7 @@ def test_a_stage_runs_again_only_for_a_new_key(start, tmp_path):
 @pytest.mark.parametrize("key", ["1", "2"])
 def test_an_interrupted_stage_starts_afresh(start, tmp_path, number, key):
     assert start(key="1").wait(30) == 0
-    # No child: bash overlooks a SIGINT that comes as one is exiting.
+    # Start no child process: bash ignores a SIGINT that arrives while a child is exiting.
     process = start(": >$1/half; exec sleep 600", key="2")
     wait_until((tmp_path / "stage/half").exists, "the stage to begin", 30)
     os.killpg(process.pid, number)

@@ -21,7 +21,7 @@ stopping = []
 
 
 def message(number, sizes):
-    """Its number, as far as that fits, and then bytes that depend on it."""
+    """A message starts with its number, truncated if need be. The other bytes depend on the number."""
     size, start = sizes[number % len(sizes)], number % 4093
     return number.to_bytes(8, "little")[:size] + PATTERN[start : start + max(size - 8, 0)]
 
@@ -74,7 +74,7 @@ def fionread(fd):
 
 
 def libc(name, *arguments):
-    """Unlike Python's own calls, this takes any address, and does not try again after a signal."""
+    """Call a C function. Unlike Python's wrappers, this accepts any address and does not retry after a signal."""
     import ctypes
 
     function = getattr(ctypes.CDLL(None, use_errno=True), name)
