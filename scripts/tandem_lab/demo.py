@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""make demo: one check between two nodes, and what each has to say about it."""
+"""make demo: runs one check between two nodes, and prints each node's log and counters."""
 
 import argparse
 import sys
@@ -33,8 +33,7 @@ def demonstrate(lab: Lab) -> None:
     primary, secondary = lab.nodes
     if isinstance(lab.fabric, InfiniBand):
         show_subnet(primary)
-    for node in lab.nodes:
-        node.clear_log()
+    lab.check_kernels(clear_logs=True)
     load(secondary, role="secondary")
     secondary.wait_for(f"{ENDPOINT}/state", "listening")
     load(primary, role="primary", peer=lab.fabric.address(secondary))

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""What can go wrong in a lab."""
+"""The lab's exceptions."""
 
 import signal
 import sys

@@ -16,8 +16,8 @@ PARAMETERS = "/sys/module/ib_softhca/parameters"
 class InfiniBand(Fabric):
     """softhca0 has port 1 on eth0, and port 2 on eth1 or down. Each cable is a subnet of its own.
 
-    opensm activates no port that lacks a neighbour. So a lone node's cables are veth pairs, and at their
-    far ends is softhca1, with the addresses of node 2.
+    opensm does not activate a port without a neighbour. So in a lab of one node the cables are veth pairs,
+    and a second adapter, softhca1, sits at their far ends with the addresses of node 2.
     """
 
     title = "InfiniBand: two-port software adapters, one cable, and OpenSM on node 2"
@@ -25,13 +25,13 @@ class InfiniBand(Fabric):
 
     def __init__(self) -> None:
         self._managers: dict[int, tuple[Job, int]] = {}
-        """Each cable's opensm, and the boot of its node in which it was started."""
+        """For each cable: its opensm, and the node's boot count when that was started."""
 
     def lid(self, number: int, cable: int = 0) -> int:
         return 10 * cable + number
 
     def node_guid(self, number: int) -> int:
-        """It comes from the MAC address of eth0."""
+        """The adapter derives its GUID from the MAC address of eth0."""
         return (0x5254_0000_0000 + number) << 16
 
     def port_guid(self, number: int, cable: int = 0) -> int:
@@ -53,7 +53,7 @@ class InfiniBand(Fabric):
         return range(node.config.cables if node.number == node.config.nodes else 0)
 
     def _has_adapter(self, node: Node) -> bool:
-        """An adapter that a test loaded in place of ours lacks the description."""
+        """Whether the lab's own adapter is loaded. An adapter that a test has loaded lacks the node description."""
         with contextlib.suppress(FileNotFoundError):
             return node.read(f"{ADAPTER}/node_desc") == f"node{node.number} softhca0"
         return False
@@ -70,7 +70,7 @@ class InfiniBand(Fabric):
         )
 
     def _prepare_cables(self, node: Node) -> str:
-        """Return the adapter's `netdevs`."""
+        """Bring the netdevs up. Return the value for the adapter's `netdevs` parameter."""
         cables, script = range(node.config.cables), ["set -e"]
         adapters = ["eth"]
         if node.config.nodes == 1:
@@ -105,8 +105,8 @@ class InfiniBand(Fabric):
             if not self._has_manager(node, cable):
                 self.start_manager(node, cable)
 
-    def start_manager(self, node: Node, cable: int = 0, options: str = "", hurried: bool = True) -> None:
-        """Start opensm, which logs to /run/opensm<cable>/log. If not as the lab does, stop it before the test ends."""
+    def start_manager(self, node: Node, cable: int = 0, options: str = "", fast_sweeps: bool = True) -> None:
+        """Start opensm, which logs to /run/opensm<cable>/log. A test that changes the defaults must stop it again."""
         folder = f"/run/opensm{cable}"
         lids = "".join(
             f"{self.port_guid(number, cable):#018x} {self.lid(number, cable):#06x} {self.lid(number, cable):#06x}\n\n"
@@ -116,7 +116,7 @@ class InfiniBand(Fabric):
         pace = "--sweep 4 --timeout 3000" if node.config.kernel == "debug" else "--sweep 1 --timeout 500"
         command = f"""mkdir -p {folder} && printf '{lids}' >{folder}/guid2lid &&
             OSM_CACHE_DIR={folder} OSM_TMP_DIR={folder} exec opensm --guid {self.port_guid(node.number, cable):#x} \
-            --log_file {folder}/log {pace if hurried else ""} {options} >{folder}/output 2>&1"""
+            --log_file {folder}/log {pace if fast_sweeps else ""} {options} >{folder}/output 2>&1"""
         self._managers[cable] = node.start(command, daemon=True), node.boots
 
     def stop_manager(self, node: Node, cable: int = 0) -> None:

@@ -7,17 +7,17 @@ import signal
 import time
 from collections.abc import Iterator
 
-from .channel import Channel
+from .agent_client import AgentClient
 from .errors import CommandFailed, Timeout
 
 
 class Job:
     """A process in a session of its own. Its standard output and error arrive as one stream."""
 
-    def __init__(self, channel: Channel, argv: list[str], title: str, timeout: float) -> None:
-        self._channel, self._title, self._timeout = channel, title, timeout
+    def __init__(self, agent: AgentClient, argv: list[str], title: str, timeout: float) -> None:
+        self._agent, self._title, self._timeout = agent, title, timeout
         self._output = bytearray()
-        self._replies = channel.request("run", argv)
+        self._replies = agent.request("run", argv)
         self.pid: int = self._replies.result(f"the start of {title}", timeout)
         self.status: int | None = None
         """The exit status, or minus the signal; None until `wait` or `running` has seen the end."""
@@ -38,7 +38,7 @@ class Job:
 
     @property
     def output(self) -> str:
-        """All that it has printed so far."""
+        """Everything that the process has printed so far."""
         _ = self.running
         return self._output.decode(errors="replace")
 
@@ -56,7 +56,7 @@ class Job:
         return self
 
     def lines(self) -> Iterator[str]:
-        """Take each line of output as it comes, until the end, however long that is."""
+        """Yield each line of output as it arrives, until the process ends. This has no timeout."""
         while self.status is None:
             self._receive(deadline=None)
             *complete, self._output = self._output.split(b"\n")
@@ -66,4 +66,4 @@ class Job:
 
     def kill(self, number: int = signal.SIGKILL) -> None:
         """Signal the process and its children."""
-        self._channel.request("signal", [self.pid], int(number)).result("a signal", self._timeout)
+        self._agent.request("signal", [self.pid], int(number)).result("a signal", self._timeout)

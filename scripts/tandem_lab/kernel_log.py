@@ -3,7 +3,7 @@
 
 import re
 
-# How the kernel's checkers open a report. A driver's pr_warn() or pr_err() is not one.
+# The first lines of the reports of the kernel's checkers. A driver's pr_warn() or pr_err() does not match.
 WARNING = re.compile(
     r"""^\[[ \d.]+\]\ +(
         WARNING: | BUG[: ] | kernel\ BUG | Oops | Kernel\ panic | UBSAN: | ODEBUG:
@@ -13,7 +13,7 @@ WARNING = re.compile(
     )""",
     re.MULTILINE | re.VERBOSE,
 )
-# After the second of these, kmemleak carries on.
+# The reports of a failed allocation. kmemleak keeps working without a scan area.
 FAILED_ALLOCATION = re.compile(r"Call Trace:(?=(?:.*\n){1,6}.* warn_alloc\+)|kmemleak: Cannot allocate a scan area")
 
 

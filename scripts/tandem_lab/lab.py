@@ -83,9 +83,11 @@ class Lab:
     def load_library(self, node: Node) -> None:
         node.load_dependencies("ib_tandem")
 
-    def warnings(self) -> list[str]:
-        return [f"the kernel of {node} warned:\n{warning}" for node in self.nodes if (warning := node.warning())]
+    def warnings(self, clear_logs: bool = False) -> list[str]:
+        """Each node's first kernel warning since its log was last cleared."""
+        found = {node: node.clear_log() if clear_logs else node.warning() for node in self.nodes}
+        return [f"the kernel of {node} warned:\n{warning}" for node, warning in found.items() if warning]
 
-    def check_kernels(self) -> None:
-        if warnings := self.warnings():
+    def check_kernels(self, clear_logs: bool = False) -> None:
+        if warnings := self.warnings(clear_logs):
             raise LabError("\n".join(warnings))

@@ -14,7 +14,7 @@ MINIMUM_AGE = 5
 @dataclass(frozen=True)
 class Leak:
     allocated: int
-    """When, in jiffies."""
+    """The time of the allocation, in jiffies."""
     report: str
 
 
@@ -27,7 +27,7 @@ def uptime(node: Node) -> float:
 
 
 def find_leaks(node: Node) -> list[Leak]:
-    """What has leaked so far and was not returned before."""
+    """Return the leaks that no earlier call has returned."""
     start = uptime(node)
     # An object is reported only if its checksum is the same as in the scan before.
     node.write(KMEMLEAK, "scan")
@@ -35,7 +35,7 @@ def find_leaks(node: Node) -> list[Leak]:
     node.write(KMEMLEAK, "scan")
     if not node.read(KMEMLEAK):
         return []
-    # A pointer that moved during a scan looks like a leak, but not twice.
+    # A pointer that moves during a scan looks like a leak. A further scan removes such false reports.
     node.write(KMEMLEAK, "scan")
     reports = re.findall(r"^unreferenced object.*(?:\n .*)*", node.read(KMEMLEAK), re.MULTILINE)
     node.write(KMEMLEAK, "clear")

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from .channel import Channel
+from .agent_client import AgentClient
 from .config import Config
 from .errors import NodeDown, Timeout
 from .job import Job
@@ -40,7 +40,7 @@ class Node:
         self.boots = 0
         self.frozen = False
         self.allocations_may_fail = False
-        """Until `clear_log`, what announces a failed allocation is no warning."""
+        """If set, the kernel's reports of failed allocations do not count as warnings. `clear_log` resets it."""
         self._log: list[str] = []
         self._log_start = 0
         self._log_lock = threading.Lock()
@@ -59,20 +59,21 @@ class Node:
         self.boots += 1
         self.frozen = False
         self._groups: list[int] = []
-        self._channel = Channel(str(self), self.qemu)
+        self._console_start = 0
+        self._agent = AgentClient(str(self), self.qemu)
 
     def wait_for_boot(self) -> None:
-        self._channel.greeting.result("it to boot", 3 * self.config.timeout)
+        self._agent.greeting.result("it to boot", 3 * self.config.timeout)
 
     def power_off(self) -> None:
-        """Cut the power: the guest says nothing to its peer."""
+        """Cut the power. The guest gets no chance to close its connections."""
         if self.boots:
             self.qemu.kill()
             self.frozen = False
 
     def freeze(self) -> None:
         """Stop the guest and its clock. Packets to it are lost; the peer keeps its carrier."""
-        # Were they queued instead, the peer's adapter would never finish sending.
+        # If the packets were queued instead, the peer's adapter would never finish sending.
         self._lose_packets(True)
         self.qemu.ask("stop")
         self.frozen = True
@@ -89,10 +90,10 @@ class Node:
     # Commands.
 
     def start(self, command: Command, daemon: bool = False) -> Job:
-        """Start a command in the background. `kill_jobs` spares a `daemon`."""
+        """Start a command in the background. `kill_jobs` kills it later, unless it is a `daemon`."""
         argv = ["bash", "-c", command] if isinstance(command, str) else list(command)
         title = command if isinstance(command, str) else shlex.join(command)
-        job = Job(self._channel, argv, f"`{title}` on {self}", self.config.timeout)
+        job = Job(self._agent, argv, f"`{title}` on {self}", self.config.timeout)
         if not daemon:
             self._groups.append(job.pid)
         return job
@@ -110,15 +111,15 @@ class Node:
     def _call(self, operation: str, *arguments: object, timeout: float | None = None) -> Any:
         what = " ".join([operation, *map(str, arguments[:1])])
         try:
-            return self._channel.request(operation, *arguments).result(what, timeout or self.config.timeout)
+            return self._agent.request(operation, *arguments).result(what, timeout or self.config.timeout)
         except Timeout:
             if not self.frozen:
                 self._crash_if_hung()
             raise
 
     def _crash_if_hung(self) -> None:
-        """A guest that spins with interrupts off says nothing. An NMI makes it panic, with each CPU's stack."""
-        answer = self._channel.request("exists", "/")
+        """A guest that spins with interrupts off prints nothing. An NMI makes it panic and print each CPU's stack."""
+        answer = self._agent.request("exists", "/")
         try:
             answer.result("a sign of life", self.config.timeout / 4)
         except Timeout:
@@ -145,7 +146,7 @@ class Node:
         return wait_until(condition, f"{what} on {self}", self.config.timeout if timeout is None else timeout)
 
     def wait_for(self, path: str | Path, *values: str, timeout: float | None = None) -> str:
-        """Wait until the file exists and holds one of `values`; return that one."""
+        """Wait until the file exists and holds one of `values`; return that value."""
         content = None
 
         def matches() -> bool:
@@ -173,7 +174,7 @@ class Node:
     # Modules.
 
     def loaded_modules(self) -> list[str]:
-        """Newest first, which is an order to unload them in."""
+        """Newest first, so they can be unloaded in this order."""
         return [line.split()[0] for line in self.read("/proc/modules").splitlines()]
 
     def load_dependencies(self, name: str) -> None:
@@ -202,7 +203,7 @@ class Node:
     # The kernel's log. It is kept on the host, across resets.
 
     def mark(self) -> int:
-        """The present end of the log, for `since`."""
+        """Return the present end of the log, to pass as `since` later."""
         with self._log_lock:
             if not self.frozen:
                 with contextlib.suppress(NodeDown):
@@ -210,20 +211,28 @@ class Node:
             return len(self._log)
 
     def dmesg(self, since: int | None = None) -> str:
-        """The log since a mark; by default since `clear_log`, which in a test is its start."""
+        """The log since a mark. The default is the last `clear_log`, which in a test is the start of the test."""
         end = self.mark()
         return "\n".join(self._log[self._log_start if since is None else since : end])
 
-    def clear_log(self) -> None:
-        self._log_start = self.mark()
+    def warning(self) -> str | None:
+        """The first kernel warning since `clear_log`."""
+        return self._first_warning(self.mark(), self.qemu.console())
+
+    def clear_log(self) -> str | None:
+        """Move the start of the log and of the console to their present end. Return the first warning in between."""
+        log_end, console = self.mark(), self.qemu.console()
+        warning = self._first_warning(log_end, console)
+        # An unfinished line stays, since it may be the start of a warning.
+        self._log_start, self._console_start = log_end, console.rfind("\n") + 1
         self._earlier_warning = None
         self.allocations_may_fail = False
+        return warning
 
-    def warning(self) -> str | None:
-        """The first kernel warning since `clear_log`. The console has it even if the guest died of it."""
+    def _first_warning(self, log_end: int, console: str) -> str | None:
+        """The log has more detail, but only the console has a warning that killed the guest."""
         return (
             self._earlier_warning
-            or first_warning(self.dmesg(), self.allocations_may_fail)
-            # The console is never cleared.
-            or first_warning(self.qemu.console(), allocations_may_fail=True)
+            or first_warning("\n".join(self._log[self._log_start : log_end]), self.allocations_may_fail)
+            or first_warning(console[self._console_start :], self.allocations_may_fail)
         )

@@ -35,7 +35,7 @@ def run_shells(lab: Lab) -> None:
     terminal = sys.stdin.fileno()
     settings = tty.setraw(terminal)
     try:
-        # What the other node prints waits in its socket until the user turns to it.
+        # The other node's output stays in its socket until the user switches to that node.
         node: Node = lab.nodes[0]
         while all(job.running for job in jobs):
             ready = select.select([terminal, node.qemu.shell], [], [], 0.2)[0]

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""A lab that serves one test after another, and says what each left wrong."""
+"""A lab that serves one test after another. It restores the guests after each, and reports warnings and leaks."""
 
 import bisect
 import shutil
@@ -13,10 +13,10 @@ NETWORK_QUERIES = "address\nroute\nneighbour show nud permanent\nnetns list\n"
 
 
 @dataclass(frozen=True)
-class Turn:
-    """A test's time on one node, up to the start of the next test."""
+class TestStart:
+    """When a test started on a node, in jiffies. A leak is blamed on the last test that started before it."""
 
-    start: int
+    jiffies: int
     test: str
     may_leak: bool
 
@@ -24,7 +24,7 @@ class Turn:
 class SharedLab:
     def __init__(self, config: Config) -> None:
         self.lab = Lab(config).__enter__()
-        self._unscanned: dict[Node, list[Turn]] = {node: [] for node in self.lab.nodes}
+        self._unscanned: dict[Node, list[TestStart]] = {node: [] for node in self.lab.nodes}
         self._pristine = dict(zip(self.lab.nodes, in_parallel(self._configuration, self.lab.nodes), strict=True))
         self._library = self.lab.nodes[0].loaded_modules()
         self._boots: dict[Node, int] = {}
@@ -35,16 +35,16 @@ class SharedLab:
         for node in self.lab.nodes:
             self._boots[node] = node.boots
             if self.lab.config.kernel == "debug":
-                self._unscanned[node].append(Turn(leaks.jiffies(node), test, may_leak))
+                self._unscanned[node].append(TestStart(leaks.jiffies(node), test, may_leak))
 
     def end(self, scan: bool) -> list[str]:
-        """Restore the guests after a test, or set `broken`. Return what fails the test."""
+        """Restore the guests after a test, or set `broken`. Return the problems that fail the test."""
         lab, problems = self.lab, []
         for node in lab.nodes:
-            if node.boots != self._boots[node] and (turns := self._unscanned[node]):
-                if len(turns) > 1:
+            if node.boots != self._boots[node] and (starts := self._unscanned[node]):
+                if len(starts) > 1:
                     problems.append(f"resetting {node} lost the earlier tests' leaks; mark this test `resets`")
-                self._unscanned[node] = [Turn(0, turns[-1].test, turns[-1].may_leak)]
+                self._unscanned[node] = [TestStart(0, starts[-1].test, starts[-1].may_leak)]
         try:
             for node in lab.nodes:
                 if node.frozen:
@@ -59,12 +59,10 @@ class SharedLab:
             restored = [False]
 
         warnings = self._warnings()
-        # Most checkers report only once a boot.
+        # Most checkers report only once per boot, so a warning calls for new guests.
         if warnings or not all(restored):
             self.broken = True
         else:
-            for node in lab.nodes:
-                node.clear_log()
             for path in lab.shared.iterdir():
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
             (lab.shared / ".barrier").mkdir()
@@ -72,7 +70,7 @@ class SharedLab:
 
     def _warnings(self) -> list[str]:
         try:
-            return self.lab.warnings()
+            return self.lab.warnings(clear_logs=True)
         except LabError as error:
             return [str(error)]
 
@@ -112,8 +110,8 @@ class SharedLab:
         return [problem for found in in_parallel(self._scan, self.lab.nodes) for problem in found]
 
     def _scan(self, node: Node) -> list[str]:
-        turns, self._unscanned[node] = self._unscanned[node], []
-        if not turns:
+        starts, self._unscanned[node] = self._unscanned[node], []
+        if not starts:
             return []
         # Otherwise the library's own lists could keep lost objects reachable.
         self._unload(node, keep=self.lab.fabric_modules)
@@ -122,10 +120,10 @@ class SharedLab:
 
         reports: dict[str, list[str]] = {}
         for leak in found:
-            index = bisect.bisect(turns, leak.allocated, key=lambda turn: turn.start)
-            turn = turns[index - 1] if index else Turn(0, f"what ran before {turns[0].test}", may_leak=False)
-            if not turn.may_leak:
-                reports.setdefault(turn.test, []).append(leak.report)
+            index = bisect.bisect(starts, leak.allocated, key=lambda each: each.jiffies)
+            culprit = starts[index - 1] if index else TestStart(0, f"what ran before {starts[0].test}", may_leak=False)
+            if not culprit.may_leak:
+                reports.setdefault(culprit.test, []).append(leak.report)
         return [
             f"{test} leaked {len(objects)} object(s) on {node}:\n" + "\n".join(objects[:5])
             for test, objects in reports.items()

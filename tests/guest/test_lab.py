@@ -71,6 +71,13 @@ def test_dmesg_starts_at_the_mark(node1):
     assert "] after \\ é" in node1.dmesg(mark)
 
 
+def test_a_warning_on_the_console_counts_until_the_log_is_cleared(node1):
+    node1.write("/dev/ttyS0", "[    1.000000] WARNING: only on the console\n")
+    assert "only on the console" in node1.wait_until(node1.warning, "the warning")
+    assert "only on the console" in node1.clear_log()
+    assert node1.warning() is None
+
+
 @pytest.mark.soak
 def test_a_frozen_peer_loses_packets_and_holds_none_back(node1, node2):
     assert reaches(node1, "192.0.2.2")

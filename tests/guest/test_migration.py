@@ -65,7 +65,7 @@ def test_a_check_moves_to_cable_2_and_back(lab, node1, node2):
 def test_a_check_moves_to_and_fro_ten_times_under_default_opensm(lab, node1, node2):
     for cable in (0, 1):
         lab.fabric.stop_manager(node2, cable)
-        lab.fabric.start_manager(node2, cable, hurried=False)
+        lab.fabric.start_manager(node2, cable, fast_sweeps=False)
     alternate_between_cables(lab, node1, node2, rounds=10, deadline=2)
     for cable in (0, 1):
         lab.fabric.stop_manager(node2, cable)

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The host's end of guest/agent.py."""
+"""The host's end of the connection to guest/agent.py."""
 
 import contextlib
 import itertools
@@ -14,7 +14,7 @@ from .qemu import Qemu
 
 
 class Replies:
-    """What the agent answers to one request."""
+    """The agent's replies to one request."""
 
     def __init__(self, name: str, qemu: Qemu) -> None:
         self._name, self._qemu = name, qemu
@@ -39,7 +39,7 @@ class Replies:
             ) from None
 
 
-class Channel:
+class AgentClient:
     def __init__(self, name: str, qemu: Qemu) -> None:
         self._name, self._qemu = name, qemu
         self._ids = itertools.count(1)
@@ -57,7 +57,7 @@ class Channel:
             self._open[request] = replies
             if self._down:
                 replies.queue.put(("down", None))
-        # If the guest is gone, _receive says so.
+        # If the guest is gone, _receive reports it.
         with self._sending, contextlib.suppress(OSError):
             self._qemu.agent.sendall(marshal.dumps((request, operation, arguments)))
         return replies
