@@ -4,7 +4,7 @@
 KDIR ?= /lib/modules/$(shell uname -r)/build
 export KDIR KSRC K FABRIC PREFIX DESTDIR SIGN_KEY SIGN_CERT
 
-pytest = scripts/in-root pytest $${K:+-k "$$K"}
+pytest = scripts/in-root pytest --durations=10 $${K:+-k "$$K"}
 
 .PHONY: modules metadata install uninstall deb doc demo test test-host test-debug test-release soak fuzz bench lint clean help
 .NOTPARALLEL:
@@ -18,7 +18,7 @@ metadata: ## Rebuild the Rust metadata that KDIR lacks, from the kernel's source
 install: modules ## Install the modules, the kit for building others on them, and the tandem command
 	@scripts/install modules kit command
 
-uninstall: ## Undo that
+uninstall: ## Remove what install has installed
 	@scripts/install --remove modules kit command
 
 deb: ## Build a DKMS package into build/
@@ -31,8 +31,8 @@ doc: ## Build the API reference into build/doc/
 demo: ## Boot two guests, connect them and exchange 1000 verified messages; FABRIC=ib for InfiniBand
 	@scripts/in-root python3 -m tandem_lab.demo $${FABRIC:+"$$FABRIC"}
 
-test: $(if $(K),,lint test-host) ## Lint, host tests and guest tests; K=name runs only the matching pytest tests
-	@$(pytest) --kernel stock
+test: ## Lint, host tests and guest tests; K=name runs only the matching pytest tests
+	@$(if $(K),$(pytest) --kernel stock,scripts/test)
 
 test-host: ## Test the crates that need no kernel; K=name selects
 	@scripts/in-root cargo test --workspace $${K:+"$$K"}
@@ -50,7 +50,7 @@ soak: ## The long tests; K=name selects
 fuzz: ## Fuzz the parsers and the protocol for DURATION=600 seconds each; K=target selects
 	@scripts/in-root scripts/fuzz "$${DURATION:-600}" $${K:+"$$K"}
 
-bench: ## Count instructions a message, against a C module and RDS; K=name selects
+bench: ## Count instructions per message, against a C module and RDS; K=name selects
 	@scripts/in-root python3 tests/bench/run.py $${K:+--only "$$K"}
 
 lint: ## rustfmt, clippy, shellcheck, ruff and mypy

@@ -85,7 +85,9 @@ class Qemu:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                start_new_session=True,
+                # Ctrl-C must not reach QEMU. A new session would also stop that, but the scheduler can group
+                # by session, and would then share the CPUs equally with the host's part of scripts/test.
+                process_group=0,
             )
         try:
             self._qmp, self.shell, self.agent = (listener.accept()[0] for listener in listeners)

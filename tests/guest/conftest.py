@@ -29,11 +29,12 @@ def lab_config(item):
 
 def pytest_generate_tests(metafunc):
     if "each_fabric" in metafunc.fixturenames:
-        # The small limits are the harder test of the same adapter.
+        # ib-small is the same adapter as ib with tighter limits, so ib can be left to soak.
         fabrics = [pytest.param(name, marks=[pytest.mark.soak] * (name == "ib")) for name in FABRICS]
         metafunc.parametrize("fabric", fabrics)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         lab = lab_config(item)
@@ -41,10 +42,12 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+    for item in filter(lab_config, items):
+        item.add_marker("guests")
 
     def order(item):
         config = lab_config(item)
-        # Those that reset a guest go first, when there are no leaks of earlier tests to lose.
+        # Tests that reset a guest go first, because a reset would hide the leaks of earlier tests.
         return (config is not None, config or Config(), not item.get_closest_marker("resets"))
 
     items.sort(key=order)

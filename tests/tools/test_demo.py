@@ -9,6 +9,7 @@ import pytest
 SUBNET = ["# ibstatus", "4: ACTIVE", "1: DOWN", "# sminfo", "sm lid 2", "# ibhosts", "# ibnetdiscover"]
 
 
+@pytest.mark.guests
 @pytest.mark.usefixtures("modules")
 @pytest.mark.parametrize(
     ("arguments", "shown"),

@@ -11,6 +11,7 @@ from tandem_lab.kernel_log import first_warning
 
 @pytest.mark.debug_too
 @pytest.mark.soak
+@pytest.mark.guests
 def test_harm_is_noticed_and_undone(kernel, modules, tmp_path):
     results = tmp_path / "results.xml"
     command = ["pytest", "tests/guest/faulty.py", "--kernel", kernel, f"--junitxml={results}", "-p", "no:cacheprovider"]

@@ -46,6 +46,7 @@ def test_bad_arguments_are_named(arguments, message):
 
 
 @pytest.mark.soak
+@pytest.mark.guests
 def test_a_script_runs_on_both_nodes_and_a_failure_ends_the_lab(tmp_path):
     (tmp_path / "my script").write_text("""
         for round in 1 2; do
@@ -70,6 +71,7 @@ def test_a_script_runs_on_both_nodes_and_a_failure_ends_the_lab(tmp_path):
 
 
 @pytest.mark.soak
+@pytest.mark.guests
 def test_a_kernel_warning_fails_a_script_that_succeeds():
     result = lab(
         "--nodes=1", "--icount", input="nproc; cat /sys/class/net/eth0/mtu; insmod $MODULES/lab_fault.ko warn=1"
@@ -80,6 +82,7 @@ def test_a_kernel_warning_fails_a_script_that_succeeds():
 
 
 @pytest.mark.soak
+@pytest.mark.guests
 def test_a_terminal_gets_a_shell_on_each_node():
     terminal, device = pty.openpty()
     process = subprocess.Popen([LAB], stdin=device, stdout=device, stderr=device)
