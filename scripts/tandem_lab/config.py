@@ -1,7 +1,10 @@
 # SPDX-License-Identifier: GPL-2.0
 """What a lab consists of, and where its kernel and modules are."""
 
+import fcntl
+import py_compile
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +13,12 @@ from .module_tree import make_module_tree
 
 CHECKOUT = Path("/src")
 KERNELS = ("stock", "debug")
+
+
+def compile_for_guests(package: Path) -> None:
+    """Guests see the checkout read-only, so without this they would compile the package each time they import it."""
+    for source in package.glob("*.py"):
+        py_compile.compile(str(source), f"{package}/__pycache__/{source.stem}.{sys.implementation.cache_tag}.pyc")
 
 
 @dataclass(frozen=True, order=True)
@@ -51,4 +60,8 @@ class Config:
         command = [str(CHECKOUT / "scripts/build"), self.kernel, *["TANDEM_TESTS=1"] * tests]
         if subprocess.run(command, stdin=subprocess.DEVNULL, check=False).returncode:
             raise LabError(f"the modules for the {self.kernel} kernel did not build")
-        make_module_tree(self.kernel_dir, self.modules, (CHECKOUT / "packaging/modules").read_text().split())
+        # Both parts of scripts/test get here at the same time.
+        with (self.modules / "lab.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            make_module_tree(self.kernel_dir, self.modules, (CHECKOUT / "packaging/modules").read_text().split())
+        compile_for_guests(CHECKOUT / "scripts/tandem_cli")

@@ -14,7 +14,7 @@ ENDPOINT = "/sys/class/tandem/tandem0"
 
 def load(node: Node, **parameters: str) -> None:
     print(f"node{node.number}# insmod ib_tandem.ko", *(f"{name}={value}" for name, value in parameters.items()))
-    node.insmod("ib_tandem", check=True, timeout=None, **parameters)
+    node.insmod("ib_tandem", timeout=None, **parameters)
 
 
 def show_subnet(node: Node) -> None:

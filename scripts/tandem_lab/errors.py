@@ -26,12 +26,12 @@ def exit_status(main: Callable[[], None]) -> int:
     """Run a command's main function, and end without a traceback if the lab fails or the user interrupts."""
     try:
         main()
-    except LabError as error:
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    except (LabError, OSError) as error:
         sys.stdout.flush()
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        return 128 + signal.SIGPIPE
     return 0

@@ -18,6 +18,8 @@ def name_hosts(node: Node, *addresses: object) -> None:
 class Fabric(ABC):
     title: str
     """A description for the user."""
+    changes = 0
+    """Grows with each call that sets up or restarts a part of the fabric."""
 
     @abstractmethod
     def bring_up(self, node: Node) -> None:
@@ -66,8 +68,10 @@ class Roce(Fabric):
         node.run(["rdma", "link", "delete", "rxe0"])
 
     def bring_up(self, node: Node) -> None:
+        self.changes += 1
         name_hosts(node, "192.0.2.1", "192.0.2.2")
-        script = ["set -e", "modprobe -a rdma_rxe rdma_ucm"]
+        node.modprobe("rdma_rxe", "rdma_ucm")
+        script = ["set -e"]
         for cable in range(node.config.cables):
             eth, rxe = f"eth{cable}", f"rxe{cable}"
             script += [

@@ -87,8 +87,9 @@ class InfiniBand(Fabric):
 
     def bring_up(self, node: Node, dma: str | None = None) -> None:
         """`dma` overrides the lab's choice, if the adapter has to be loaded."""
+        self.changes += 1
         name_hosts(node, self.gid(1), self.gid(2))
-        node.run("modprobe -a ib_umad ib_cm")
+        node.modprobe("ib_umad", "ib_cm")
         netdevs = self._prepare_cables(node)
 
         if not self._has_adapter(node):
@@ -107,6 +108,7 @@ class InfiniBand(Fabric):
 
     def start_manager(self, node: Node, cable: int = 0, options: str = "", fast_sweeps: bool = True) -> None:
         """Start opensm, which logs to /run/opensm<cable>/log. A test that changes the defaults must stop it again."""
+        self.changes += 1
         folder = f"/run/opensm{cable}"
         lids = "".join(
             f"{self.port_guid(number, cable):#018x} {self.lid(number, cable):#06x} {self.lid(number, cable):#06x}\n\n"

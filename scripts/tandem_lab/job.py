@@ -6,6 +6,7 @@ import queue
 import signal
 import time
 from collections.abc import Iterator
+from types import CodeType
 
 from .agent_client import AgentClient
 from .errors import CommandFailed, Timeout
@@ -14,10 +15,12 @@ from .errors import CommandFailed, Timeout
 class Job:
     """A process in a session of its own. Its standard output and error arrive as one stream."""
 
-    def __init__(self, agent: AgentClient, argv: list[str], title: str, timeout: float) -> None:
+    def __init__(
+        self, agent: AgentClient, argv: list[str], title: str, timeout: float, code: CodeType | None = None
+    ) -> None:
         self._agent, self._title, self._timeout = agent, title, timeout
         self._output = bytearray()
-        self._replies = agent.request("run", argv)
+        self._replies = agent.request("run", argv, code)
         self.pid: int = self._replies.result(f"the start of {title}", timeout)
         self.status: int | None = None
         """The exit status, or minus the signal; None until `wait` or `running` has seen the end."""

@@ -6,10 +6,10 @@ import tempfile
 from pathlib import Path
 from typing import Self
 
+from .boot_files import make_initramfs, make_kernel
 from .config import Config
 from .errors import LabError
 from .fabrics import FABRICS
-from .initramfs import make_initramfs
 from .node import Node
 from .waiting import in_parallel
 
@@ -55,7 +55,8 @@ class Lab:
     def __enter__(self) -> Self:
         try:
             (self.shared / ".barrier").mkdir(parents=True)
-            make_initramfs(self.config.kernel_dir, self._folder / "initramfs")
+            make_kernel(self.config, self._folder / "kernel")
+            make_initramfs(self.config, self._folder / "initramfs")
             self.reset(*self.nodes)
         except BaseException:
             self.close()

@@ -30,6 +30,13 @@ def dependencies(module: Path) -> list[str]:
     return names.replace(",", " ").replace("-", "_").split()
 
 
+def words(parameters: dict[str, object]) -> list[str]:
+    """Module parameters, as insmod takes them."""
+    return [
+        f'{key}="{value}"' if re.search(r"\s", str(value)) else f"{key}={value}" for key, value in parameters.items()
+    ]
+
+
 class Node:
     """Every `timeout` is in the host's seconds and defaults to Config.timeout."""
 
@@ -102,6 +109,13 @@ class Node:
         """Run a command to its end. With `check`, raise CommandFailed unless it succeeds."""
         return self.start(command).wait(timeout, check)
 
+    def start_python(self, program: str | Path, *arguments: str) -> Job:
+        """Like starting `python3 -IS PROGRAM`, but much faster. The program must not call sys.exit."""
+        argv, code = [str(program), *arguments], compile(Path(program).read_text(), program, "exec")
+        job = Job(self._agent, argv, f"`{shlex.join(argv)}` on {self}", self.config.timeout, code)
+        self._groups.append(job.pid)
+        return job
+
     def kill_jobs(self) -> None:
         groups, self._groups = self._groups, []
         self._call("signal", groups, int(signal.SIGKILL))
@@ -134,11 +148,21 @@ class Node:
     def write(self, path: str | Path, value: object, timeout: float | None = None) -> None:
         self._call("write", str(path), value if isinstance(value, bytes) else str(value).encode(), timeout=timeout)
 
+    def mkdir(self, path: str | Path) -> None:
+        self._call("mkdir", str(path))
+
+    def rmdir(self, path: str | Path) -> None:
+        self._call("rmdir", str(path))
+
     def listdir(self, path: str | Path) -> list[str]:
         return list(self._call("listdir", str(path)))
 
     def exists(self, path: str | Path) -> bool:
         return bool(self._call("exists", str(path)))
+
+    def network_changed(self) -> bool:
+        """Whether a link, address, route, neighbour or qdisc may have changed since the last call."""
+        return bool(self._call("network_changed"))
 
     # Waiting.
 
@@ -177,6 +201,11 @@ class Node:
         """Newest first, so they can be unloaded in this order."""
         return [line.split()[0] for line in self.read("/proc/modules").splitlines()]
 
+    def modprobe(self, *names: str) -> None:
+        """Load modules of the kernel, unless they are loaded."""
+        if not set(names) <= set(self.loaded_modules()):
+            self.run(["modprobe", "--all", *names])
+
     def load_dependencies(self, name: str) -> None:
         loaded = self.loaded_modules()
         for needed in dependencies(self.config.modules / f"{name}.ko"):
@@ -185,20 +214,26 @@ class Node:
             if (self.config.modules / f"{needed}.ko").exists():
                 self.insmod(needed)
             else:
-                self.run(["modprobe", needed])
+                self.modprobe(needed)
             loaded = self.loaded_modules()
 
-    def insmod(self, name: str, /, *, check: bool = True, timeout: float | None = None, **parameters: object) -> Job:
-        """Load a module from the build folder, after what it depends on."""
+    def insmod(self, name: str, /, *, timeout: float | None = None, **parameters: object) -> None:
+        """Load a module from the build folder, after its dependencies. Raises the guest's OSError."""
         self.load_dependencies(name)
-        words = [
-            f'{key}="{value}"' if re.search(r"\s", str(value)) else f"{key}={value}"
-            for key, value in parameters.items()
-        ]
-        return self.run(["insmod", str(self.config.modules / f"{name}.ko"), *words], timeout, check)
+        self._call("insmod", str(self.config.modules / f"{name}.ko"), " ".join(words(parameters)), timeout=timeout)
 
-    def rmmod(self, *names: str, check: bool = True, timeout: float | None = None) -> Job:
-        return self.run(["rmmod", *names], timeout, check)
+    def rmmod(self, *names: str, timeout: float | None = None) -> None:
+        """Raises the guest's OSError, which is BlockingIOError for a module that is in use."""
+        for name in names:
+            self._call("rmmod", name, timeout=timeout)
+
+    def try_insmod(self, name: str, /, **parameters: object) -> Job:
+        """Like `insmod`, but run the real command, which may fail. The job has its status and its message."""
+        self.load_dependencies(name)
+        return self.run(["insmod", str(self.config.modules / f"{name}.ko"), *words(parameters)], check=False)
+
+    def try_rmmod(self, name: str) -> Job:
+        return self.run(["rmmod", name], check=False)
 
     # The kernel's log. It is kept on the host, across resets.
 

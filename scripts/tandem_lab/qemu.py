@@ -11,12 +11,12 @@ from pathlib import Path
 from .config import Config
 from .errors import LabError, NodeDown
 
-# Those that RDMA modules allocate from. Checking all slows every process start.
+# The slab caches that RDMA modules allocate from. Checking all caches would slow down every process start.
 CHECKED_CACHES = "kmalloc-*,skbuff*,ib_*"
 
 
 def host_tsc_khz() -> int:
-    """Guests see the host's TSC, whose frequency x86 Linux shows, doubled, as BogoMIPS."""
+    """Guests see the host's TSC. On x86, Linux's BogoMIPS is twice the TSC's frequency in MHz."""
     return round(500 * float(re.findall(r"bogomips\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]))
 
 
@@ -24,10 +24,12 @@ def kernel_arguments(config: Config, number: int, folder: Path) -> str:
     words = ["console=ttyS0", "loglevel=5", "log_buf_len=4M", "oops=panic", "panic=-1", "printk.devkmsg=on"]
     words += ["mitigations=off", "no_timer_check", "tsc=reliable", "cryptomgr.notests"]
     words += ["unknown_nmi_panic", "panic_sys_info=all_bt"]  # For Node._crash_if_hung.
-    # A guest on a busy host fails to calibrate its clock, and is then left with jiffies.
+    # A guest on a busy host fails to calibrate its TSC, and then has only jiffies for a clock.
     words += [f"tsc_early_khz={1_000_000 if config.icount else host_tsc_khz()}"]
     if not config.icount:
         words += ["no5lvl"]  # Each level of page table is walked in software.
+        # These cost time at boot or in each context switch, and Tandem uses none of them.
+        words += ["psi=0", "cgroup_disable=memory", "audit=0", "lsm=capability"]
     if config.kernel == "debug":
         # Any debug flag turns off SLUB's sheaves, whose stale pointers would hide leaks from kmemleak.
         words += [f"slub_debug=Z,{CHECKED_CACHES}", "hash_pointers=always"]
@@ -41,12 +43,15 @@ def kernel_arguments(config: Config, number: int, folder: Path) -> str:
 
 def command_line(config: Config, number: int, folder: Path) -> list[str]:
     # Without ERMS and FSRM, a copy costs instructions in proportion to what a real CPU spends.
-    options = ["-accel kvm -cpu host" if config.kvm else "-accel tcg -cpu max,-erms,-fsrm"]
+    cpu = "max,-erms,-fsrm"
+    if not config.icount:
+        cpu += ",-fsrs"  # With FSRS, memset() uses `rep stosb`, which QEMU emulates one byte at a time.
+    options = ["-accel kvm -cpu host" if config.kvm else f"-accel tcg -cpu {cpu}"]
     # The debug kernel has no ACPI, and the MP table lists one CPU per socket.
     options += ["-smp 1 -icount shift=0,sleep=off" if config.icount else "-smp 2,sockets=2"]
     options += [
         "-m 2G -nodefaults -no-user-config -display none -no-reboot",
-        f"-kernel {config.kernel_dir}/vmlinuz -initrd {folder}/initramfs",
+        f"-kernel {folder}/kernel -initrd {folder}/initramfs",
         "-virtfs local,path=/,mount_tag=root,security_model=none,readonly=on,multidevs=remap",
         f"-virtfs local,path={folder}/shared,mount_tag=shared,security_model=none",
         f"-serial file:{folder}/console{number}",
@@ -58,13 +63,13 @@ def command_line(config: Config, number: int, folder: Path) -> list[str]:
     if config.plugin:
         options += [f"-plugin {config.plugin}"]
     # Soft-RoCE can deadlock when it frees a packet from a page pool; see troubleshooting.rst.
-    # Without mergeable buffers, virtio-net has none at this MTU.
+    # Without mergeable buffers, virtio-net uses no page pool at this MTU.
     nic = f"romfile=,mrg_rxbuf={'on' if config.page_pool else 'off'},host_mtu={config.max_mtu}"
     for cable in range(config.cables):
         here, there = (f"{folder}/cable{cable}.{end}" for end in (number, 3 - number))
         options += [
             f"-netdev dgram,id=wire{cable},local.type=unix,local.path={here},remote.type=unix,remote.path={there}",
-            # Switched on, this loses every packet while the card keeps its carrier. A hub would reorder them.
+            # When on, this filter drops every packet while the card keeps its carrier. A hub would reorder packets.
             f"-chardev null,id=void{cable}",
             f"-object filter-redirector,id=loss{cable},netdev=wire{cable},outdev=void{cable},status=off",
             f"-device virtio-net-pci,id=nic{cable},netdev=wire{cable},mac=52:54:00:00:0{cable}:0{number},{nic}",
@@ -78,6 +83,8 @@ class Qemu:
         self._console.write_bytes(b"")
         self._errors = folder / f"qemu{number}.log"
         self._asking = threading.Lock()
+        self.commands = 0
+        """How many QMP commands it has been given."""
         listeners = [self._listen(folder / f"{name}{number}") for name in ("qmp", "shell", "agent")]
         with self._errors.open("w") as log:
             self._process = subprocess.Popen(
@@ -112,6 +119,7 @@ class Qemu:
     def ask(self, command: str, **arguments: object) -> None:
         """Run a QMP command."""
         with self._asking:
+            self.commands += 1
             try:
                 self._qmp.sendall(json.dumps({"execute": command, "arguments": arguments}).encode())
                 for answer in map(json.loads, self._answers):

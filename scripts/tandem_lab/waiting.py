@@ -15,8 +15,8 @@ def wait_until[T](condition: Callable[[], T | None], what: str, timeout: float) 
         waited = time.monotonic() - start
         if waited > timeout:
             raise Timeout(f"waited {timeout:g} s for {what}")
-        # Asking takes the guest's time, so ask less often the longer it takes.
-        time.sleep(min(0.02 + waited / 20, 0.2))
+        # Each poll costs the guest time, so poll less often as the wait gets longer.
+        time.sleep(min(0.004 + waited / 10, 0.1))
     return value
 
 

@@ -133,7 +133,7 @@ class User:
 
     def __init__(self, node):
         self.node, self._fifo, self._requests = node, f"/tmp/user{next(self._numbers)}", 0
-        self.job = node.start(["python3", "-IS", str(PROGRAM), self._fifo])
+        self.job = node.start_python(PROGRAM, self._fifo)
         Call(self, 0, "a user's start").result()
 
     def replies(self, number):

@@ -27,6 +27,11 @@ def lab_config(item):
     return Config(kernel=item.config.getoption("kernel"), **settings)
 
 
+def loses_leaks(item):
+    """Whether the leaks of earlier tests can no longer be found once this test has run."""
+    return bool(item.get_closest_marker("resets") or item.get_closest_marker("ruins_guests"))
+
+
 def pytest_generate_tests(metafunc):
     if "each_fabric" in metafunc.fixturenames:
         # ib-small is the same adapter as ib with tighter limits, so ib can be left to soak.
@@ -48,7 +53,8 @@ def pytest_collection_modifyitems(config, items):
     def order(item):
         config = lab_config(item)
         # Tests that reset a guest go first, because a reset would hide the leaks of earlier tests.
-        return (config is not None, config or Config(), not item.get_closest_marker("resets"))
+        place = 0 if item.get_closest_marker("resets") else 2 if item.get_closest_marker("ruins_guests") else 1
+        return (config is not None, config or Config(), place)
 
     items.sort(key=order)
 
@@ -104,7 +110,10 @@ def lab(request, live_labs, fabric):
     following = test.stash.get(NEXT_TEST, None)
     last = lab_config(following) != config or request.session.shouldfail
     try:
-        problems = shared.end(scan=last or following.get_closest_marker("resets") or test.config.getoption("scan_each"))
+        if test.get_closest_marker("ruins_guests"):
+            problems = shared.discard()
+        else:
+            problems = shared.end(scan=last or loses_leaks(following) or test.config.getoption("scan_each"))
     except BaseException:
         last = True
         raise

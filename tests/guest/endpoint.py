@@ -39,7 +39,7 @@ class Endpoint:
         endpoint = cls(node, name)
         if "ib_tandem" not in node.loaded_modules():
             node.insmod("ib_tandem")
-        node.run(["mkdir", endpoint.config])
+        node.mkdir(endpoint.config)
         endpoint.configure(**with_defaults(settings))
         if enable:
             endpoint.configure(enable=1)
@@ -53,7 +53,7 @@ class Endpoint:
     def remove(self):
         """Undo `create` or `load`."""
         if self.node.exists(self.config):
-            self.node.run(["rmdir", self.config])
+            self.node.rmdir(self.config)
         else:
             self.node.rmmod("ib_tandem")
 

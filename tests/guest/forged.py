@@ -5,7 +5,7 @@ Run in a guest as `forged.py FILE COUNT`, it sends each hexadecimal line of FILE
 prints the first COUNT packets that arrive for QP 0x4242.
 """
 
-import socket
+import _socket as socket  # The wrapper module is slow to import in a guest.
 import struct
 import sys
 import zlib
@@ -28,7 +28,7 @@ def exchange(lab, packets, answers):
     """Send from node 2's end of the first cable. Return each answer's opcode, PSN and remaining bytes."""
     file = lab.shared / "forged"
     file.write_text("".join(f"{packet.hex()}\n" for packet in packets))
-    lines = lab.nodes[1].run(["python3", "-IS", __file__, str(file), str(answers)]).output.split()
+    lines = lab.nodes[1].start_python(__file__, str(file), str(answers)).wait().output.split()
     return [(answer[8], int.from_bytes(answer[17:20]), answer[20:-6]) for answer in map(bytes.fromhex, lines)]
 
 

@@ -27,7 +27,7 @@ def test_the_sample_replicates_through_outages_and_restarts(lab, node1, node2):
     node2.insmod("tandem_kv", role="secondary")
     wait_for_entries(node2, "colour=blue", "size=a = b")
     node1.wait_for_log("the changes have arrived")
-    assert "in use by: tandem_kv" in node1.rmmod("ib_tandem", check=False).output
+    assert "in use by: tandem_kv" in node1.try_rmmod("ib_tandem").output
 
     lab.cables[0].drop_packets()
     put(node1, "shape=round", "colour=")
@@ -47,7 +47,7 @@ def test_the_sample_replicates_through_outages_and_restarts(lab, node1, node2):
 
 def test_the_sample_refuses_bad_input(node1):
     Endpoint.load(node1, role="loopback", mode="channel")
-    assert node1.insmod("tandem_kv", check=False, role="tertiary").status
+    assert node1.try_insmod("tandem_kv", role="tertiary").status
     node1.wait_for_log("expected role=primary or role=secondary")
     node1.insmod("tandem_kv", role="primary")
     for line in ("bare", "=value", "a=1\nb=2", "k=" + "x" * 119):

@@ -248,7 +248,7 @@ def test_removing_an_endpoint_wakes_its_callers(loop, node1, how):
     assert polling.result() == POLLIN | POLLERR | POLLHUP
     assert not node1.exists(device(loop.near))
     if how == "rmdir":
-        assert "in use" in node1.rmmod("ib_tandem", check=False).output
+        assert "in use" in node1.try_rmmod("ib_tandem").output
     with fails_with("ENODEV"):
         writer.close()
     if how == "rmdir":

@@ -37,7 +37,7 @@ def test_bad_values_get_the_messages_of_the_parameters(node1):
     expected = []
     for settings in alone + together:
         since = node1.mark()
-        assert node1.insmod("ib_tandem", check=False, **settings).status
+        assert node1.try_insmod("ib_tandem", **settings).status
         expected.append(complaint(node1, since))
 
     for number, settings in enumerate(alone + together):
@@ -81,7 +81,7 @@ def test_an_endpoint_is_enabled_changed_and_removed(lab, node1, node2):
     assert (node1.read(f"{primary.config}/enable"), primary.stat("rx_messages")) == ("1", 3)
     primary.configure(enable=0)
     assert not node1.exists(primary.folder)
-    assert "in use" in node1.rmmod("ib_tandem", check=False).output
+    assert "in use" in node1.try_rmmod("ib_tandem").output
 
     primary.configure(count=0, enable=1)
     primary.wait_for_traffic()

@@ -97,7 +97,7 @@ def test_allocations_fail_while_loading(node1, allocator, stride):
     allocator, refusals = Allocator(node1, allocator), []
 
     def attempt():
-        job = node1.insmod("ib_tandem", check=False, **SETTINGS)
+        job = node1.try_insmod("ib_tandem", **SETTINGS)
         if job.status:
             refusals.append(job.output)
             assert not node1.exists("/sys/class/tandem")

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""Destroy calls that the driver refuses. What they leak lasts until the guest is reset."""
+"""Destroy calls that the driver refuses. The objects that they leak last until the guest is switched off."""
 
 import re
 
@@ -12,10 +12,10 @@ from tandem_lab.kernel_log import WARNING
 COUNTDOWN = f"{PARAMETERS}/fail_verb"
 
 pytestmark = [
-    pytest.mark.lab(fabric="ib", nodes=1),
+    pytest.mark.lab(fabric="ib", cables=2),
     pytest.mark.debug_too,
     pytest.mark.debug_soak,
-    pytest.mark.resets,
+    pytest.mark.ruins_guests("the leaked objects keep the library loaded"),
 ]
 
 
@@ -31,7 +31,7 @@ def tear_down(node, case, nth):
     return "".join(re.findall(r"failing (\w+) on request", log)), log, leaked
 
 
-def test_what_the_adapter_can_still_reach_is_leaked_and_logged(lab, node1):
+def test_what_the_adapter_can_still_reach_is_leaked_and_logged(node1):
     for case in ("close", "revoke", "region"):
         failed, log, leaked = tear_down(node1, case, 0)
         assert (failed, leaked, "leaking" in log, "the WRITE landed" in log) == ("", {}, False, False)
@@ -51,7 +51,7 @@ def test_what_the_adapter_can_still_reach_is_leaked_and_logged(lab, node1):
         assert (failed, leaked) == ("destroy_qp", {"qp": 1, "cq": 1, "pd": 1})
         assert "softhca0: the driver did not destroy a QP (ENOMEM); leaking" in log
         assert "the WRITE landed" not in log
-    assert "in use" in node1.rmmod("rust_rdma", check=False).output
+    assert "in use" in node1.try_rmmod("rust_rdma").output
     assert node1.warning() is None
 
     # The core frees a CQ whatever the driver says, and warns.
@@ -66,5 +66,5 @@ def test_what_the_adapter_can_still_reach_is_leaked_and_logged(lab, node1):
     node1.rmmod("ib_ipoib")
     node1.wait_for_log("failing destroy_ah on request")
 
-    lab.reset(node1)
+    # The warnings above are expected.
     node1.clear_log()

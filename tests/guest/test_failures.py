@@ -52,7 +52,7 @@ def test_a_bad_parameter_fails_the_load_and_is_named(node1):
     ]
     for parameters, line in cases:
         since = node1.mark()
-        job = node1.insmod("ib_tandem", check=False, **parameters)
+        job = node1.try_insmod("ib_tandem", **parameters)
         assert job.status and "Invalid parameters" in job.output, parameters
         assert line in node1.dmesg(since)
     Endpoint.load(node1, role="loopback", count=10).wait_for_pass()
@@ -60,7 +60,7 @@ def test_a_bad_parameter_fails_the_load_and_is_named(node1):
 
 @pytest.mark.debug_too
 def test_a_failed_load_leaves_nothing(node1):
-    assert node1.insmod("ib_tandem", check=False, role="loopback", size="2M").status
+    assert node1.try_insmod("ib_tandem", role="loopback", size="2M").status
     assert not node1.exists("/sys/class/tandem")
 
 

@@ -38,7 +38,7 @@ def test_the_guides_module_builds_runs_and_reconnects(lab, node1, node2, modules
         assert_no_qp_is_left(node2)
     finally:
         for node in lab.nodes:
-            node.rmmod("rdma_sum", check=False)
+            node.try_rmmod("rdma_sum")
 
 
 def test_the_guides_other_examples_build(modules, tmp_path):

@@ -89,7 +89,7 @@ def use(root, lab):
         primary.wait_for_log("my_echo: all 3 words came back")
     finally:
         for node in lab.nodes:
-            node.rmmod("my_echo", check=False)
+            node.try_rmmod("my_echo")
 
 
 def test_the_dkms_package(root, lab):

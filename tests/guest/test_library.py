@@ -19,7 +19,7 @@ def assert_all_dropped(node):
 @pytest.mark.parametrize("case", ["leak", "leak_and_fail"])
 def test_unloading_destroys_what_was_leaked(node1, case):
     before = resources(node1)
-    loaded = node1.insmod("rdma_misuse", case=case, check=False)
+    loaded = node1.try_insmod("rdma_misuse", case=case)
     if case == "leak":
         assert loaded.status == 0
         assert resources(node1)["qp"] == before["qp"] + 3

@@ -104,5 +104,5 @@ def test_a_bad_line_is_refused_with_its_field(node1, node2, fabric):
     ],
 )
 def test_settings_that_do_not_go_together_are_refused(node1, settings, complaint):
-    assert "Invalid" in node1.insmod("ib_tandem", check=False, **settings).output
+    assert "Invalid" in node1.try_insmod("ib_tandem", **settings).output
     assert complaint in node1.dmesg()

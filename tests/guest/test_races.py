@@ -42,12 +42,12 @@ class Actions:
     def configure(self, chance):
         endpoint = Endpoint(self._node, f"extra{chance.randrange(2)}")
         if not self._node.exists(endpoint.config):
-            self._node.run(["mkdir", endpoint.config])
+            self._node.mkdir(endpoint.config)
             endpoint.configure(**self._settings(chance), enable=1)
         elif chance.random() < 0.5:
             endpoint.configure(enable=chance.randrange(2))
         else:
-            self._node.run(["rmdir", endpoint.config])
+            self._node.rmdir(endpoint.config)
 
     def rerun(self, chance):
         Endpoint(self._node).write("run", chance.randrange(2))

@@ -84,14 +84,14 @@ def test_a_bad_parameter_is_named(node1):
         ("limits", "tiny", "use normal or small"),
         ("dma", "lax", "use virtual or strict"),
     ]:
-        assert "Invalid parameters" in node1.insmod("ib_softhca", check=False, **{name: value}).output
+        assert "Invalid parameters" in node1.try_insmod("ib_softhca", **{name: value}).output
         assert f'{name}="{value}": {reason}' in node1.dmesg()
 
 
 @pytest.mark.stock_only
 def test_strict_dma_is_refused_where_it_would_hide_mistakes(node1):
     node1.rmmod("ib_softhca")
-    assert "No such device" in node1.insmod("ib_softhca", check=False, netdevs="eth0", dma="strict").output
+    assert "No such device" in node1.try_insmod("ib_softhca", netdevs="eth0", dma="strict").output
     assert "boot the kernel with swiotlb=force" in node1.dmesg()
 
 

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from channel import device, wait_for_connection
 from endpoint import Endpoint
-from shared_lab import CONFIGFS
+from shared_lab import remove_endpoints
 
 from tandem_lab.config import CHECKOUT
 
@@ -95,8 +95,7 @@ def run_mutant(lab, node1):
     """Runs every mode with other modules, on a fresh adapter."""
 
     def unload():
-        if node1.exists(CONFIGFS) and (endpoints := node1.listdir(CONFIGFS)):
-            node1.run(["rmdir", *(f"{CONFIGFS}/{name}" for name in endpoints)])
+        remove_endpoints(node1)
         node1.rmmod(*(name for name in node1.loaded_modules() if name in ("ib_tandem", "rust_rdma", "ib_softhca")))
 
     def run(modules, dma):

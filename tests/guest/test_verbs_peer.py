@@ -50,5 +50,5 @@ def test_a_wrong_message_is_not_counted(node1, node2):
 
 
 def test_a_rejection_fails_the_load(node1, node2):
-    assert node1.insmod("verbs_peer", role="client", local="192.0.2.1", peer="192.0.2.2", check=False).status == 1
+    assert node1.try_insmod("verbs_peer", role="client", local="192.0.2.1", peer="192.0.2.2").status == 1
     assert "rejected: invalid service ID (8)" in node1.dmesg()

@@ -1,20 +1,41 @@
 # SPDX-License-Identifier: GPL-2.0
 """Runs in each guest and serves the host's requests over a virtio port.
 
-Starting a process is slow under emulation, so files are handled here. So is importing, hence
-nothing but what the interpreter has built in.
+Under emulation it is slow to start a process or a thread, and to import a module. So the agent itself handles files
+and loads kernel modules, reuses its threads, and imports little beyond what the interpreter has built in.
 
-A request is (id, operation, arguments). It is answered by any number of (id, "output", bytes),
-then (id, "done", value) or (id, "error", (errno, text, file name)).
+A request is (id, operation, arguments). The last reply to it is (id, "done", value) or
+(id, "error", (errno, text, file name)). Operations that start a process send other replies first; see `follow`.
 """
 
+import _socket
 import _thread
+import ctypes
 import marshal
 import os
 import select
+import sys
 import time
+from types import CodeType
 
 SIGPIPE = 13
+SYS_DELETE_MODULE, SYS_FINIT_MODULE = 176, 313
+NETLINK_ROUTE = 0
+NETWORK_EVENTS = 0x1 | 0x4 | 0x8 | 0x10 | 0x40 | 0x100 | 0x400
+"""RTMGRP_ bits: links, neighbours, traffic control, and the addresses and routes of IPv4 and IPv6."""
+CHUNK = 1 << 16
+"""The size of a read. malloc() would map and unmap a much larger buffer each time."""
+NEVER_BLOCK = ("exists", "listdir", "log", "network_changed", "read", "signal")
+"""The main thread serves these itself. If one does block, the host takes the guest for hung."""
+
+type Request = tuple[int, str, tuple[object, ...]]
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def syscall(number: int, *arguments: int | bytes) -> None:
+    if libc.syscall(*(ctypes.c_long(value) if isinstance(value, int) else value for value in (number, *arguments))):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def open_port() -> int:
@@ -23,19 +44,79 @@ def open_port() -> int:
     return os.open(f"/dev/{ports[0]}", os.O_RDWR)
 
 
+def spawn_program(argv: list[str], sink: int) -> int:
+    return os.posix_spawnp(
+        argv[0],
+        argv,
+        os.environ,
+        setsid=True,
+        setsigdef=[SIGPIPE],
+        file_actions=[
+            (os.POSIX_SPAWN_OPEN, 0, "/dev/null", os.O_RDONLY, 0),
+            (os.POSIX_SPAWN_DUP2, sink, 1),
+            (os.POSIX_SPAWN_DUP2, sink, 2),
+        ],
+    )
+
+
+def fork_python(code: CodeType, argv: list[str], sink: int) -> int:
+    """Run a Python program in a copy of this interpreter, which is much faster than starting another."""
+    if pid := os.fork():
+        return pid
+    status = 1
+    try:
+        os.setsid()
+        for source, target in ((os.open("/dev/null", os.O_RDONLY), 0), (sink, 1), (sink, 2)):
+            os.dup2(source, target)
+        os.closerange(3, 1 << 20)
+        sys.argv = argv
+        exec(code, {"__name__": "__main__"})
+        status = 0
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        sys.stdout.flush()
+        os._exit(status)
+
+
+class Worker:
+    """A thread that serves one request at a time, and waits in `agent.idle_workers` in between."""
+
+    request: Request
+
+    def __init__(self, agent: "Agent") -> None:
+        self.no_request = _thread.allocate_lock()
+        self.no_request.acquire()
+        _thread.start_new_thread(self.serve, (agent,))
+
+    def give(self, request: Request) -> None:
+        self.request = request
+        self.no_request.release()
+
+    def serve(self, agent: "Agent") -> None:
+        while self.no_request.acquire():
+            agent.handle(*self.request)
+            agent.idle_workers.append(self)
+
+
 class Agent:
     def __init__(self) -> None:
         port = open_port()
         self.requests = os.fdopen(port, "rb")
         self.replies = os.fdopen(port, "wb")
         self.sending = _thread.allocate_lock()
+        self.idle_workers: list[Worker] = []
         self.kmsg = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+        self.network_events: _socket.socket | None = None
 
     def serve(self) -> None:
         self.send(0, "done", None)
         while True:
-            request, operation, arguments = marshal.load(self.requests)
-            _thread.start_new_thread(self.handle, (request, operation, arguments))
+            request: Request = marshal.load(self.requests)
+            if request[1] in NEVER_BLOCK:
+                self.handle(*request)
+            else:
+                (self.idle_workers.pop() if self.idle_workers else Worker(self)).give(request)
 
     def send(self, request: int, kind: str, value: object) -> None:
         with self.sending:
@@ -44,40 +125,34 @@ class Agent:
 
     def handle(self, request: int, operation: str, arguments: tuple[object, ...]) -> None:
         try:
-            if operation == "run":
-                arguments = (request, *arguments)
-            self.send(request, "done", getattr(self, operation)(*arguments))
+            extra = (request,) if operation == "run" else ()
+            self.send(request, "done", getattr(self, operation)(*extra, *arguments))
         except OSError as error:
-            self.send(request, "error", (error.errno, error.strerror, error.filename or arguments[0]))
+            self.send(request, "error", (error.errno, error.strerror, error.filename or next(iter(arguments), None)))
 
-    def run(self, request: int, argv: list[str]) -> None:
-        """Also sends "started" with the process ID, and "exited" with the status.
+    # Processes.
 
-        Children that outlive the process may go on writing, so "done" can come much later.
-        """
+    def run(self, request: int, argv: list[str], code: CodeType | None) -> None:
+        """Start a program, or the Python code if there is some, and `follow` it."""
         output, sink = os.pipe()
         try:
-            pid = os.posix_spawnp(
-                argv[0],
-                argv,
-                os.environ,
-                setsid=True,
-                setsigdef=[SIGPIPE],
-                file_actions=[
-                    (os.POSIX_SPAWN_OPEN, 0, "/dev/null", os.O_RDONLY, 0),
-                    (os.POSIX_SPAWN_DUP2, sink, 1),
-                    (os.POSIX_SPAWN_DUP2, sink, 2),
-                ],
-            )
-        except OSError:
-            os.close(output)
-            raise
+            try:
+                pid = fork_python(code, argv, sink) if code else spawn_program(argv, sink)
+            finally:
+                os.close(sink)
+            self.follow(request, pid, output)
         finally:
-            os.close(sink)
+            os.close(output)
+
+    def follow(self, request: int, pid: int, output: int) -> None:
+        """Send "started" with the process ID, "output" with each piece of output, and "exited" with the status.
+
+        Children that outlive the process may go on writing, so this can return long after "exited".
+        """
         self.send(request, "started", pid)
 
         def forward() -> bool:
-            data = os.read(output, 1 << 20)
+            data = os.read(output, CHUNK)
             if data:
                 self.send(request, "output", data)
             return bool(data)
@@ -87,12 +162,12 @@ class Agent:
             pass
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         os.close(process)
+        # One read empties the pipe, which holds CHUNK bytes.
         if select.select([output], [], [], 0)[0]:
             forward()
         self.send(request, "exited", status)
         while forward():
             pass
-        os.close(output)
 
     def signal(self, groups: list[int], number: int) -> None:
         for group in groups:
@@ -101,13 +176,30 @@ class Agent:
             except ProcessLookupError:
                 pass
 
+    # Files.
+
     def read(self, path: str) -> bytes:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
+        file, content = os.open(path, os.O_RDONLY), b""
+        try:
+            while data := os.read(file, CHUNK):
+                content += data
+        finally:
+            os.close(file)
+        return content
 
     def write(self, path: str, data: bytes) -> None:
-        with open(path, "wb") as file:
-            file.write(data)
+        file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        try:
+            while data:
+                data = data[os.write(file, data) :]
+        finally:
+            os.close(file)
+
+    def mkdir(self, path: str) -> None:
+        os.mkdir(path)
+
+    def rmdir(self, path: str) -> None:
+        os.rmdir(path)
 
     def listdir(self, path: str) -> list[str]:
         return sorted(os.listdir(path))
@@ -122,6 +214,34 @@ class Agent:
                 select.select([], [], [file])
                 file.seek(0)
             return content
+
+    # The kernel.
+
+    def insmod(self, path: str, parameters: str) -> None:
+        file = os.open(path, os.O_RDONLY)
+        try:
+            syscall(SYS_FINIT_MODULE, file, parameters.encode(), 0)
+        finally:
+            os.close(file)
+
+    def rmmod(self, name: str) -> None:
+        syscall(SYS_DELETE_MODULE, name.encode(), os.O_NONBLOCK)
+
+    def network_changed(self) -> bool:
+        """Whether the kernel has announced a change since the last call. The first call returns True."""
+        if self.network_events is None:
+            self.network_events = _socket.socket(_socket.AF_NETLINK, _socket.SOCK_RAW, NETLINK_ROUTE)
+            self.network_events.bind((0, NETWORK_EVENTS))
+            return True
+        has_changed = False
+        while True:
+            try:
+                self.network_events.recv(1, _socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                return has_changed
+            except OSError:
+                pass  # ENOBUFS: there were more events than the socket holds.
+            has_changed = True
 
     def log(self) -> list[bytes]:
         """The kernel's records since the last call."""

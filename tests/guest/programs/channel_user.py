@@ -2,11 +2,12 @@
 """Runs in a guest: evaluates the expressions that channel.py writes to a FIFO, each in a thread of its own.
 
 It prints `(request, "started", thread)`, and then `(request, "done", value)` or `(request, "error", errno)`.
-Importing is slow under emulation, so what is not built in is imported where it is used.
+Importing is slow under emulation, so it imports only what is built in or what the agent has imported already.
 """
 
 import _signal
 import _thread
+import ctypes
 import fcntl
 import os
 import select
@@ -75,8 +76,6 @@ def fionread(fd):
 
 def libc(name, *arguments):
     """Call a C function. Unlike Python's wrappers, this accepts any address and does not retry after a signal."""
-    import ctypes
-
     function = getattr(ctypes.CDLL(None, use_errno=True), name)
     function.restype = ctypes.c_long
     result = function(*(ctypes.c_long(value) if isinstance(value, int) else value for value in arguments))

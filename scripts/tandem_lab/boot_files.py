@@ -1,0 +1,45 @@
+# SPDX-License-Identifier: GPL-2.0
+"""What QEMU boots: the kernel, and an initramfs with busybox, guest/init and the drivers that reach the root."""
+
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+from .config import Config
+from .module_tree import BOOT_MODULES, module_files
+
+GUEST = Path(__file__).parent / "guest"
+APPLETS = ("chroot", "insmod", "ip", "ln", "mkdir", "mount", "sh", "switch_root")
+"""The commands of busybox that guest/init uses."""
+ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+
+
+def make_kernel(config: Config, image: Path) -> None:
+    """Decompress the kernel on the host if QEMU can boot the result, since an emulated CPU needs seconds for it."""
+    packed = config.kernel_dir / "vmlinuz"
+    content = packed.read_bytes()
+    # Documentation/arch/x86/boot.rst: setup_sects, payload_offset and payload_length. The last 4 bytes are the size.
+    offset, length = struct.unpack_from("<II", content, 0x248)
+    payload = content[(content[0x1F1] + 1) * 512 + offset :][: length - 4]
+    has_pvh_entry = "\nCONFIG_PVH=y\n" in (config.kernel_dir / "build/.config").read_text()
+    if has_pvh_entry and payload.startswith(ZSTD_MAGIC) and not config.icount:
+        subprocess.run(["zstd", "--quiet", "--decompress", "-o", image], input=payload, check=True)
+    else:
+        image.symlink_to(packed)
+
+
+def make_initramfs(config: Config, image: Path) -> None:
+    tree = image.with_suffix(".d")
+    for folder in ("bin", "etc", "modules", "root"):
+        (tree / folder).mkdir(parents=True)
+    shutil.copy("/usr/bin/busybox", tree / "bin")
+    for applet in APPLETS:
+        (tree / "bin" / applet).symlink_to("busybox")
+    shutil.copy(GUEST / "init", tree)
+    shutil.copy(GUEST / "fstab", tree / "etc")
+    for order, module in enumerate(module_files(config.modules, BOOT_MODULES)):
+        shutil.copy(module, tree / f"modules/{order:02}.ko")
+
+    names = "\n".join(str(path.relative_to(tree)) for path in sorted(tree.rglob("*")))
+    subprocess.run(["cpio", "--quiet", "-oH", "newc", "-O", str(image)], input=names, text=True, cwd=tree, check=True)
