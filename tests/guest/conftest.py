@@ -13,6 +13,7 @@ from tandem_lab import Config, LabError
 from tandem_lab.fabrics import FABRICS
 
 NEXT_TEST = pytest.StashKey[pytest.Item | None]()
+HAS_FAILED = pytest.StashKey[bool]()
 
 
 def lab_config(item):
@@ -68,6 +69,8 @@ def pytest_runtest_teardown(item, nextitem):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
+    if report.failed:
+        item.stash[HAS_FAILED] = True
     if report.failed and call.when == "call" and "lab" in item.funcargs:
         for node in item.funcargs["lab"].nodes:
             with contextlib.suppress(LabError):
@@ -108,7 +111,8 @@ def lab(request, live_labs, fabric):
     yield shared.lab
 
     following = test.stash.get(NEXT_TEST, None)
-    last = lab_config(following) != config or request.session.shouldfail
+    # A failed test may have left damage that the harness cannot see, such as a stopped QP1.
+    last = lab_config(following) != config or request.session.shouldfail or HAS_FAILED in test.stash
     try:
         if test.get_closest_marker("ruins_guests"):
             problems = shared.discard()
