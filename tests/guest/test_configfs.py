@@ -32,8 +32,8 @@ def test_the_attributes_are_the_parameters_with_their_defaults(node1):
 
 
 def test_bad_values_get_the_messages_of_the_parameters(node1):
-    alone = [{"role": "primry"}, {"peer": "192.0.2.256"}, {"size": "2M"}, {"depth": "0"}]
-    together = [{"role": "primary"}, {"role": "secondary", "peer": "192.0.2.2"}]
+    """One bad value and one conflict. rust/protocol/tests/settings.rs has the other cases."""
+    alone, together = [{"size": "2M"}], [{"role": "secondary", "peer": "192.0.2.2"}]
     expected = []
     for settings in alone + together:
         since = node1.mark()

@@ -35,20 +35,10 @@ def remove_device(lab, node):
 
 
 def test_a_bad_parameter_fails_the_load_and_is_named(node1):
-    gid = "fe80:0:0:0:5254:0:2"
+    """One bad value and one conflict. rust/protocol/tests/settings.rs has the other cases."""
     cases = [
-        ({"role": "primry"}, "role=primry: expected primary, secondary or loopback"),
         ({"role": "primary"}, "role=primary needs peer="),
-        ({"role": "primary", "peer": "192.0.2.256"}, "peer=192.0.2.256: expected an IPv4 address"),
-        ({"role": "primary", "peer": gid}, f"peer={gid}: expected a GID or IPv6 address of eight"),
-        ({"role": "primary", "peer": "0"}, "peer=0: expected a unicast LID, 1 to 0xbfff"),
-        ({"role": "primary", "peer": "0xc000"}, "peer=0xc000: expected a unicast LID, 1 to 0xbfff"),
-        ({"role": "secondary", "peer": PEER}, f"peer={PEER}: only for role=primary"),
         ({"role": "secondary", "allow": f"{PEER},nobody"}, f"allow={PEER},nobody: nobody: expected a LID"),
-        ({"role": "loopback", "size": "-1"}, "size=-1: expected 0 to 1M bytes"),
-        ({"role": "loopback", "size": "2M"}, "size=2M: expected 0 to 1M bytes"),
-        ({"role": "loopback", "depth": "0"}, "depth=0: expected a number from 1 to 1024"),
-        ({"role": "loopback", "retry_count": "8"}, "retry_count=8: expected a number from 0 to 7"),
     ]
     for parameters, line in cases:
         since = node1.mark()

@@ -91,18 +91,3 @@ def test_a_bad_line_is_refused_with_its_field(node1, node2, fabric):
         assert secondary.read("last_error").startswith(f"remote_info: {field}: ")
     swap(primary, secondary)
     primary.wait_for_pass()
-
-
-@pytest.mark.parametrize(
-    ("settings", "complaint"),
-    [
-        ({"role": "primary", "connect": "by hand"}, "expected cm or manual"),
-        ({"role": "primary", "connect": "manual", "mode": "channel"}, "mode=channel needs the CM"),
-        ({"role": "primary", "connect": "manual", "peer": "192.0.2.2"}, "the address comes from remote_info"),
-        ({"role": "secondary", "alt_peer": "0xc"}, "alt_peer: only for role=primary"),
-        ({"role": "primary", "peer": "0x2", "alt_device": "softhca0/2"}, "alt_device needs alt_peer"),
-    ],
-)
-def test_settings_that_do_not_go_together_are_refused(node1, settings, complaint):
-    assert "Invalid" in node1.try_insmod("ib_tandem", **settings).output
-    assert complaint in node1.dmesg()
