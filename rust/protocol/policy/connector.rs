@@ -187,6 +187,8 @@ impl<P: Platform> Connector<P> {
     /// Records that the connection has migrated to `route` and `port`.
     pub fn migrated(&mut self, route: Route, port: <P::Candidate as Candidate>::Port) {
         if let Some(current) = &mut self.current {
+            // If memory is short, the old path merely gets another turn.
+            let _ = self.round.mark_tried(current.clone());
             current.move_to(route, port);
         }
     }
@@ -208,7 +210,7 @@ impl<P: Platform> Connector<P> {
                 is_disconnect,
                 has_progressed,
             } => {
-                self.start_round_after_loss(is_disconnect && has_progressed);
+                self.end_turn_after_loss(is_disconnect, has_progressed, candidates);
                 if has_progressed {
                     self.attempts = Attempts::new(now);
                 }
@@ -267,17 +269,31 @@ impl<P: Platform> Connector<P> {
         (self.max_mtu, self.alternate_rejection) = (None, None);
     }
 
-    /// The lost connection's candidate goes first if its path still works, and otherwise sits this
-    /// round out.
-    fn start_round_after_loss(&mut self, path_works: bool) {
+    /// Ends the turn of the candidate whose connection was lost.
+    ///
+    /// Without progress the round goes on, or two paths that connect but carry no data would take
+    /// turns for ever. Otherwise a new round starts. The candidate goes first in it if its path still
+    /// works, and sits it out if not.
+    fn end_turn_after_loss(
+        &mut self,
+        is_disconnect: bool,
+        has_progressed: bool,
+        candidates: impl FnOnce() -> P::Candidates,
+    ) {
         self.forget_rejections();
-        if let Some(lost) = self.current.take() {
-            self.round.restart();
-            self.round.prefer(lost.clone());
-            if !path_works {
-                // If memory is short, the candidate merely gets another turn.
-                let _ = self.round.mark_tried(lost);
-            }
+        // Earlier failures are older than the loss, so they must not be reported in its place.
+        self.round.take_furthest();
+        let Some(lost) = self.current.take() else {
+            return;
+        };
+        self.round.prefer(lost.clone());
+        if !has_progressed && self.round.pass_on(lost.clone(), candidates) {
+            return;
+        }
+        self.round.restart();
+        if !(is_disconnect && has_progressed) {
+            // If memory is short, the candidate merely gets another turn.
+            let _ = self.round.mark_tried(lost);
         }
     }
 
@@ -290,10 +306,8 @@ impl<P: Platform> Connector<P> {
     ) -> Next<P> {
         self.forget_rejections();
         self.round.record(stage, fault.clone());
-        let has_next = self.current.take().is_some_and(|tried| {
-            self.round.mark_tried(tried).is_ok() && self.round.next(&candidates()).is_some()
-        });
-        if has_next {
+        let tried = self.current.take();
+        if tried.is_some_and(|tried| self.round.pass_on(tried, candidates)) {
             return Next::OtherCandidate(fault);
         }
         let furthest = self.round.take_furthest().unwrap_or((stage, fault));

@@ -41,14 +41,26 @@ impl<C: Candidate, L: List<C>, F> Round<C, L, F> {
 
     /// The candidate whose turn it is, or `None` if all of `candidates` have been tried.
     pub(super) fn next<'a>(&self, candidates: &'a [C]) -> Option<&'a C> {
-        let is_tried = |it: &C| self.tried.iter().any(|tried| is_same(it, tried));
         let is_preferred = |it: &C| self.preferred.iter().any(|other| is_same(it, other));
-        let untried = candidates.iter().filter(|it| !is_tried(it));
+        let untried = candidates.iter().filter(|it| !self.is_tried(it));
         untried.min_by_key(|it| !is_preferred(it))
     }
 
+    fn is_tried(&self, candidate: &C) -> bool {
+        self.tried.iter().any(|tried| is_same(candidate, tried))
+    }
+
     pub(super) fn mark_tried(&mut self, candidate: C) -> Result<(), OutOfMemory> {
+        if self.is_tried(&candidate) {
+            return Ok(());
+        }
         self.tried.push(candidate)
+    }
+
+    /// Ends the turn of `tried`, and returns whether another of `candidates` follows in this round.
+    /// If memory is short, none does.
+    pub(super) fn pass_on(&mut self, tried: C, candidates: impl FnOnce() -> L) -> bool {
+        self.mark_tried(tried).is_ok() && self.next(&candidates()).is_some()
     }
 
     pub(super) fn prefer(&mut self, candidate: C) {

@@ -20,7 +20,7 @@ mod secondary;
 mod tally;
 
 use common::{Dice, Seed};
-use fabric::{between, Fabric, Fault, Ms};
+use fabric::{between, Fabric, Fault, Ms, Port};
 use old_rotation::OldRotation;
 use primary::{Primary, Rotation, Unchanged};
 use rdma_address::{Address, PKey};
@@ -207,6 +207,22 @@ fn one_refusal_or_disconnect_livelocks_only_the_old_rotation() {
                 "{new:?}, {scenario:?}"
             );
         }
+    }
+}
+
+/// Three of the primary's ports reach the secondary, and two of them lose large packets for good.
+#[test]
+fn a_channel_finds_the_only_port_that_carries_data() {
+    let port = |guid, lid| Port::infiniband(0, 0, 0xfe80 << 48, guid, lid);
+    let local = vec![port(0x100, 1), port(0x101, 2), port(0x102, 3)];
+    let remote = vec![port(0x200, 4), port(0x201, 5), port(0x202, 6)];
+    for healthy in 0..3 {
+        let mut fabric = Fabric::new(local.clone(), remote.clone());
+        let broken = (0..3).filter(|&port| port != healthy);
+        fabric.faults = (broken.map(|port| (Fault::LargePacketsLost(port), 0..Ms::MAX))).collect();
+        let scenario = Scenario::new(fabric, vec![(Address::Guid(remote[0].gid.guid()), None)]);
+        let delay = run::<Unchanged>(&scenario, &mut Seed(0), &Tally::default());
+        assert!(delay.is_some(), "no connection through port {healthy}");
     }
 }
 

@@ -241,6 +241,23 @@ fn a_lost_path_goes_first_only_if_it_still_works() {
 }
 
 #[test]
+fn two_paths_that_carry_no_data_do_not_shut_out_a_third() {
+    let mut primary = Primary::new(true, &[A, B, C]);
+    primary.expect(A, lost(false, true), "lost", "reconnect (lost) 25");
+    primary.expect(B, lost(false, false), "lost", "reconnect (lost) 50");
+    assert_eq!(primary.choose(), Some(C));
+}
+
+#[test]
+fn a_migration_uses_up_the_turn_of_both_paths() {
+    let mut primary = Primary::new(true, &[A, B, C]);
+    assert_eq!(primary.choose(), Some(A));
+    primary.connector.migrated(Route::Alternate, 1);
+    primary.fail(lost(false, false), "lost");
+    assert_eq!(primary.choose(), Some(B));
+}
+
+#[test]
 fn after_a_migration_the_new_path_counts() {
     let mut primary = Primary::new(true, &[A, B, C]);
     assert_eq!(primary.choose(), Some(A));
