@@ -119,8 +119,8 @@ impl Supervisor {
 
     /// Returns the next event, and sends a heartbeat if one is due.
     pub(crate) fn poll(&mut self) -> Event {
-        let now = clock::now();
-        match self.transport.report() {
+        let (report, now) = (self.transport.report(), clock::now());
+        match report {
             Ok(report) if self.is_established() => self.poll_established(&report, now),
             Ok(report) => self.poll_handshake(&report, now),
             Err(error) => Event::Lost(Code::from(error.cause()).because("the device was removed")),
