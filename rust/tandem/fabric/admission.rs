@@ -28,9 +28,7 @@ impl RequestPath for Incoming<'_> {
     }
 
     fn is_on_served_port(&self) -> bool {
-        let (device, alt_device) = (self.settings.device, self.settings.alt_device);
-        let mut selectors = [device, alt_device].into_iter().flatten();
-        device.is_none() || selectors.any(|selector| selector.admits(self.path))
+        self.settings.selects(|selector| selector.admits(self.path))
     }
 
     fn pkey(&self) -> PKey {
