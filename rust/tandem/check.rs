@@ -2,16 +2,7 @@
 
 //! The checks: workloads that move a known pattern over one connection, and verify every byte.
 //!
-//! # Adding a mode
-//!
-//! 1. Add it to `Mode` in `rust/protocol/wire/hello.rs`, and put its logic in `rust/protocol/check/`,
-//!    where it can be tested on the host. If it needs a memory region, also name it in `admit` in
-//!    `rust/protocol/policy/admission.rs`.
-//! 2. Add its row to [`for_mode`].
-//! 3. If neither [`TwoSided`] nor [`OneSided`] can run it, add a file beside theirs, and a variant
-//!    of [`Check`].
-//!
-//! The primary and the secondary need no change.
+//! `Documentation/developer/architecture.rst` has the steps for adding a mode.
 
 mod one_sided;
 mod two_sided;
@@ -142,8 +133,9 @@ impl DataPath for Check {
     }
 
     fn transferred(&mut self, session: &mut SessionState, buffer: Buffer) {
-        if let Self::OneSided(check) = self {
-            check.transferred(session, buffer);
+        match self {
+            Self::TwoSided(_) => {}
+            Self::OneSided(check) => check.transferred(session, buffer),
         }
     }
 

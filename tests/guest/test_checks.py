@@ -311,12 +311,19 @@ def test_parameters_are_described_and_shown(node1, modules):
     assert re.search("role=loopback .*size=1024 ", node1.dmesg())
 
 
-def test_the_abi_describes_every_file(lab, node2):
+def described_files():
+    """Each file in the ABI, with its directory's name. A directory's entry lists its files in a table."""
     abi = "".join(entry.read_text() for entry in Path(__file__).parents[2].glob("Documentation/ABI/*/*"))
+    for what, text in re.findall(r"^What:\s+(\S+)$(.*?)(?=^What:|\Z)", abi, re.M | re.S):
+        paths = [what + name for name in re.findall(r"^\t\t(\w+)  ", text, re.M)] if what.endswith("/") else [what]
+        yield from (Path(path).parts[-2:] for path in paths)
+
+
+def test_the_abi_describes_every_file(lab, node2):
     secondary = load_secondary(lab, mode="channel")
-    files = node2.run(f"find {secondary.folder}/ /sys/module/ib_tandem/parameters -name power -prune -o -type f -print")
-    names = {Path(file).name for file in files.output.split()} - {"uevent", "dev"}
-    described = set(re.findall(r"^What:.*/(\w+)$", abi, re.M) + re.findall(r"^\t\t(\w+)  ", abi, re.M))
-    twins = {f"alt_{name}" for name in described if node2.exists(f"{secondary.folder}/qp/alt_{name}")}
-    assert {"role", "state", "qpn"} <= names
-    assert names - described - twins == set()
+    found = node2.run(f"find {secondary.folder}/ /sys/module/ib_tandem/parameters -name power -prune -o -type f -print")
+    files = {Path(file.replace(secondary.folder, "<endpoint>")).parts[-2:] for file in found.output.split()}
+    described = set(described_files())
+    alternates = {("qp", f"alt_{name}") for folder, name in described if folder == "qp"}
+    assert {("parameters", "role"), ("<endpoint>", "state"), ("qp", "qpn")} <= files
+    assert files - described - alternates == {("<endpoint>", "uevent"), ("<endpoint>", "dev")}

@@ -16,30 +16,29 @@ use tandem_protocol::flow::Traffic;
 
 pub(crate) type Time = Instant<Monotonic>;
 
-/// The files of `stats/` that add up over connections, in the order of [`Counter`].
-pub(crate) const COUNTERS: [&CStr; 9] = [
-    c"tx_messages",
-    c"rx_messages",
-    c"tx_bytes",
-    c"rx_bytes",
-    c"credit_stalls",
-    c"errors",
-    c"reconnects",
-    c"migrations",
-    c"elapsed_ns",
-];
+macro_rules! counters {
+    ($($counter:ident => $file:literal,)*) => {
+        /// A statistic that adds up over connections.
+        #[derive(Clone, Copy)]
+        pub(crate) enum Counter {
+            $($counter,)*
+        }
 
-#[derive(Clone, Copy)]
-pub(crate) enum Counter {
-    TxMessages,
-    RxMessages,
-    TxBytes,
-    RxBytes,
-    CreditStalls,
-    Errors,
-    Reconnects,
-    Migrations,
-    ElapsedNs,
+        /// The name of each [`Counter`]'s file in `stats/`.
+        pub(crate) const COUNTERS: &[&CStr] = &[$($file),*];
+    };
+}
+
+counters! {
+    TxMessages => c"tx_messages",
+    RxMessages => c"rx_messages",
+    TxBytes => c"tx_bytes",
+    RxBytes => c"rx_bytes",
+    CreditStalls => c"credit_stalls",
+    Errors => c"errors",
+    Reconnects => c"reconnects",
+    Migrations => c"migrations",
+    ElapsedNs => c"elapsed_ns",
 }
 
 /// A value for each [`Counter`].

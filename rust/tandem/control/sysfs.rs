@@ -13,13 +13,7 @@
 //!
 //! A secondary also has the last three for each connection, under `connections/<number>/`.
 //!
-//! # Adding a file
-//!
-//! 1. Add a line with its name and its value to the directory's table. A counter in `stats/` is
-//!    added to `COUNTERS` and `Counter` in `connection/stats.rs` instead.
-//! 2. If it shows or changes new state of the endpoint, add a method to `Status` in
-//!    `endpoint/status.rs`.
-//! 3. Describe it in `Documentation/ABI/testing/sysfs-class-tandem`. A test fails otherwise.
+//! `Documentation/developer/architecture.rst` has the steps for adding a file.
 
 mod channel;
 mod endpoint;
