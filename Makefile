@@ -53,7 +53,7 @@ fuzz: ## Fuzz the parsers and the protocol for DURATION=600 seconds each; K=targ
 bench: ## Count instructions per message, against a C module and RDS; K=name selects
 	@scripts/in-root python3 tests/bench/run.py $${K:+--only "$$K"}
 
-lint: ## rustfmt, clippy, shellcheck, ruff and mypy
+lint: ## rustfmt, clippy, the order of the layers, shellcheck, ruff and mypy
 	@scripts/in-root scripts/lint
 
 clean: ## Remove build/. The cache stays

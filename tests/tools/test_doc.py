@@ -33,7 +33,7 @@ def test_every_link_leads_somewhere(reference):
     assert [link for link in links if not link.exists()] == []
 
 
-@pytest.mark.parametrize("page", ["writing-a-ulp", "architecture"])
+@pytest.mark.parametrize("page", ["writing-a-ulp", "architecture", "safety"])
 def test_the_manual_names_only_what_exists(reference, page):
     names = re.findall(r"``([A-Z]\w+)::(\w+)``", (ROOT / f"Documentation/developer/{page}.rst").read_text())
     assert names
