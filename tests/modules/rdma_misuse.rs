@@ -25,7 +25,7 @@ module! {
 }
 
 rdma::text_params! {
-    case = "", "leak, leak_and_fail, callback, keep, idle, limits, disconnect, hang_up, farewell, crowd or interrupts";
+    case = "", "leak, leak_and_fail, callback, keep, idle, limits, disconnect, hang_up, farewell, crowd, close or interrupts";
 }
 
 const SERVICE: ServiceId = ServiceId::from_port(9);
@@ -240,6 +240,19 @@ impl Handles {
         })??)
     }
 
+    /// Closes connections whose QPs have just asked the scope's worker to stop them.
+    #[inline(never)]
+    fn close_busy_connections(&self) -> Result {
+        for _ in 0..20 {
+            let qp = queue_pair(self.path.port(), CONFIG, "busy handler")?;
+            let connection = Connection::connect(qp, &self.path, SERVICE, &[])?;
+            connection.wait()?.send_with(|_, send| send.disconnect())?;
+            connection.close();
+            pr_info!("closed the busy connection\n");
+        }
+        Ok(())
+    }
+
     #[inline(never)]
     fn call_with_interrupts_off(&self) -> Result {
         let (qp, port) = (self.connection.wait()?, self.path.port());
@@ -361,6 +374,7 @@ impl kernel::Module for Misuse {
             "hang_up" | "farewell" | "crowd" => {
                 handles.send_command(name).map(|()| Some(handles))?
             }
+            "close" => handles.close_busy_connections().map(|()| None)?,
             "interrupts" => handles.call_with_interrupts_off().map(|()| None)?,
             _ => return Err(EINVAL),
         };
