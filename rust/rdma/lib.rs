@@ -110,8 +110,6 @@
 //!
 //! C headers: [`include/rdma/`](srctree/include/rdma/)
 
-#![warn(clippy::missing_errors_doc)]
-
 use kernel::{
     new_mutex,
     prelude::*,

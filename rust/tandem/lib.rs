@@ -21,7 +21,6 @@
 //! ```
 
 #![forbid(unsafe_code)]
-#![warn(clippy::missing_errors_doc)]
 
 use kernel::prelude::*;
 

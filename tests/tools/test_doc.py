@@ -33,6 +33,20 @@ def test_every_link_leads_somewhere(reference):
     assert [link for link in links if not link.exists()] == []
 
 
+def test_every_fallible_call_says_when_it_fails(reference):
+    """Clippy has a lint for this, but the kernel's configuration applies it to private functions too."""
+    fallible = {}
+    for page in [*reference.glob("rdma/**/*.html"), *reference.glob("tandem/**/*.html")]:
+        own_part = page.read_text().partition('id="deref-methods')[0]
+        for item in own_part.split("<section "):
+            header = re.search(r">pub (?:const |unsafe )*fn (.*?)</(?:h4|pre)>", item, re.S)
+            signature = re.sub(r"<.*?>", "", header[1]) if header else ""
+            if re.search(r"\) -&gt; Result\b", signature):
+                fallible[page.name, signature] = "</a>Errors</h" in item
+    assert len(fallible) > 30
+    assert [call for call, has_errors in fallible.items() if not has_errors] == []
+
+
 @pytest.mark.parametrize("page", ["writing-a-ulp", "architecture", "safety"])
 def test_the_manual_names_only_what_exists(reference, page):
     names = re.findall(r"``([A-Z]\w+)::(\w+)``", (ROOT / f"Documentation/developer/{page}.rst").read_text())
