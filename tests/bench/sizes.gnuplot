@@ -9,5 +9,5 @@ set format "%.0f"
 set grid
 set key top left
 set xlabel "bytes a message, streamed"
-set ylabel "instructions a message, both ends"
+set ylabel "instructions per message, both ends"
 plot for [column=2:*] "sizes.dat" using 1:column with linespoints linewidth 2 title columnheader

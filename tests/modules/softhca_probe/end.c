@@ -5,7 +5,7 @@
 #include <linux/iopoll.h>
 #include <linux/random.h>
 
-#define PATIENCE_US (30 * USEC_PER_SEC)
+#define TIMEOUT_US (30 * USEC_PER_SEC)
 
 /* Stores the new object in `field`, or returns its error. */
 #define MAKE(field, call) do {		\
@@ -165,7 +165,7 @@ int completes(struct end *end, enum ib_wc_status status)
 {
 	int count;
 
-	TRY(read_poll_timeout(ib_poll_cq, count, count, 500, PATIENCE_US, false, end->cq, 1, &end->wc));
+	TRY(read_poll_timeout(ib_poll_cq, count, count, 500, TIMEOUT_US, false, end->cq, 1, &end->wc));
 	if (end->wc.status != status)
 		pr_info("got %s, not %s\n", ib_wc_status_msg(end->wc.status), ib_wc_status_msg(status));
 	CHECK(count == 1 && end->wc.status == status && end->wc.qp == end->qp);
@@ -176,7 +176,7 @@ int reports(struct end *end, enum ib_event_type event)
 {
 	bool seen;
 
-	return read_poll_timeout(test_and_clear_bit, seen, seen, 500, PATIENCE_US, false, event, &end->events);
+	return read_poll_timeout(test_and_clear_bit, seen, seen, 500, TIMEOUT_US, false, event, &end->events);
 }
 
 /* The result is static, and valid until the next call. The parameter lock serialises scenarios. */
