@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """What QEMU boots: the kernel, and an initramfs with busybox, guest/init and the drivers that reach the root."""
 
+import re
 import shutil
 import struct
 import subprocess
@@ -13,6 +14,9 @@ GUEST = Path(__file__).parent / "guest"
 APPLETS = ("chroot", "insmod", "ip", "ln", "mkdir", "mount", "sh", "switch_root")
 """The commands of busybox that guest/init uses."""
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+FREQUENT_PROGRAMS = ("bash", "cat", "ip", "kmod", "python3", "rdma", "saquery", "tc")
+"""Each open() of a file on 9p takes several round trips to QEMU, even if the content is cached. So guests get copies
+of these programs and their libraries in memory, which are mounted over the originals."""
 
 
 def make_kernel(config: Config, image: Path) -> None:
@@ -29,15 +33,25 @@ def make_kernel(config: Config, image: Path) -> None:
         image.symlink_to(packed)
 
 
+def frequent_files() -> set[Path]:
+    programs = [str(shutil.which(name)) for name in FREQUENT_PROGRAMS]
+    libraries = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", *programs], text=True))
+    return {Path(file).resolve() for file in [*programs, *libraries, "/etc/ld.so.cache"]}
+
+
 def make_initramfs(config: Config, image: Path) -> None:
     tree = image.with_suffix(".d")
-    for folder in ("bin", "etc", "modules", "root"):
+    for folder in ("bin", "copies", "etc", "modules", "root"):
         (tree / folder).mkdir(parents=True)
     shutil.copy("/usr/bin/busybox", tree / "bin")
     for applet in APPLETS:
         (tree / "bin" / applet).symlink_to("busybox")
     shutil.copy(GUEST / "init", tree)
-    shutil.copy(GUEST / "fstab", tree / "etc")
+    mounts = (GUEST / "fstab").read_text()
+    for file in [] if config.icount else frequent_files():
+        shutil.copy(file, tree / "copies")
+        mounts += f"/copies/{file.name} /root{file} none bind\n"
+    (tree / "etc/fstab").write_text(mounts)
     for order, module in enumerate(module_files(config.modules, BOOT_MODULES)):
         shutil.copy(module, tree / f"modules/{order:02}.ko")
 

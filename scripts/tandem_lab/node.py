@@ -161,7 +161,7 @@ class Node:
         return bool(self._call("exists", str(path)))
 
     def network_changed(self) -> bool:
-        """Whether a link, address, route, neighbour or qdisc may have changed since the last call."""
+        """Whether a link, address, route, permanent neighbour or qdisc may have changed since the last call."""
         return bool(self._call("network_changed"))
 
     # Waiting.

@@ -3,6 +3,7 @@
 
 import bisect
 import contextlib
+import itertools
 import shutil
 from dataclasses import dataclass
 
@@ -129,9 +130,10 @@ class SharedLab:
             for cable in lab.cables:
                 cable.plug()
         try:
-            if any(in_parallel(self._clean_up, lab.nodes)) or has_intervened:
-                if not all(in_parallel(self._repair, lab.nodes)):
-                    return False
+            changed = list(itertools.compress(lab.nodes, in_parallel(self._clean_up, lab.nodes)))
+            if not all(in_parallel(self._repair, changed)):
+                return False
+            if changed or has_intervened:
                 in_parallel(lab.fabric.wait_until_ready, lab.nodes)
         except (CommandFailed, OSError):
             return False

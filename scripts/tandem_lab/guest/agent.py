@@ -23,6 +23,7 @@ SYS_DELETE_MODULE, SYS_FINIT_MODULE = 176, 313
 NETLINK_ROUTE = 0
 NETWORK_EVENTS = 0x1 | 0x4 | 0x8 | 0x10 | 0x40 | 0x100 | 0x400
 """RTMGRP_ bits: links, neighbours, traffic control, and the addresses and routes of IPv4 and IPv6."""
+RTM_NEWNEIGH, RTM_DELNEIGH, NUD_PERMANENT = 28, 29, 0x80
 CHUNK = 1 << 16
 """The size of a read. malloc() would map and unmap a much larger buffer each time."""
 NEVER_BLOCK = ("exists", "listdir", "log", "network_changed", "read", "signal")
@@ -36,6 +37,11 @@ libc = ctypes.CDLL(None, use_errno=True)
 def syscall(number: int, *arguments: int | bytes) -> None:
     if libc.syscall(*(ctypes.c_long(value) if isinstance(value, int) else value for value in (number, *arguments))):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def is_configuration(event: bytes) -> bool:
+    """False for an event of the neighbour cache, which changes on its own. Reads nlmsg_type and ndm_state."""
+    return event[4] not in (RTM_NEWNEIGH, RTM_DELNEIGH) or bool(event[24] & NUD_PERMANENT)
 
 
 def open_port() -> int:
@@ -236,12 +242,11 @@ class Agent:
         has_changed = False
         while True:
             try:
-                self.network_events.recv(1, _socket.MSG_DONTWAIT)
+                has_changed |= is_configuration(self.network_events.recv(32, _socket.MSG_DONTWAIT))
             except BlockingIOError:
                 return has_changed
             except OSError:
-                pass  # ENOBUFS: there were more events than the socket holds.
-            has_changed = True
+                has_changed = True  # ENOBUFS: there were more events than the socket holds.
 
     def log(self) -> list[bytes]:
         """The kernel's records since the last call."""
