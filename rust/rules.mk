@@ -9,10 +9,11 @@ endef
 crate = $(eval $(crate-rules))
 
 # $(call library,NAME,STEM,CRATES): the same, for a crate that later ones use.
+# Under CC_OPTIMIZE_FOR_SIZE, rustc would export each instance of a generic, whose name can be too long for modpost.
 define library-rules
 $(crate-rules)
 stem-of-$1 := $2
-RUSTFLAGS_$2.o += --emit=metadata=$(obj)/lib$1.rmeta
+RUSTFLAGS_$2.o += -Zshare-generics=n --emit=metadata=$(obj)/lib$1.rmeta
 clean-files += lib$1.rmeta
 endef
 library = $(eval $(library-rules))
