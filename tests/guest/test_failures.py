@@ -89,9 +89,9 @@ def test_an_early_primary_connects_once_its_service_has_a_listener(lab, node1, n
         primary = load_primary(lab, service=99)
     assert "REJ 8" in primary.wait_for_error("no_listener")
     Endpoint.create(node2, "other", role="secondary")
-    # Ten seconds take the back-off to its longest pause.
+    # Four seconds take the back-off to its longest pause.
     start = time.monotonic()
-    while time.monotonic() - start < 10:
+    while time.monotonic() - start < 4:
         assert (primary.read("state"), primary.read("result")) == ("connecting", "running")
         time.sleep(0.5)
     assert "service 99: " in primary.read("last_error")

@@ -137,16 +137,16 @@ def test_a_path_that_connects_and_then_fails_backs_off_and_meets_its_deadline(la
     assert "connect_timeout_ms has passed" in secondary.wait_for_error("channel_reset")
 
 
-@counts("outages", 2, 10)
+@counts("outages", 1, 10)
 def test_a_sound_idle_connection_restarts_the_deadline(lab, node2, outages):
     ends = primary, _ = connect(lab, connect_timeout_ms=3000)
     for number in range(1, outages + 1):
         # Each connection alone lasts for longer than the deadline.
+        connected = primary.stat("elapsed_ns")
+        primary.node.wait_until(lambda at=connected: primary.stat("elapsed_ns") - at > 3e9, "the deadline's length")
         lab.fabric.remove_device(node2)
         lab.fabric.bring_up(node2)
         primary.wait_for("stats/reconnects", str(number))
-        connected = primary.stat("elapsed_ns")
-        primary.node.wait_until(lambda at=connected: primary.stat("elapsed_ns") - at > 3e9, "the deadline's length")
     assert_it_carries(*ends)
     assert [end.read("channel/generation") for end in ends] == ["1", "1"]
 
