@@ -8,7 +8,8 @@ use core::mem::forget;
 use kernel::{
     new_mutex,
     prelude::*,
-    sync::{new_spinlock_irq, Arc, Mutex},
+    sync::{new_spinlock_irq, Arc, Completion, Mutex},
+    time::{delay::fsleep, Delta},
 };
 use rdma::{
     cm::{self, Connection, ListenHandler, Listener, Request, ServiceId},
@@ -114,6 +115,16 @@ fn queue_pair(
         name: DropLogger(name),
     };
     QueuePair::new(&ProtectionDomain::new(port.device())?, port, config, echo)
+}
+
+/// Keeps the scope's worker busy, so that work queues up behind it.
+struct Stall(Arc<Completion>);
+
+impl ListenHandler for Stall {
+    fn request(&mut self, _: Request) {
+        self.0.complete_all();
+        fsleep(Delta::from_millis(100));
+    }
 }
 
 /// What the callbacks share with the module.
@@ -240,16 +251,29 @@ impl Handles {
         })??)
     }
 
-    /// Closes connections whose QPs have just asked the scope's worker to stop them.
+    /// Closes a QP whose handler holds a connection, while that waits for the scope's worker.
     #[inline(never)]
-    fn close_busy_connections(&self) -> Result {
-        for _ in 0..20 {
-            let qp = queue_pair(self.path.port(), CONFIG, "busy handler")?;
-            let connection = Connection::connect(qp, &self.path, SERVICE, &[])?;
-            connection.wait()?.send_with(|_, send| send.disconnect())?;
-            connection.close();
-            pr_info!("closed the busy connection\n");
-        }
+    fn close_busy_connection(&self) -> Result {
+        let port = self.path.port();
+        let connect = |service, name| {
+            Connection::connect(queue_pair(port, CONFIG, name)?, &self.path, service, &[])
+        };
+        let connection = connect(SERVICE, "busy handler")?;
+        let qp = connection.wait()?;
+        let holder = queue_pair(port, CONFIG, "holder")?;
+        let spare = queue_pair(port, CONFIG, "spare")?;
+
+        let is_stalled = Arc::pin_init(Completion::new(), GFP_KERNEL)?;
+        let service = ServiceId::from_port(10);
+        let _listener = Listener::new(port.device(), service, Stall(is_stalled.clone()))?;
+        let _request = connect(service, "stalling handler")?;
+        is_stalled.wait_for_completion();
+
+        qp.send_with(|_, send| send.disconnect())?;
+        let own = KBox::new((connection, spare), GFP_KERNEL)?;
+        holder.with_handler(|echo| echo.own = Some(own))?;
+        holder.close();
+        pr_info!("closed the busy connection's holder\n");
         Ok(())
     }
 
@@ -374,7 +398,7 @@ impl kernel::Module for Misuse {
             "hang_up" | "farewell" | "crowd" => {
                 handles.send_command(name).map(|()| Some(handles))?
             }
-            "close" => handles.close_busy_connections().map(|()| None)?,
+            "close" => handles.close_busy_connection().map(|()| None)?,
             "interrupts" => handles.call_with_interrupts_off().map(|()| None)?,
             _ => return Err(EINVAL),
         };
