@@ -17,6 +17,10 @@ def reference(modules):
     return ROOT / "build/doc"
 
 
+def crate_pages(reference):
+    return [*reference.glob("rdma/**/*.html"), *reference.glob("tandem/**/*.html")]
+
+
 def test_it_has_all_that_a_module_can_use(reference):
     pages = ["qp/struct.QueuePair", "enum.Address", "struct.Gid", "struct.Text", "macro.text_params"]
     assert [page for page in pages if not (reference / f"rdma/{page}.html").exists()] == []
@@ -25,7 +29,7 @@ def test_it_has_all_that_a_module_can_use(reference):
 
 
 def test_every_link_leads_somewhere(reference):
-    pages = [reference / "index.html", *reference.glob("rdma/**/*.html"), *reference.glob("tandem/**/*.html")]
+    pages = [reference / "index.html", *crate_pages(reference)]
     # rustdoc leaves `prim@` links in what it copies from core.
     pattern = r'<a [^>]*href="(?!prim@)([^":#]+)["#]'
     links = {page.parent / link for page in pages for link in re.findall(pattern, page.read_text())}
@@ -36,7 +40,7 @@ def test_every_link_leads_somewhere(reference):
 def test_every_fallible_call_says_when_it_fails(reference):
     """Clippy has a lint for this, but the kernel's configuration applies it to private functions too."""
     fallible = {}
-    for page in [*reference.glob("rdma/**/*.html"), *reference.glob("tandem/**/*.html")]:
+    for page in crate_pages(reference):
         own_part = page.read_text().partition('id="deref-methods')[0]
         for item in own_part.split("<section "):
             header = re.search(r">pub (?:const |unsafe )*fn (.*?)</(?:h4|pre)>", item, re.S)
