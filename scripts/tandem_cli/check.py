@@ -10,15 +10,15 @@ import time
 from argparse import Namespace
 from typing import Any
 
-from . import dump, hosts, kernel
+from . import dump, hosts, kernel, keys
 from .kernel import Endpoint
 from .progress import Progress
-from .report import ADVICE, FAILED, PASSED, CannotRun, Report, printable
+from .report import ADVICE, FAILED, LOCAL_FAULTS, PASSED, CannotRun, Report, printable
 
 PERCENTILES = ("min", "p50", "p99", "max")
 ROW = "{:<7}{:>8}{:>10}{:>11}{:>11}{:>11}{:>11}{:>11}{:>12}"
 HEADINGS = ("MODE", "BYTES", "MESSAGES", *(f"{name} us" for name in PERCENTILES), "MB/s", "MESSAGES/s")
-LOCAL_FAULTS = ("no_device", "ambiguous_device")
+TIMEOUTS = ("connect_timeout_ms", "peer_timeout_ms")
 FIRST_COUNT = 4
 GRACE_SECONDS = 5
 
@@ -62,7 +62,7 @@ class Sweep:
         self.address = ""
         self.untried: list[str] = []
 
-    def configure(self) -> None:
+    def configure(self, secret: bytes | None) -> None:
         """Have the module validate every value before anything is sent."""
         options, endpoint = self.options, self.endpoint
         if "channel" in options.modes:
@@ -72,11 +72,8 @@ class Sweep:
         for key, values in (("mode", options.modes), ("size", options.sizes)):
             for value in values:
                 endpoint.configure(**{key: value})
-        if "peer_timeout_ms" in options.settings:
-            raise CannotRun("peer_timeout_ms is decided by --timeout")
-        timeout_ms = round(1000 * options.timeout)
-        endpoint.configure(**options.settings | {"connect_timeout_ms": timeout_ms, "peer_timeout_ms": timeout_ms})
-        endpoint.configure(role="primary")
+        endpoint.configure(**options.settings | dict.fromkeys(TIMEOUTS, round(1000 * options.timeout)))
+        endpoint.configure(role="primary", **keys.install(endpoint.name, secret))
         self.untried = hosts.addresses(options.peer, options.timeout)
 
     def messages(self) -> int:
@@ -111,7 +108,7 @@ class Sweep:
         while True:
             self.address = self.untried.pop(0)
             endpoint.configure(enable=0, peer=self.address, mode=mode, size=size, count=count)
-            endpoint.configure(enable=1)
+            endpoint.enable()
             try:
                 return self.wait(count, is_final)
             except CheckFailed:
@@ -173,12 +170,16 @@ class Sweep:
 
 
 def run(options: Namespace) -> Report:
+    for key in TIMEOUTS:
+        if key in options.settings:
+            raise CannotRun(f"{key} is decided by --timeout")
+    secret = keys.given(options)
     kernel.prepare_configfs()
     remove_abandoned()
     sweep = Sweep(options)
     try:
         sweep.endpoint.create()
-        sweep.configure()
+        sweep.configure(secret)
         # Open the dump file first, so that a bad path fails before the check runs.
         with open(options.dump, "w") if options.dump else contextlib.nullcontext() as file:
             report = sweep.run()

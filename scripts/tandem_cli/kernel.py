@@ -12,6 +12,7 @@ from .report import CannotRun
 
 SYSFS = "/sys/class/tandem"
 CONFIGFS = "/sys/kernel/config/tandem"
+DEVICES = "/dev/tandem"
 GONE = (errno.ENOENT, errno.ENODEV)
 DRIVER_CORE = {"dev", "power", "subsystem", "uevent"}
 INITIAL_NETNS = 0xEFFFFFF9
@@ -90,10 +91,12 @@ def prepare_configfs() -> None:
         raise CannotRun("configfs is not mounted", "run 'mount -t configfs configfs /sys/kernel/config'")
 
 
-def _new_log_lines(log: int) -> Iterator[str]:
+def _new_log_lines(log: int) -> Iterator[tuple[bool, str]]:
+    """Whether each line has the level KERN_ERR, and its text."""
     with contextlib.suppress(OSError):
         while record := os.read(log, 8192):
-            yield record.decode(errors="replace").partition(";")[2].partition("\n")[0]
+            header, _, text = record.decode(errors="replace").partition(";")
+            yield header.startswith("3,"), text.partition("\n")[0]
 
 
 class Endpoint:
@@ -104,6 +107,7 @@ class Endpoint:
             raise CannotRun(f"'{name}' is a path, not an endpoint's name")
         self.name = name
         self.folder, self.config = f"{SYSFS}/{name}", f"{CONFIGFS}/{name}"
+        self.node = f"{DEVICES}/{name}"
 
     @contextlib.contextmanager
     def _explained(self, what: str) -> Iterator[None]:
@@ -117,8 +121,9 @@ class Endpoint:
             try:
                 yield
             except OSError as error:
-                lines = [] if log is None else _new_log_lines(log)
-                reasons = [reason for line in lines if (reason := line.partition(f": {self.name}: ")[2])]
+                # Prefer an error to the lines that the module logs while it undoes the request.
+                lines = [] if log is None else sorted(_new_log_lines(log), key=lambda line: line[0])
+                reasons = [reason for _, line in lines if (reason := line.partition(f": {self.name}: ")[2])]
                 raise CannotRun(reasons[-1] if reasons else f"{what}: {error.strerror}") from error
 
     def _store(self, folder: str, key: str, value: object) -> None:
@@ -142,6 +147,19 @@ class Endpoint:
             if key not in known:
                 raise CannotRun(f"there is no setting '{key}'", "see 'modinfo ib_tandem' for the list")
             self._store(self.config, key, value)
+
+    def enable(self) -> None:
+        try:
+            self.configure(enable=1)
+        except CannotRun as error:
+            if not (isinstance(error.__cause__, FileExistsError) and os.path.isfile(self.node)):
+                raise
+            # The kernel log, which has the module's reason, may be unreadable.
+            cause = error.cause if self.node in error.cause else f"{error.cause}; {self.node} is a regular file"
+            raise CannotRun(cause, f"move {self.node} away, or give another --name") from error
+
+    def has_channel(self) -> bool:
+        return os.path.isdir(f"{self.folder}/channel")
 
     def setting(self, key: str) -> str:
         return read(f"{self.config}/{key}")

@@ -15,7 +15,7 @@ from typing import NoReturn
 from .report import COULD_NOT_RUN, PASSED, CannotRun, Report, integer, printable
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-RESERVED = ("role", "peer", "enable", "service", "mode", "count", "size", "connect_timeout_ms")
+RESERVED = ("role", "peer", "enable", "service", "mode", "count", "size")
 """The settings that --set refuses, because a command or a dedicated option sets them."""
 LARGEST_SIZE = 1 << 20
 
@@ -79,6 +79,13 @@ def non_empty(text: str) -> str:
     return text
 
 
+def key_file(text: str) -> str:
+    """An unset shell variable must not turn authentication off."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the value is empty; give a file, or - for standard input")
+    return text
+
+
 def setting(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not equals:
@@ -101,6 +108,7 @@ def parser() -> Parser:
 
     status = command("status", "show the endpoints and their connections")
     listen = command("listen", "make a secondary, which serves checks until it is stopped")
+    connect = command("connect", "make a channel to a peer, and print the path of its device")
     check = command("check", "exchange verified messages with a peer; show latency and bandwidth")
     dump = command("dump", "print every file of the endpoints, for diff")
     diff = command("diff", "name what disagrees between two ends' dumps")
@@ -111,16 +119,28 @@ def parser() -> Parser:
     for name in "AB":
         diff.add_argument(name, help="a dump, as text or JSON; - is standard input")
 
-    listen.add_argument("--stop", action="store_true", help="remove the secondary")
-    listen.add_argument("--force", action="store_true", help="with --stop: discard messages that its channel holds")
-    listen.add_argument("--name", help="the endpoint's name (default listen-SERVICE)")
+    for each, name, role in ((listen, "listen", "secondary"), (connect, "connect", "primary")):
+        each.add_argument("--stop", action="store_true", help=f"remove the {role}")
+        each.add_argument("--force", action="store_true", help="with --stop: discard messages that its channel holds")
+        each.add_argument("--name", help=f"the endpoint's name (default {name}-SERVICE)")
     listen.add_argument(
         "--allow", metavar="LIST", type=non_empty, help="the addresses or subnets that may connect (default all)"
     )
     listen.add_argument("--mode", type=str.lower, help="'channel' also serves a channel")
 
+    peer = "host name, IP address, LID, GID or port GUID"
+    connect.add_argument("peer", metavar="PEER", nargs="?", type=str.strip, help=f"{peer}; not needed with --stop")
+    for each, event in ((connect, "the first connection"), (check, "a connection or a silent peer")):
+        each.add_argument(
+            "--timeout",
+            metavar="S",
+            type=between(float, 0.1, 3600),
+            default=10.0,
+            help=f"seconds to wait for {event} (default 10)",
+        )
+
     option = check.add_argument
-    option("peer", metavar="PEER", type=str.strip, help="host name, IP address, LID, GID or port GUID")
+    option("peer", metavar="PEER", type=str.strip, help=peer)
     option("--mode", dest="modes", metavar="LIST", type=items, default="ping,stream", help="default %(default)s")
     option(
         "--size",
@@ -132,13 +152,6 @@ def parser() -> Parser:
         help="default %(default)s",
     )
     option("--depth", metavar="N", help="most sends in flight")
-    option(
-        "--timeout",
-        metavar="S",
-        type=between(float, 0.1, 3600),
-        default=10.0,
-        help="seconds to wait for a connection or a silent peer (default 10)",
-    )
     option("--dump", metavar="FILE", help="write a dump of the last connection")
     length = check.add_mutually_exclusive_group().add_argument
     length(
@@ -150,7 +163,10 @@ def parser() -> Parser:
     )
     length("--count", metavar="N", type=between(integer, 1, 2**64 - 1), help="send exactly N messages of each size")
 
-    for each in (listen, check):
+    for each in (listen, connect, check):
+        each.add_argument(
+            "--key-file", metavar="FILE", type=key_file, help="the secret that both ends share; - is standard input"
+        )
         each.add_argument("--device", type=non_empty, help="RDMA device, device/port, or a netdev to stay on")
         each.add_argument("--service", metavar="N", type=between(integer, 1, 65535), default=7470, help="default 7470")
         each.add_argument(
@@ -161,7 +177,7 @@ def parser() -> Parser:
             default=[],
             help="any other parameter of ib_tandem",
         )
-    for each in (top, status, listen, check, dump, diff, doctor):
+    for each in (top, status, listen, connect, check, dump, diff, doctor):
         each.add_argument("--json", action="store_true", help="print one JSON object")
     return top
 

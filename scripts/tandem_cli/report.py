@@ -47,8 +47,12 @@ ADVICE = {
     "no_answer": "run 'tandem doctor' on the peer; on RoCE, let UDP port 4791 through",
     "no_listener": "run 'tandem listen' on the peer, with the same --service",
     "rejected": "see 'tandem status' on the peer",
+    "auth_failed": "give both ends the same key with --key-file; to change an endpoint's key, stop it first",
     "service_in_use": "choose another --service; 'tandem status' shows this node's listeners",
     "peer_timeout": "see whether the peer is up; if only large sizes fail, compare the MTUs along the path",
     "corrupt": "suspect the memory, adapters and drivers of both nodes",
 }
 """What to do next, by `error_code`."""
+
+LOCAL_FAULTS = ("no_device", "ambiguous_device")
+"""The values of `error_code` which mean that a primary could not even try."""

@@ -8,12 +8,18 @@ from .kernel import Tree
 from .report import PASSED, Report, table
 
 HEADINGS = ("ENDPOINT", "ROLE", "STATE", "RESULT", "MODE", "PORT", "PEER", "SENT", "RECEIVED", "ERRORS")
+BACKLOG = {"UNSENT": "unsent_bytes", "UNREAD": "unread_bytes"}
+"""The columns that follow if there is a channel, and their files."""
+CHANNEL_NUMBERS = (*BACKLOG.values(), "dropped_bytes", "dropped_transfers")
+"""A channel's other files are strings in JSON, and programs rely on that."""
 
 
 def summarise(files: Tree) -> dict[str, object]:
     """The same files, with counters as numbers."""
     summary = files | {"stats": {name: int(value) for name, value in files["stats"].items()}}
     summary |= {name: int(files[name]) for name in ("count", "size", "depth", "run") if name in files}
+    if channel := files.get("channel"):
+        summary["channel"] = channel | {name: int(channel[name]) for name in CHANNEL_NUMBERS if name in channel}
     if "state" in files:
         summary["role"] = role(files)
         summary["connections"] = {name: summarise(tree) for name, tree in files.get("connections", {}).items()}
@@ -43,11 +49,13 @@ def traffic(files: Tree) -> list[str]:
 
 def run(options: Namespace) -> Report:
     endpoints = kernel.endpoints(options.endpoints, without=frozenset({"qp"}))
-    rows, errors = [list(HEADINGS)], []
+    backlog = BACKLOG if any("channel" in files for files in endpoints.values()) else {}
+    rows, errors = [[*HEADINGS, *backlog]], []
     for name, files in endpoints.items():
-        rows.append([name, role(files), files["state"], files["result"], files["mode"], *traffic(files)])
+        held = [files.get("channel", {}).get(file, "") for file in backlog.values()]
+        rows.append([name, role(files), files["state"], files["result"], files["mode"], *traffic(files), *held])
         for number, connection in files.get("connections", {}).items():
-            rows.append([f"  {number}", "", "connected", "", "", *traffic(connection)])
+            rows.append([f"  {number}", "", "connected", "", "", *traffic(connection), *[""] * len(backlog)])
         if files["error_code"] != "none":
             errors.append(f"{name}: {files['error_code']}: {files['last_error']}")
     lines = table(rows) + errors if endpoints else ["There is no endpoint. 'tandem listen' makes one."]

@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from channel import device
+from channel import assert_it_carries, device
 from endpoint import LONG_TIMEOUT_MS, Endpoint
 from shared_lab import CONFIGFS
 from situations import INFINIBAND_IN_SOAK
@@ -91,6 +91,68 @@ def test_a_listener_that_holds_messages_is_stopped_only_by_force(lab, node1, nod
     assert secondary.read("channel/unread") == "1"
     tandem(node2, "listen --stop --force")
     assert node2.listdir(CONFIGFS) == []
+
+
+def test_connect_makes_a_channel_with_a_key_and_status_shows_its_bytes(lab, node1, node2, loaded):
+    node2.insmod("ib_tandem")
+    secret = "correct horse battery staple"
+    (lab.shared / "unix").write_text(f"{secret}\n")
+    (lab.shared / "windows").write_text(f"\ufeff{secret}\r\n")
+    (lab.shared / "wrong").write_text("another secret\n")
+    patient = f"--set peer_timeout_ms={LONG_TIMEOUT_MS}"
+    primary, secondary = Endpoint(node1, "connect-7470"), Endpoint(node2, "listen-7470")
+    output = tandem(node2, f"listen --mode channel {patient} --key-file {lab.shared}/unix")
+    assert output.splitlines()[-1] == device(secondary)
+
+    connect = f"connect 192.0.2.2 {LONG_TIMEOUT} {patient} --key-file {lab.shared}"
+    assert tandem(node1, f"{connect}/wrong", status=1).startswith("fail: auth_failed: ")
+    assert node1.listdir(CONFIGFS) == []
+    assert tandem(node1, f"{connect}/windows") == f"{device(primary)}\n"
+    assert node1.read(f"{primary.config}/connect_timeout_ms") == "0"
+
+    node1.run(f"echo precious >{device(primary)}")
+    output = tandem(node2, "status --json")
+    channel = json.loads(output)["endpoints"]["listen-7470"]["channel"]
+    assert (channel["unsent_bytes"], channel["unread_bytes"], channel["unread"]) == (0, len("precious\n"), "1")
+    assert secret not in output + node1.dmesg() + node2.dmesg()
+    node1.wait_until(lambda: "tandem:" not in node1.run(["cat", "/proc/keys"]).output, "the key to go")
+    tandem(node1, "connect --stop")
+    assert node1.listdir(CONFIGFS) == []
+
+
+@pytest.mark.soak
+def test_a_check_needs_the_listeners_key(lab, node1, node2, loaded):
+    node2.insmod("ib_tandem")
+    node2.run(f"echo secret | {TANDEM} listen --key-file - --set peer_timeout_ms={LONG_TIMEOUT_MS}")
+    check = f"check 192.0.2.2 --mode ping --size 64 --count 3 {LONG_TIMEOUT}"
+    assert re.search("auth_failed: .*\n  fix: .*--key-file", tandem(node1, check, status=1))
+    assert node1.run(f"echo secret | {TANDEM} {check} --key-file -").output.endswith("\npass\n")
+    assert "exists, with a key" in tandem(node2, "listen", status=2)
+
+
+@pytest.mark.soak
+def test_connect_leaves_nothing_when_it_fails_and_may_be_repeated(node1, node2, loaded):
+    node2.insmod("ib_tandem")
+    connect = f"connect 192.0.2.2 {LONG_TIMEOUT} --set peer_timeout_ms={LONG_TIMEOUT_MS}"
+    primary = Endpoint(node1, "connect-7470")
+    waiting = node1.start([TANDEM, *connect.split()])
+    node1.wait_until(lambda: node1.exists(f"{primary.folder}/error_code"), "the primary")
+    primary.wait_for_error("no_listener")
+    waiting.kill(signal.SIGTERM)
+    assert (waiting.wait(check=False).status, node1.listdir(CONFIGFS)) == (2, [])
+    assert "no connection within 1 s" in tandem(node1, "connect 192.0.2.2 --timeout 1", status=1)
+
+    node1.run(f"mkdir -p /dev/tandem && echo stray >{device(primary)}")
+    try:
+        output = tandem(node1, connect, status=2)
+    finally:
+        node1.run(["rm", device(primary)])
+    assert (f"fix: move {device(primary)} away" in output, "File exists" in output) == (True, False)
+    assert node1.listdir(CONFIGFS) == []
+
+    secondary = Endpoint.create(node2, "far", role="secondary", mode="channel")
+    assert tandem(node1, connect) == tandem(node1, connect) == f"{device(primary)}\n"
+    assert_it_carries(primary, secondary)
 
 
 @pytest.mark.soak
