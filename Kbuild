@@ -5,7 +5,7 @@ include $(src)/rust/rules.mk
 obj-m += rust_rdma_support.o
 $(call library,rdma_sys,rust/sys/lib)
 $(call library,rdma_support,rust/support/lib,rdma_sys)
-$(call module,rust_rdma_support,rust/sys/lib rust/support/lib $(addprefix rust/sys/,kernel net trace verbs))
+$(call module,rust_rdma_support,rust/sys/lib rust/support/lib $(addprefix rust/sys/,kernel key net trace verbs))
 CFLAGS_rust/sys/trace.o += -I$(src)/rust/sys
 
 obj-m += rust_rdma.o
@@ -30,6 +30,7 @@ ib_softhca-y += $(addprefix rust/softhca/,wire/lib.o model/lib.o driver/shim.o)
 
 ifdef TANDEM_TESTS
 $(call simple-module,lab_fault,tests/modules/lab_fault)
+$(call simple-module,channel_abort,tests/modules/channel_abort,tandem)
 $(call simple-module,rdma_misuse,tests/modules/rdma_misuse,rdma)
 $(call simple-module,rdma_work,tests/modules/rdma_work,rdma)
 $(call simple-module,rdma_teardown,tests/modules/rdma_teardown,rdma)

@@ -43,9 +43,10 @@ test-debug: ## Guest tests under KASAN, lockdep and kmemleak; K=name selects
 test-release: ## The last release's samples on today's library, and checks between its ib_tandem and today's
 	@$(pytest) --release --kernel stock
 
-soak: ## The long tests; K=name selects
-	@$(pytest) --soak --kernel stock
-	@$(pytest) --soak --kernel debug
+soak: ## The long tests; K=name selects, and K=simulation runs only the host's million faults
+	@case "$$K" in "" | simulation) scripts/in-root cargo test -p tandem_protocol --test device --test streams -- --ignored --nocapture; esac
+	@[ "$$K" = simulation ] || $(pytest) --soak --kernel stock
+	@[ "$$K" = simulation ] || $(pytest) --soak --kernel debug
 
 fuzz: ## Fuzz the parsers and the protocol for DURATION=600 seconds each; K=target selects
 	@scripts/in-root scripts/fuzz "$${DURATION:-600}" $${K:+"$$K"}

@@ -150,7 +150,7 @@ impl Store {
         loop {
             let len = channel.recv(&mut buffer)?;
             match &buffer[..len] {
-                // An end mark: the peer's module was unloaded, and may come back.
+                // The end of a transfer: the peer's module was unloaded, and may come back.
                 [] => {}
                 _ if self.is_primary => self.send_all_again(),
                 [index, line @ ..] => {
@@ -169,7 +169,8 @@ struct Sender(Arc<Store>);
 
 impl Job for Sender {
     fn run(&mut self) -> Option<Delta> {
-        // Errors are ignored here: the receiver gets them too, and attaches again.
+        // Errors are ignored here. After a reset the receiver attaches again, and a secondary that has
+        // left asks for everything when it comes back.
         if self.0.is_primary && self.0.send_changes().is_ok() {
             pr_info!("the changes have arrived\n");
         }

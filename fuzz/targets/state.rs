@@ -4,10 +4,17 @@
 
 #![no_main]
 
+#[path = "../../rust/protocol/tests/hostile/attack/mod.rs"]
+mod attack;
 #[path = "../../rust/protocol/tests/common/mod.rs"]
 mod common;
+// Only the host tests use some of it.
+#[allow(dead_code)]
+#[path = "../../rust/protocol/tests/device/simulation/mod.rs"]
+mod simulation;
 
-use common::{hostile, simulation::Simulation, Dice};
+use common::Dice;
+use simulation::{faults::Fault, workload::WORKLOADS, Simulation, SMALL_BUFFER};
 
 /// After the last byte, every choice is the first.
 struct Choices<'a>(std::slice::Iter<'a, u8>);
@@ -22,13 +29,14 @@ impl Dice for Choices<'_> {
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (dice, steps) = (&mut Choices(bytes.iter()), bytes.len() / 4);
     match dice.roll(3) {
-        0 => _ = hostile::attack_channel(dice, steps),
-        1 => _ = hostile::attack_check(dice, steps),
+        0 => _ = attack::channel(dice, steps),
+        1 => _ = attack::check(dice, steps),
         _ => {
-            let mut simulation = Simulation::new(dice, 1152, 20);
+            let workload = dice.pick(&WORKLOADS);
+            let mut simulation = Simulation::new(dice, workload, SMALL_BUFFER, 20);
             while dice.0.len() != 0 {
                 if dice.roll(16) == 15 {
-                    simulation.reconnect();
+                    simulation.inject(Fault::any(dice));
                 }
                 simulation.step(dice);
             }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Tandem's decoders take any bytes as a hello, a refusal or a frame.
+//! Tandem's decoders take any bytes as a hello, a refusal, or a frame of records or segments.
 
 #![no_main]
 
@@ -8,7 +8,21 @@ use tandem_protocol::wire::{
     frame::{self, HEADER, RECORD_HEADER},
     hello::Hello,
     refusal::Refusal,
+    seal::Seals,
+    segment::{Reader, Segment},
+    Violation,
 };
+
+fn read_segments(content: &[u8], mtu: usize) -> Result<(), Violation> {
+    let mut reader = Reader::new(content, mtu)?;
+    while let Some(segment) = reader.segment()? {
+        if let Segment::Data { len, .. } = segment {
+            assert!(len < content.len());
+            reader.data(&mut vec![0; len]);
+        }
+    }
+    Ok(())
+}
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     match Hello::decode(bytes) {
@@ -27,5 +41,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             len += RECORD_HEADER + frame::padded(record.bytes.len());
             assert!(len <= bytes.len());
         }
+    }
+    for mtu in [256, 1024, 4096] {
+        let _ = Seals::for_each_packet(mtu).open(bytes);
+        let _ = read_segments(bytes, mtu);
     }
 });

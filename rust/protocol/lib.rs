@@ -7,7 +7,9 @@
 //!
 //! - [`wire`]: the formats of the handshake and of frames.
 //! - [`flow`]: flow control, which decides when a frame is sent.
+//! - [`stream`]: many streams over one connection after another.
 //! - Side by side, without importing each other: [`check`] and [`channel`] fill and read frames,
+//!   [`auth`] proves that both ends hold a key,
 //!   [`policy`] decides when and where to connect, and [`settings`] parses the configuration.
 //!
 //! `Documentation/developer/protocol.rst` specifies the wire protocol.
@@ -15,9 +17,11 @@
 #![cfg_attr(not(CONFIG_RUST), no_std)]
 #![forbid(unsafe_code)]
 
+pub mod auth;
 pub mod channel;
 pub mod check;
 pub mod flow;
 pub mod policy;
 pub mod settings;
+pub mod stream;
 pub mod wire;

@@ -15,7 +15,7 @@ mod parse;
 
 pub use error::{BadValue, Conflict, Expected, Shown};
 pub use keys::KEYS;
-pub use names::{Allowed, DeviceName, InterfaceName, PeerName};
+pub use names::{Allowed, DeviceName, InterfaceName, KeyName, PeerName};
 
 use crate::wire::hello::Mode;
 use core::fmt;
@@ -74,6 +74,8 @@ pub struct Settings<L> {
     pub alt_device: Option<DeviceName>,
     /// Whether `connect` is `manual`.
     pub is_manual: bool,
+    /// The key that both ends must hold.
+    pub key: Option<KeyName>,
     /// The service number, from which the CM's service ID is made.
     pub service: u16,
     /// The kind of check, or a channel.
@@ -113,6 +115,7 @@ impl<L: AllowList> Default for Settings<L> {
             alt_peer: None,
             alt_device: None,
             is_manual: false,
+            key: None,
             service: 0,
             mode: Mode::Ping,
             count: 0,
@@ -205,6 +208,7 @@ impl<L: AllowList> fmt::Display for Settings<L> {
         optional(f, "alt_peer", self.alt_peer)?;
         optional(f, "alt_device", self.alt_device)?;
         optional(f, "connect", self.is_manual.then_some("manual"))?;
+        optional(f, "key", self.key)?;
         write!(f, " service={} mode={}", self.service, self.mode.name())?;
         if !self.is_secondary() && self.mode != Mode::Channel {
             write!(f, " count={} size={}", self.count, self.size)?;

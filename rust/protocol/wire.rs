@@ -3,8 +3,8 @@
 //! The formats on the wire.
 //!
 //! Each end starts a connection with a [`hello`], or rejects it with a [`refusal`]. After the
-//! handshake, every SEND carries one [`frame`] and its [`seal`]. Without the CM, the hellos travel
-//! in an [`info_line`].
+//! handshake, every SEND carries one [`frame`] and its [`seal`]. A channel's frames hold
+//! [`segment`]s. Without the CM, the hellos travel in an [`info_line`].
 
 pub mod frame;
 pub mod hello;
@@ -12,6 +12,7 @@ pub mod info_line;
 pub mod number;
 pub mod refusal;
 pub mod seal;
+pub mod segment;
 
 /// One of the two ends of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -29,7 +29,7 @@ global_lock! {
 /// Implements `open` for one device node.
 pub trait Opener: Send + Sync + 'static {
     /// Creates the state of a newly opened file.
-    fn open(&self) -> Result<KBox<dyn Stream>>;
+    fn open(&self, can_read: bool, can_write: bool) -> Result<KBox<dyn Stream>>;
 }
 
 /// The result of `poll`.
@@ -38,24 +38,15 @@ pub struct Readiness {
     pub readable: bool,
     /// `EPOLLOUT`.
     pub writable: bool,
-    /// `EPOLLERR` and `EPOLLHUP`.
-    pub broken: bool,
-}
-
-/// How long `close` may wait for the file's unsent data.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum CloseWait {
-    /// Not at all: the file is non-blocking, the task was killed, or it is a kernel thread.
-    None,
-    /// For a bounded time: the task is exiting, so no signal can reach it.
-    Bounded,
-    /// Until a signal arrives.
-    Interruptible,
+    /// `EPOLLERR`.
+    pub error: bool,
+    /// `EPOLLHUP`.
+    pub hangup: bool,
 }
 
 /// An open file. Its methods run in process context, possibly several at once.
 pub trait Stream: Send + Sync {
-    /// `read` and `readv`.
+    /// `read` and `readv`. `nonblocking` is set by `O_NONBLOCK`, and by io_uring's first try.
     fn read(&self, to: &mut IovIterDest<'_>, nonblocking: bool) -> Result<usize>;
     /// `write` and `writev`.
     fn write(&self, from: &mut IovIterSource<'_>, nonblocking: bool) -> Result<usize>;
@@ -65,10 +56,13 @@ pub trait Stream: Send + Sync {
     fn readable_bytes(&self) -> usize;
     /// `fsync`.
     fn fsync(&self) -> Result;
-    /// Called on every `close` of a descriptor, which returns the result.
-    fn flush(&self, wait: CloseWait) -> Result;
-    /// Called when the last reference to the file is gone. The stream is dropped afterwards.
-    fn release(&self, wait: CloseWait);
+    /// A descriptor is closed, but the file has other references.
+    fn close_copy(&self);
+    /// The last descriptor is closed, and `close` returns the result.
+    ///
+    /// It is called again just before the stream is dropped. That is the only call if something else
+    /// held the last reference, such as a read in another thread.
+    fn close(&self, nonblocking: bool) -> Result;
 }
 
 /// A registered major number. Each open file holds a reference to the module that registered it.
@@ -140,6 +134,13 @@ impl Node {
         Ok(node)
     }
 
+    /// Whether something else has the name `path`, as seen by the calling task. devtmpfs then creates
+    /// no node, and reports nothing.
+    pub fn is_displaced(&self, path: &CStr) -> bool {
+        // SAFETY: `path` is a C string.
+        unsafe { sys::path_is_taken(path.as_char_ptr(), self.number()) }
+    }
+
     pub(crate) fn number(&self) -> sys::dev_t {
         (self.major.major << sys::MINORBITS) | self.minor
     }
@@ -202,16 +203,17 @@ unsafe fn stream_of<'a>(file: *mut sys::file) -> (&'a dyn Stream, bool) {
     }
 }
 
-fn close_wait(nonblocking: bool) -> CloseWait {
-    // SAFETY: The current task is valid, and only the task itself writes its flags.
-    let task = unsafe { (*current!().as_ptr()).flags };
-    if nonblocking || task & (sys::PF_SIGNALED | sys::PF_KTHREAD) != 0 {
-        CloseWait::None
-    } else if task & sys::PF_EXITING != 0 {
-        CloseWait::Bounded
-    } else {
-        CloseWait::Interruptible
-    }
+/// The stream of the request's file, and whether the request must not block.
+///
+/// # Safety
+///
+/// `request` is valid, and [`stream_of`] may be called for its file.
+#[inline]
+unsafe fn stream_for<'a>(request: *mut sys::kiocb) -> (&'a dyn Stream, bool) {
+    // SAFETY: By this function's requirements.
+    let ((stream, nonblocking), flags) =
+        unsafe { (stream_of((*request).ki_filp), (*request).ki_flags) };
+    (stream, nonblocking || flags & sys::IOCB_NOWAIT != 0)
 }
 
 /// # Safety
@@ -226,9 +228,19 @@ unsafe extern "C" fn open(inode: *mut sys::inode, file: *mut sys::file) -> c_int
         .find(|node| node.0 == number)
         .map(|node| node.1.clone());
     from_result(|| {
-        let stream: Private = KBox::new(opener.ok_or(ENODEV)?.open()?, GFP_KERNEL)?;
         // SAFETY: The file is still being opened, so nothing else uses it.
+        let (mode, flags) = unsafe { ((*file).f_mode, (*file).f_flags) };
+        // The VFS would refuse this only after the opener's success, and then close the file in good order.
+        if flags & kernel::fs::file::flags::O_DIRECT != 0 {
+            return Err(EINVAL);
+        }
+        let (can_read, can_write) = (mode & sys::FMODE_READ != 0, mode & sys::FMODE_WRITE != 0);
+        // Allocated first, so that no failure follows the opener's success.
+        let memory = KBox::new_uninit(GFP_KERNEL)?;
+        let stream: Private = KBox::write(memory, opener.ok_or(ENODEV)?.open(can_read, can_write)?);
+        // SAFETY: As above.
         unsafe {
+            (*file).f_mode = mode | sys::FMODE_NOWAIT;
             (*file).private_data = stream.into_foreign();
             Ok(sys::stream_open(inode, file))
         }
@@ -239,9 +251,8 @@ unsafe extern "C" fn open(inode: *mut sys::inode, file: *mut sys::file) -> c_int
 ///
 /// See [`open`].
 unsafe extern "C" fn read(request: *mut sys::kiocb, to: *mut sys::iov_iter) -> isize {
-    // SAFETY: The request's file is open, and the iterator is ours for this call.
-    let ((stream, nonblocking), to) =
-        unsafe { (stream_of((*request).ki_filp), IovIterDest::from_raw(to)) };
+    // SAFETY: The request is valid, its file is open, and the iterator is ours for this call.
+    let ((stream, nonblocking), to) = unsafe { (stream_for(request), IovIterDest::from_raw(to)) };
     from_result(|| stream.read(to, nonblocking).map(|len| len as isize))
 }
 
@@ -249,8 +260,8 @@ unsafe extern "C" fn read(request: *mut sys::kiocb, to: *mut sys::iov_iter) -> i
 ///
 /// See [`open`].
 unsafe extern "C" fn write(request: *mut sys::kiocb, from: *mut sys::iov_iter) -> isize {
-    // SAFETY: The request's file is open, and the iterator is ours for this call.
-    let (file, from) = unsafe { (stream_of((*request).ki_filp), IovIterSource::from_raw(from)) };
+    // SAFETY: The request is valid, its file is open, and the iterator is ours for this call.
+    let (file, from) = unsafe { (stream_for(request), IovIterSource::from_raw(from)) };
     from_result(|| file.0.write(from, file.1).map(|len| len as isize))
 }
 
@@ -267,7 +278,8 @@ unsafe extern "C" fn poll(file: *mut sys::file, table: *mut sys::poll_table) -> 
     let events = |set, events| if set { events } else { 0 };
     events(ready.readable, sys::POLLIN | sys::POLLRDNORM)
         | events(ready.writable, sys::POLLOUT | sys::POLLWRNORM)
-        | events(ready.broken, sys::POLLERR | sys::POLLHUP)
+        | events(ready.error, sys::POLLERR)
+        | events(ready.hangup, sys::POLLHUP)
 }
 
 /// # Safety
@@ -306,8 +318,12 @@ unsafe extern "C" fn fsync(
 /// See [`open`].
 unsafe extern "C" fn flush(file: *mut sys::file, _: sys::fl_owner_t) -> c_int {
     // SAFETY: The file is open.
-    let (stream, nonblocking) = unsafe { stream_of(file) };
-    from_result(|| stream.flush(close_wait(nonblocking)).map(|()| 0))
+    let ((stream, nonblocking), references) = unsafe { (stream_of(file), sys::file_count(file)) };
+    if references > 1 {
+        stream.close_copy();
+        return 0;
+    }
+    from_result(|| stream.close(nonblocking).map(|()| 0))
 }
 
 /// # Safety
@@ -321,6 +337,7 @@ unsafe extern "C" fn release(_: *mut sys::inode, file: *mut sys::file) -> c_int 
             Private::from_foreign((*file).private_data),
         )
     };
-    stream.release(close_wait(nonblocking));
+    // There is no caller to return an error to.
+    let _ = stream.close(nonblocking);
     0
 }

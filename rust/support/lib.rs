@@ -12,12 +12,14 @@ use kernel::prelude::*;
 
 pub mod chardev;
 pub mod global;
+pub mod key;
 pub mod lock;
 pub mod netns;
 pub mod param;
 pub mod random;
 pub mod ratelimit;
 pub mod sysfs;
+pub mod task;
 pub mod text;
 pub mod trace;
 pub mod usercopy;

@@ -13,7 +13,7 @@
 #include <rdma/ib_verbs.h>
 
 #ifdef __BINDGEN__
-/* bindgen cannot evaluate these macros, but it can evaluate constants. Their values are big-endian. */
+/* bindgen cannot evaluate these macros, but it can evaluate constants. These are big-endian. */
 #define CONSTANT(name) const __be64 rust_rdma_##name = name
 CONSTANT(IB_CM_ASSIGN_SERVICE_ID);
 CONSTANT(IB_SERVICE_ID_AGN_MASK);
@@ -24,6 +24,10 @@ CONSTANT(IB_SA_PATH_REC_REVERSIBLE);
 CONSTANT(IB_SA_PATH_REC_NUMB_PATH);
 CONSTANT(IB_SA_PATH_REC_PKEY);
 CONSTANT(IB_SA_PATH_REC_SL);
+const fmode_t rust_rdma_FMODE_READ = FMODE_READ;
+const fmode_t rust_rdma_FMODE_WRITE = FMODE_WRITE;
+const fmode_t rust_rdma_FMODE_NOWAIT = FMODE_NOWAIT;
+const int rust_rdma_IOCB_NOWAIT = IOCB_NOWAIT;
 #endif
 
 /* kernel.c */
@@ -49,6 +53,15 @@ void rust_rdma_device_attr_init(struct device_attribute *attr,
 void rust_rdma_kobj_attr_init(struct kobj_attribute *attr,
 			      ssize_t (*show)(struct kobject *, struct kobj_attribute *, char *),
 			      ssize_t (*store)(struct kobject *, struct kobj_attribute *, const char *, size_t));
+int rust_rdma_process_exit_code(void);
+bool rust_rdma_terminating_signal_pending(void);
+void rust_rdma_msleep_killable_freezable(unsigned int ms);
+unsigned long rust_rdma_file_count(struct file *file);
+bool rust_rdma_path_is_taken(const char *name, dev_t number);
+
+/* key.c */
+void *rust_rdma_hmac_key_request(const char *description);
+void rust_rdma_hmac_sign(const void *hmac, const u8 *message, size_t len, u8 *digest);
 
 /* net.c */
 struct rust_rdma_netdev {

@@ -1,5 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Shims for core kernel macros and inline functions. */
+#include <linux/namei.h>
+
 #include "bindings.h"
 
 void rust_rdma_spin_lock_bh(spinlock_t *lock)
@@ -49,16 +51,17 @@ void rust_rdma_ratelimit_init(struct ratelimit_state *state, int burst)
 	ratelimit_state_init(state, DEFAULT_RATELIMIT_INTERVAL, burst);
 }
 
+/* As in the kernel crate, these two skip the hardened usercopy check: the caller passes a slice. */
 size_t rust_rdma_copy_from_iter_nofault(void *to, size_t len, struct iov_iter *from)
 {
 	guard(pagefault)();
-	return copy_from_iter(to, len, from);
+	return _copy_from_iter(to, len, from);
 }
 
 size_t rust_rdma_copy_to_iter_nofault(const void *from, size_t len, struct iov_iter *to)
 {
 	guard(pagefault)();
-	return copy_to_iter(from, len, to);
+	return _copy_to_iter(from, len, to);
 }
 
 bool rust_rdma_within_module(unsigned long address, const struct module *module)
@@ -111,4 +114,54 @@ void rust_rdma_sg_set_dma(struct scatterlist *sg, dma_addr_t address, unsigned i
 {
 	sg_dma_address(sg) = address;
 	sg_dma_len(sg) = len;
+}
+
+/* What wait() will report. A thread's own code can be 0 in a killed process, as that of io_uring's workers is. */
+int rust_rdma_process_exit_code(void)
+{
+	struct signal_struct *signal = current->signal;
+
+	return READ_ONCE(signal->flags) & SIGNAL_GROUP_EXIT ? READ_ONCE(signal->group_exit_code) : current->exit_code;
+}
+
+bool rust_rdma_terminating_signal_pending(void)
+{
+	sigset_t pending;
+
+	/* An interrupt can find a task that has been released, and has no handlers any more. */
+	if (!in_task() || current->exit_state)
+		return false;
+	guard(spinlock_irqsave)(&current->sighand->siglock);
+	sigorsets(&pending, &current->pending.signal, &current->signal->shared_pending.signal);
+	sigandnsets(&pending, &pending, &current->blocked);
+	sigdelsetmask(&pending, SIG_KERNEL_STOP_MASK | SIG_KERNEL_IGNORE_MASK);
+	return !sigisemptyset(&pending);
+}
+
+/* "Unsafe", because exec closes files with locks held. That does not keep the task from freezing. */
+void rust_rdma_msleep_killable_freezable(unsigned int ms)
+{
+	set_current_state(TASK_KILLABLE | TASK_NOLOAD | TASK_FREEZABLE_UNSAFE);
+	schedule_timeout(msecs_to_jiffies(ms));
+}
+
+unsigned long rust_rdma_file_count(struct file *file)
+{
+	return file_count(file);
+}
+
+/* Whether something other than the character device "number" has taken the name "path". */
+bool rust_rdma_path_is_taken(const char *name, dev_t number)
+{
+	struct inode *inode;
+	struct path path;
+	int err = kern_path(name, 0, &path);
+	bool taken;
+
+	if (err)
+		return err == -ENOTDIR;
+	inode = d_inode(path.dentry);
+	taken = !S_ISCHR(inode->i_mode) || inode->i_rdev != number;
+	path_put(&path);
+	return taken;
 }

@@ -2,16 +2,17 @@
 
 //! The channel: the workload that carries users' messages once and in order, across reconnects.
 //!
-//! A reset discards the channel's state, and what lies between two resets is a *generation*.
-//! [`Generations`] holds an endpoint's current [`generation::Generation`]. A connection reaches that
-//! through an [`attachment::Attachment`], and an open file or a module through a [`User`].
+//! Its rules are in [`tandem_protocol::channel`]. This folder adds the lock, the waiting and the
+//! copying. A [`SharedChannel`] is an endpoint's end of the channel. A connection reaches that through
+//! [`workload`], and an open file or a module through a [`User`].
 
-mod attachment;
+mod closing;
 mod device;
-mod generation;
-mod generations;
+mod shared;
 mod user;
 mod workload;
 
-pub(crate) use generations::Generations;
+pub(crate) use device::Device;
+pub(crate) use shared::SharedChannel;
+pub(crate) use tandem_protocol::channel::{Access, Exit};
 pub(crate) use user::User;

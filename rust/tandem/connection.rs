@@ -7,6 +7,7 @@
 //! a [`supervisor::Supervisor`] watches the connection from the endpoint's worker.
 
 pub(crate) mod alternate;
+pub(crate) mod authentication;
 pub(crate) mod context;
 mod diagnosis;
 pub(crate) mod ending;

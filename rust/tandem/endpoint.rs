@@ -21,7 +21,8 @@ pub(crate) use remote_info::store_remote_info;
 pub(crate) use shared::Shared;
 
 use crate::{
-    config::{Role, Settings},
+    channel,
+    config::{refuse, Role, Settings},
     fabric::Watch,
 };
 use kernel::{prelude::*, str::CString, sync::Arc};
@@ -37,6 +38,18 @@ pub(crate) struct Endpoint {
     _entry: Entry,
     /// With `role=loopback`.
     _secondary: Option<KBox<Endpoint>>,
+}
+
+/// Refuses a channel whose device has not got its name. Writes to that name would go nowhere.
+fn check_node(name: &CStr, node: &Node) -> Result {
+    let path = CString::try_from_fmt(fmt!("/dev/tandem/{}", name))?;
+    if node.is_displaced(&path) {
+        let path = path.to_str()?;
+        let why = "is not the device, as after a write before the endpoint existed; move it away";
+        refuse(name, format_args!("{path} exists and {why}"));
+        return Err(EEXIST);
+    }
+    Ok(())
 }
 
 impl Endpoint {
@@ -69,10 +82,18 @@ impl Endpoint {
 
         let channel = shared.channel().cloned();
         let node = channel
-            .map(|channel| Node::new(&registry.major, channel))
+            .map(|channel| {
+                Node::new(
+                    &registry.major,
+                    Arc::new(channel::Device(channel), GFP_KERNEL)?,
+                )
+            })
             .transpose()?;
         let files = (registry.sysfs.endpoint)(&shared)?;
         let device = Device::new(&registry.class, name, node.as_ref(), &files)?;
+        if let Some(node) = &node {
+            check_node(name, node)?;
+        }
         let device = Arc::new(device, GFP_KERNEL)?;
         shared.status.set_device(Some(device.clone()));
 

@@ -149,8 +149,8 @@ class User:
     def __call__(self, expression):
         return self.start(expression).result()
 
-    def open(self, endpoint, flags=0):
-        return File(self, self(f"os.open({device(endpoint)!r}, {os.O_RDWR | flags})"))
+    def open(self, endpoint, flags=0, access=os.O_RDWR):
+        return File(self, self(f"os.open({device(endpoint)!r}, {access | flags})"))
 
     def kill(self):
         self.job.kill()
@@ -190,6 +190,34 @@ class File:
         self.call("os.close")
 
 
+class Loop:
+    """Both ends of a channel on one node, and one process to use them."""
+
+    def __init__(self, lab, node, **settings):
+        port = lab.fabric.port()
+        self.near = Endpoint.create(node, "near", role="loopback", mode="channel", device=port, **settings)
+        self.far = Endpoint(node, "near-secondary")
+        self.node, self.user = node, User(node)
+        wait_for_connection(self.near, self.far)
+
+    def shell(self, script):
+        """The lines that a script prints. It has the two devices in $NEAR and $FAR."""
+        prelude = f"NEAR={device(self.near)} FAR={device(self.far)}; cd /tmp"
+        return self.node.run(f"{prelude}\n{script}").output.splitlines()
+
+    def open(self, flags=0):
+        """Open both ends. The flags apply to the near end."""
+        return self.user.open(self.near, flags), self.user.open(self.far)
+
+    def fill(self, size):
+        """Write numbered messages until the buffers are full and the sender stalls. Return the file and count."""
+        count, stalls = 2 * ((MIB + (128 << 10)) // (size + 8)), self.near.stat("credit_stalls")
+        file = self.user.open(self.near)
+        self.user(f"[os.write({file}, message(number, [{size}])) for number in range({count})] and None")
+        self.near.node.wait_until(lambda: self.near.stat("credit_stalls") > stalls, "a stall")
+        return file, count
+
+
 class Traffic:
     """Sends numbered messages both ways, until `finish` or up to `count`. The readers verify each message."""
 
@@ -198,8 +226,8 @@ class Traffic:
         self._before = [(end.stat("tx_messages"), end.stat("rx_messages")) for end in self._ends]
         self._users = in_parallel(User, [end.node for end in self._ends])
         ends = list(zip(self._users, self._ends, pauses, strict=True))
-        self._readers = [user.open(end).start("receive", sizes, pause) for user, end, pause in ends]
-        self._writers = [user.open(end).start("send", sizes, count) for user, end, _ in ends]
+        self._readers = [user.open(end, access=os.O_RDONLY).start("receive", sizes, pause) for user, end, pause in ends]
+        self._writers = [user.open(end, access=os.O_WRONLY).start("send", sizes, count) for user, end, _ in ends]
 
     def _assert_running(self):
         assert not any(outcomes := [call.outcome for call in self._readers + self._writers]), outcomes

@@ -7,6 +7,7 @@ Tests that want the same kind of lab run one after another in the same guests.
 import contextlib
 
 import pytest
+from channel import Loop
 from shared_lab import SharedLab
 
 from tandem_lab import Config, LabError
@@ -136,3 +137,9 @@ def node1(lab):
 @pytest.fixture
 def node2(lab):
     return lab.nodes[1]
+
+
+@pytest.fixture
+def loop(lab, node1):
+    """A channel with both ends on node 1."""
+    return Loop(lab, node1)

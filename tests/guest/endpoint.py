@@ -19,6 +19,12 @@ def with_defaults(settings):
     return {key: value for key, value in ({"peer_timeout_ms": LONG_TIMEOUT_MS} | settings).items() if value is not None}
 
 
+def add_key(node, secret="the right secret", name="tandem:test", kind="logon"):
+    """Put a key in root's keyring, and return its description."""
+    node.run(["keyctl", "add", kind, name, secret, "@u"])
+    return name
+
+
 class Endpoint:
     def __init__(self, node, name="tandem0"):
         self.node, self.name = node, name

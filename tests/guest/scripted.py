@@ -7,13 +7,15 @@ from collections import namedtuple
 
 from endpoint import LONG_TIMEOUT_MS
 
-PING, STREAM, CHANNEL = 1, 2, 3
+PING, STREAM, OLD_CHANNEL, WRITE, CHANNEL = 1, 2, 3, 5, 6
 DATA, CORRUPT = 1, 3
+OPEN, BYTES, END = 1, 2, 3
 OTHER_VERSION = 2
-HELLO = struct.Struct("<4sHBxQQQQIIIH2x32s")
-Hello = namedtuple("Hello", "magic version mode node incarnation resumes count size frame_size timeout_ms window name")
+HELLO = struct.Struct("<4sHBBQQQQIIIH2x32s")
+FIELDS = "magic version mode has_key node incarnation resumes count size frame_size timeout_ms window name"
+Hello = namedtuple("Hello", FIELDS)
 SIZE = 21
-OURS = Hello(b"TNDM", 1, PING, 0x1234, 1, 0, 3, SIZE, 256, LONG_TIMEOUT_MS, 4, b"script")
+OURS = Hello(b"TNDM", 1, PING, 0, 0x1234, 1, 0, 3, SIZE, 256, LONG_TIMEOUT_MS, 4, b"script")
 
 
 def hello(**changes):
@@ -43,6 +45,26 @@ def ping(number, wrong_at=None):
 
 def echo(number, wrong_at=None):
     return frame(number, number + 1, message(number, wrong_at))
+
+
+def segments(*words, sequence=0, acknowledged=0, limit=0):
+    """A channel's frame. A word is a number, eight bytes, or a segment's first word as (kind, slot, value)."""
+
+    def pack(word):
+        if isinstance(word, tuple):
+            return struct.pack("<IHH", word[2], word[0], word[1])
+        return word if isinstance(word, bytes) else struct.pack("<Q", word)
+
+    return struct.pack("<HHIQQ", 0, 0, limit, sequence, acknowledged) + b"".join(map(pack, words))
+
+
+def opening(slot=0, number=1, transfer=1):
+    return (OPEN, slot, 0), number, transfer, 0, 0
+
+
+def transfer(content):
+    """The words of a stream with one message of at most eight bytes."""
+    return *opening(), (BYTES, 0, 16), len(content), content.ljust(8, b"\0"), (END, 0, 0)
 
 
 def report(number, offset):

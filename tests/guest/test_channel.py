@@ -56,7 +56,7 @@ def test_cat_copies_files_both_ways_while_the_cable_is_pulled(lab, pulls):
 
 
 @pytest.mark.debug_too
-@counts("disconnects", 2, 100)
+@counts("disconnects", 2, 1000)
 @both_fabrics
 def test_forced_disconnects_lose_repeat_and_reorder_nothing(lab, disconnects):
     primary, secondary = connect(lab, **short_timeout(lab))

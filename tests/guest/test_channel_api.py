@@ -91,6 +91,7 @@ def test_a_module_meets_each_error_and_shares_the_channel_with_files(lab, node1)
     rival.close()
 
     node1.insmod("tandem_kv", role="secondary", endpoint="kv")
+    assert file.read() == b"all"
     file.write(b"\x00a=1")
     wait_for_entries(node1, "a=1")
     secondary.remove()
@@ -107,3 +108,12 @@ def test_shutdown_wakes_a_module_that_waits_for_its_peer(node1):
     node1.wait_until(lambda: node1.run(waiting).output == "2\n", "both jobs to wait")
     node1.rmmod("tandem_kv")
     assert "trying again" not in node1.dmesg()
+
+
+def test_a_module_can_abort_its_transfer(loop, node1):
+    node1.insmod("channel_abort")
+    reader = loop.user.open(loop.far)
+    assert reader.read() == b"half"
+    with fails_with("ECONNABORTED"):
+        reader.read()
+    assert (reader.read(), reader.read()) == (b"whole", b"")

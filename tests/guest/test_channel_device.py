@@ -6,38 +6,10 @@ import signal
 from select import POLLERR, POLLHUP, POLLIN, POLLOUT
 
 import pytest
-from channel import MIB, User, both_fabrics, device, fails_with, sleeps_in, wait_for_connection
+from channel import MIB, Loop, User, both_fabrics, device, fails_with, sleeps_in
 from endpoint import Endpoint
 
 pytestmark = both_fabrics
-
-
-class Loop:
-    """Both ends of a channel on one node, and one process to use them."""
-
-    def __init__(self, lab, node, **settings):
-        port = lab.fabric.port()
-        self.near = Endpoint.create(node, "near", role="loopback", mode="channel", device=port, **settings)
-        self.far = Endpoint(node, "near-secondary")
-        self.user = User(node)
-        wait_for_connection(self.near, self.far)
-
-    def open(self, flags=0):
-        """Open both ends. The flags apply to the near end."""
-        return self.user.open(self.near, flags), self.user.open(self.far)
-
-    def fill(self, size):
-        """Write numbered messages until the buffers are full and the sender stalls. Return the file and count."""
-        count, stalls = 2 * ((MIB + (128 << 10)) // (size + 8)), self.near.stat("credit_stalls")
-        file = self.user.open(self.near)
-        self.user(f"[os.write({file}, message(number, [{size}])) for number in range({count})] and None")
-        self.near.node.wait_until(lambda: self.near.stat("credit_stalls") > stalls, "a stall")
-        return file, count
-
-
-@pytest.fixture
-def loop(lab, node1):
-    return Loop(lab, node1)
 
 
 @pytest.mark.debug_too
@@ -71,10 +43,25 @@ def test_only_a_channel_has_a_device_and_only_root_may_use_it(node1):
     channel = Endpoint.create(node1, "channel", role="secondary", mode="channel", service=1)
     assert node1.listdir("/dev/tandem") == ["channel"]
     assert node1.run(["stat", "-c", "%F %a %U", device(channel)]).output == "character special file 600 root\n"
-    assert channel.files("channel") == {"generation": "1", "unacknowledged": "0", "unread": "0", "undelivered": "0"}
+    counts = channel.files("channel")
+    assert (counts.pop("generation"), set(counts.values())) == ("1", {"0"})
     assert not node1.exists(f"{check.folder}/channel")
     channel.remove()
     assert not node1.exists(device(channel))
+
+
+def test_a_file_that_has_taken_the_nodes_name_is_named_as_the_cause(node1):
+    endpoint = Endpoint.create(node1, "late", enable=False, role="secondary", mode="channel")
+    node1.run(f"mkdir -p /dev/tandem; echo early >{device(endpoint)}")
+    try:
+        with fails_with("EEXIST"):
+            endpoint.configure(enable=1)
+        node1.wait_for_log("late: /dev/tandem/late exists and is not the device")
+        assert (node1.read(device(endpoint)), node1.exists(endpoint.folder)) == ("early", False)
+    finally:
+        node1.run(f"rm {device(endpoint)}; rmdir /dev/tandem")
+    endpoint.configure(enable=1)
+    assert node1.run(["stat", "-c", "%F", device(endpoint)]).output == "character special file\n"
 
 
 def test_open_never_waits_for_the_peer_but_read_and_write_do(lab, node1):
@@ -94,8 +81,8 @@ def test_open_never_waits_for_the_peer_but_read_and_write_do(lab, node1):
 def test_there_is_one_reader_at_a_time(loop):
     writer, first = loop.open()
     second = loop.user.open(loop.far)
-    writer.write(b"onetwo")
-    assert first.read(3) == b"one"
+    writer.write(b"one", b"two")
+    assert first.read() == b"one"
     with fails_with("EBUSY"):
         second.read()
     first.close()
@@ -153,14 +140,11 @@ def test_a_slow_reader_blocks_write_fsync_and_close_and_signals_end_each(loop):
         user(f"interrupt({call.thread})")
         with fails_with("EINTR"):
             call.result()
-    call = user.start(f"libc('close', os.dup({writer}))").blocked()
+    call = user.start(f"libc('close', {writer})").blocked()
     user(f"interrupt({call.thread})")
     with fails_with("EINTR"):
         call.result()
-
-    closing = writer.start("os.close").blocked()
     assert user.open(loop.far).call("receive", [100_000]) == count
-    closing.result()
 
 
 def test_a_stopped_and_continued_reader_goes_on(loop, node1):

@@ -62,7 +62,8 @@ def test_a_reloaded_peer_resets_the_channel(lab, role):
     assert (file.read(), file.read()) == (b"arrived\n", b"")
     assert_reset(file)
     assert (stays.read("channel/generation"), stays.read("channel/unacknowledged")) == ("2", "3")
-    stays.node.wait_for_log(f"channel_reset: the {role} restarted or was reset; 3 messages were never acknowledged")
+    why = "was removed" if role == "primary" else "restarted or was reset"
+    stays.node.wait_for_log(f"channel_reset: the {role} {why}; 3 messages were never acknowledged")
     # The old file stays open, and disturbs nothing.
     assert_it_carries(stays, goes)
     assert_it_carries(goes, stays)
@@ -114,29 +115,51 @@ def test_a_loss_while_no_file_is_open_fails_the_next_open_once(lab):
     primary.wait_for("channel/generation", "2")
     assert_it_carries(primary, secondary)
 
-    # One end loses an unread message, and the other an unsent one.
+    # The transfer is cut off after its first message.
     file = user1.open(primary)
     user1(f"[os.write({file}, bytes(700_000)) for _ in range(2)] and os.set_blocking({file}, False)")
     file.close()
     secondary.node.wait_until(lambda: secondary.stat("rx_messages") == 2, "the first message")
     secondary.write("run", 0)
     primary.wait_for("channel/generation", "3")
-    for user, end in ((user1, primary), (user2, secondary)):
-        with fails_with("ECONNRESET"):
-            user.open(end)
+    with fails_with("ECONNRESET"):
+        user1.open(primary)
+    reader = user2.open(secondary)
+    assert user2(f"len(os.read({reader}, MIB))") == 700_000
+    with fails_with("ECONNRESET"):
+        reader.read()
+    reader.close()
     assert_it_carries(primary, secondary)
 
 
-@pytest.mark.parametrize("how", ["run", "connect_timeout_ms"])
+@pytest.mark.debug_too
+@pytest.mark.parametrize("role", ["primary", "secondary"])
+@pytest.mark.debug_soak
+def test_finished_transfers_outlast_their_sender(lab, role):
+    ends = connect(lab)
+    goes, stays = ends if role == "primary" else reversed(ends)
+    for generation, word in ((2, "precious"), (3, "more")):
+        goes.node.run(f"echo {word} >{device(goes)}")
+        reload(lab, goes, role)
+        stays.wait_for("channel/generation", str(generation))
+    assert stays.read("channel/unread_bytes") == str(len("precious\nmore\n"))
+    assert [stays.node.run(["cat", device(stays)]).output for _ in range(2)] == ["precious\n", "more\n"]
+    assert_it_carries(goes, stays)
+
+
+@pytest.mark.parametrize("how", ["goodbye", "run", "connect_timeout_ms"])
 def test_a_released_channel_goes_to_another_primary(lab, node1, node2, how):
-    deadline = {"connect_timeout_ms": 1000} if how == "connect_timeout_ms" else {}
+    deadline = {"connect_timeout_ms": 1000, "peer_timeout_ms": 2000} if how == "connect_timeout_ms" else {}
     secondary = Endpoint.load(node2, role="secondary", mode="channel", **deadline)
     first = Endpoint.create(node1, "first", **towards(lab, node2), mode="channel")
     wait_for_connection(first, secondary)
     file = User(node2).open(secondary)
     second = Endpoint.create(node1, "second", **towards(lab, node2), mode="channel")
     second.wait_for_error("rejected")
+    if how != "goodbye":
+        lab.cables[0].drop_packets()
     first.remove()
+    lab.cables[0].plug()
     if how == "run":
         secondary.write("run", 0)
     second.wait_for_state("connected")
@@ -219,7 +242,7 @@ def test_reloading_the_primary_leaves_the_secondary_flat(lab, node1, node2, mode
     cycle(1)
     before = kernel_memory(node2)
     cycle(reloads)
-    # One connection takes 1.5 MiB, and one channel 2.25.
+    # One connection takes 1.5 MiB, and one channel 2.6.
     node2.wait_until(lambda: kernel_memory(node2) - before < 2 * MIB, "the memory to come back")
     assert secondary.stat("rx_messages") == (reloads + 1) * (10 if mode == "ping" else 1)
-    assert secondary.stat("errors") == (0 if mode == "ping" else reloads)
+    assert secondary.stat("errors") == (0 if mode == "ping" else reloads + 1)

@@ -109,7 +109,7 @@ def test_removal_works_while_its_files_are_held(node1):
 
 
 @both_fabrics
-def test_a_channel_and_its_connection_take_at_most_4_mib(lab, node1, node2):
+def test_a_channel_and_its_connection_take_at_most_5_mib(lab, node1, node2):
     def add(number):
         secondary = Endpoint.create(node2, f"end{number}", role="secondary", mode="channel", service=number)
         primary = Endpoint.create(node1, f"end{number}", **towards(lab, node2), mode="channel", service=number)
@@ -121,7 +121,7 @@ def test_a_channel_and_its_connection_take_at_most_4_mib(lab, node1, node2):
         add(number)
     each = [(kernel_memory(node) - used) / 4 / MIB for node, used in zip(lab.nodes, before, strict=True)]
     print("MiB for each:", each)
-    assert all(3 < size <= 4 for size in each)
+    assert all(4 < size <= 5 for size in each)
 
 
 @pytest.mark.parametrize("fabric", ["roce", pytest.param("ib", marks=pytest.mark.lab(cables=2))])

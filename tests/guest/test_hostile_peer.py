@@ -7,17 +7,14 @@ import struct
 import pytest
 from channel import MIB, counts, device, kernel_memory
 from endpoint import Endpoint
-from scripted import CHANNEL, CORRUPT, DATA, echo, frame, hello, message, ping, play, sealed
+from scripted import BYTES, CHANNEL, CORRUPT, echo, frame, hello, message, opening, ping, play, sealed, segments
 from situations import losing, queue_pairs
 
 from tandem_lab.leaks import uptime
 
 PEER = "192.0.2.2"
 FREE, ALTERNATE = 1, 4
-END, GRANT = 2, 4
-MORE = 1
-ROOM = MIB + (128 << 10)
-"""The receive space that an empty channel advertises."""
+GRANT = 4
 
 pytestmark = pytest.mark.debug_too
 
@@ -47,12 +44,13 @@ BAD_IN_A_CHECK = [
     (first(flags=ALTERNATE), {}, "alternate path is malformed"),
 ]
 BAD_ON_A_CHANNEL = [
-    (with_length(first(limit=ROOM), 4000), "longer than its frame"),
-    (first(b"", limit=ROOM), "empty, too long or of the wrong kind"),
-    (first(kind=END, limit=ROOM), "empty, too long or of the wrong kind"),
-    (first(kind=DATA, limit=ROOM, sequence=1), "wrong sequence number"),
-    (first(limit=ROOM, acknowledged=1), "acknowledged before it was sent"),
-    (first(limit=ROOM + 8), "impossible room"),
+    (segments((BYTES, 0, 4000)), "longer than its frame"),
+    (segments((BYTES, 0, 8), 0), "belongs to no open stream"),
+    (segments(*opening(), (BYTES, 0, 8), 0), "empty or too long"),
+    (segments(*opening(slot=1024)), "slot is taken or does not exist"),
+    (segments(*opening(), *opening(slot=1, number=2)), "overlap"),
+    (segments(*opening(), sequence=1), "wrong sequence number"),
+    (segments(acknowledged=1), "acknowledged before it was sent"),
 ]
 
 
@@ -89,18 +87,20 @@ def test_bad_frames_in_a_check(node1, secondary):
 
 @pytest.mark.debug_soak
 def test_bad_frames_and_incarnations_on_a_channel(node1, node2, secondary):
-    for bad, reason in some(BAD_ON_A_CHANNEL, node1):
-        assert_ended(secondary, node1, bad, hello=hello(mode=CHANNEL), code="protocol", reason=reason)
+    for incarnation, (bad, reason) in enumerate(some(BAD_ON_A_CHANNEL, node1), 1):
+        secondary.write("run", 0)
+        script = hello(mode=CHANNEL, incarnation=incarnation)
+        assert_ended(secondary, node1, bad, hello=script, code="protocol", reason=reason)
     for lie, reason in [({"resumes": 7}, "cannot resume"), ({"incarnation": 0}, "out of range")]:
         assert_ended(secondary, node1, hello=hello(mode=CHANNEL, **lie), code="rejected", reason=reason)
+    assert secondary.read("channel/unread") == "0"
     reading = node2.run(["dd", f"if={device(secondary)}", "iflag=nonblock"], check=False)
-    assert "temporarily unavailable" in reading.output and "0+0 records in" in reading.output
+    assert reading.status and "0+0 records in" in reading.output
 
 
 @pytest.mark.stock_only
 def test_a_piece_that_arrives_twice_ends_the_connection(node1, secondary):
-    piece = first(bytes(8), limit=ROOM)
-    twice = sealed(0, piece[:29] + bytes([MORE]) + piece[30:])
+    twice = sealed(0, segments(*opening(), (BYTES, 0, 8), 100))
     script = {"hello": hello(mode=CHANNEL), "code": "transport", "reason": "seal is wrong"}
     # The secondary's first frame makes the script send its second.
     assert_ended(secondary, node1, twice, twice, **script)

@@ -117,7 +117,7 @@ def test_refused_primaries_hold_one_attempt_each(node1, endpoints, mode):
         samples.append((queue_pairs(node1), kernel_memory(node1) - memory))
     print("most QPs and bytes:", *map(max, zip(*samples, strict=True)))
     assert max(count for count, _ in samples) <= endpoints
-    assert max(used for _, used in samples) <= endpoints * (4.2 if mode == "channel" else 1.8) * MIB
+    assert max(used for _, used in samples) <= endpoints * (5 if mode == "channel" else 1.8) * MIB
     assert Endpoint(node1, f"e{endpoints}").wait_for_error("no_listener", "no_answer")
     node1.run(f"rmdir {CONFIGFS}/*", timeout=60 + endpoints)
     node1.wait_until(lambda: resources(node1) == idle, "everything to be destroyed")

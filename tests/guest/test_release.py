@@ -2,12 +2,13 @@
 """What was written for the last release works with today's library, and its ib_tandem with today's."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
 import guide
 import pytest
-from endpoint import Endpoint, with_defaults
+from endpoint import Endpoint, add_key, with_defaults
 
 from tandem_lab.infiniband import ADAPTER, PARAMETERS
 
@@ -143,3 +144,22 @@ def test_all_checks_pass_between_the_release_and_today(lab, node1, node2, load, 
         for size in ("64", "100k"):
             primary.check(mode=mode, size=size, count=20)
     assert secondary.stat("errors") == 0
+
+
+@pytest.mark.parametrize("old_role", ["primary", "secondary"])
+def test_a_channel_with_the_release_is_refused_with_the_advice_to_upgrade(node1, node2, load, old_role):
+    secondary = load(node2, old_role == "secondary", role="secondary", mode="channel")
+    primary = load(node1, old_role == "primary", role="primary", peer="192.0.2.2", mode="channel")
+    old, new = (primary, secondary) if old_role == "primary" else (secondary, primary)
+    assert "upgrade" in new.wait_for_error("rejected")
+    assert re.search("version 2 is needed|update it", old.wait_for_error("rejected"))
+
+
+@pytest.mark.parametrize("old_role", ["primary", "secondary"])
+def test_an_end_with_a_key_refuses_the_release(node1, node2, load, old_role):
+    key = {"key": add_key(node2 if old_role == "primary" else node1)}
+    old_secondary = old_role == "secondary"
+    secondary = load(node2, old_secondary, role="secondary", **{} if old_secondary else key)
+    primary = load(node1, not old_secondary, role="primary", peer="192.0.2.2", **key if old_secondary else {})
+    primary.wait_for_failure("auth_failed" if old_secondary else "rejected")
+    assert secondary.stat("rx_messages") == 0

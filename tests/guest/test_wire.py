@@ -2,10 +2,13 @@
 """Tandem's bytes on the wire, against a scripted peer."""
 
 import pytest
+from channel import device
 from endpoint import Endpoint
 from scripted import (
+    CHANNEL,
     CORRUPT,
     HELLO,
+    OLD_CHANNEL,
     OTHER_VERSION,
     OURS,
     SIZE,
@@ -21,6 +24,8 @@ from scripted import (
     play,
     refusal,
     report,
+    segments,
+    transfer,
 )
 
 
@@ -74,12 +79,20 @@ def test_a_wrong_byte_that_the_secondary_reports_fails_the_check(node1, node2):
     assert complaint(2, 20, "secondary") in load_primary(node1, mode="stream").wait_for_failure("corrupt")
 
 
+def test_a_channel_takes_the_documented_bytes(node1, node2):
+    secondary = Endpoint.load(node2, role="secondary", mode="channel")
+    play(node1, segments(*transfer(b"hello")), peer="192.0.2.2", hello=hello(mode=CHANNEL))
+    assert node2.run(["cat", device(secondary)]).output == "hello"
+    assert heard_frames(node1, 1) == [segments(limit=1152 << 10)]
+
+
 def test_a_secondary_refuses_a_bad_hello_and_keeps_listening(node1, node2):
     secondary = Endpoint.load(node2, role="secondary")
     cases = [
         ({"version": 2}, refusal(1, OTHER_VERSION, 2), "protocol version 2 was offered, but version 1 is needed"),
         ({"magic": b"NVMe"}, refusal(1, 1), "the handshake is not Tandem's"),
         ({"name": b"two\nlines"}, refusal(1, 3), "out of range"),
+        ({"mode": OLD_CHANNEL}, refusal(2, OTHER_VERSION, 1), "version 2 is needed; upgrade"),
         ({"mode": 99}, refusal(1, 4), "does not know this mode"),
     ]
     for changes, answer, reason in cases:

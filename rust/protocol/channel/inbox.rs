@@ -1,206 +1,255 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The receiving half of a channel.
+//! What has arrived and is not read yet. The streams lie end to end in one ring, each as its envelope,
+//! its messages and its end. So a finished stream needs nothing but its place in the ring.
 
-use super::ring::{footprint, Ring, PREFIX};
+use super::{
+    ring::{footprint, Ring, PREFIX},
+    Backlog, Envelope,
+};
 use crate::{
     flow::Traffic,
-    wire::{
-        frame::{Header, Kind, Record, Records, ACKNOWLEDGE_NOW},
-        require, Violation,
-    },
+    stream::{End, Incoming, Memory, OPEN_COST},
+    wire::{require, segment::Reader, Violation},
 };
-use core::ops::DerefMut;
 
-/// What a reader gets next.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Next {
+// These words stand where a message has its length.
+const ENVELOPE: u64 = 1 << 32;
+const CLEAN: u64 = 2 << 32;
+const ABORT: u64 = 3 << 32;
+const RESET: u64 = 4 << 32;
+
+const ENVELOPE_SIZE: u64 = OPEN_COST - PREFIX;
+
+/// How a transfer has ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Ending {
+    Clean,
+    Abort,
+    /// The channel was reset before the end arrived.
+    Reset,
+}
+
+/// The oldest thing in the inbox.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Item {
     /// This many bytes: a message, or the rest of one.
     Bytes(usize),
-    /// An end mark.
-    End,
+    /// A stream starts.
+    Envelope,
+    End(Ending),
 }
 
-/// Holds the complete messages that are unread, and the start of a message that is still arriving.
-pub struct Inbox<B> {
-    ring: Ring<B>,
-    /// The position of the oldest message, of which `taken` bytes have been read.
+pub(super) struct Inbox<M: Memory> {
+    ring: Ring<M::Array<u8>>,
+    /// The position of the oldest item. If that is a message, `taken` of its bytes have been read.
     oldest: u64,
     taken: usize,
-    /// The position after the newest complete message, and the number of messages ever completed.
-    end: u64,
-    arrived: u64,
-    /// The sequence number and the length so far of a message that the last frame left unfinished.
-    partial: Option<(u64, usize)>,
-    /// The limit and the acknowledgement that were last sent to the peer.
-    sent_limit: u64,
-    sent_arrived: u64,
-    acknowledgement_due: bool,
-    /// The minimum increase of the limit that justifies a frame.
-    min_step: u64,
+    /// The positions after the newest whole item, and after the newest byte.
+    whole: u64,
+    filled: u64,
+    /// The stream that is arriving, and the position of its first message.
+    open: Option<(Incoming, u64)>,
+    /// The newest transfer has no end yet, so a word is kept free for that.
+    is_end_due: bool,
+    /// The free space, without that word.
+    room: u64,
 }
 
-impl<B: DerefMut<Target = [u8]>> Inbox<B> {
-    pub(super) fn new(buffer: B) -> Self {
-        let ring = Ring::new(buffer);
-        Self {
-            sent_limit: ring.capacity(),
-            min_step: ring.capacity() / 18,
-            ring,
+impl<M: Memory> Inbox<M> {
+    pub(super) fn new(buffer: usize) -> Option<Self> {
+        Some(Self {
+            ring: Ring::new(M::bytes(buffer)?),
             oldest: 0,
             taken: 0,
-            end: 0,
-            arrived: 0,
-            partial: None,
-            sent_arrived: 0,
-            acknowledgement_due: false,
-        }
+            whole: 0,
+            filled: 0,
+            open: None,
+            is_end_due: false,
+            room: buffer as u64,
+        })
     }
 
-    /// Whether there is nothing to read.
+    /// The position of the oldest item.
     #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.oldest == self.end
+    pub(super) fn position(&self) -> u64 {
+        self.oldest
     }
 
-    /// The next item to read, if any.
+    /// Whether part of the oldest message has been read.
     #[inline]
-    pub fn peek(&self) -> Option<Next> {
-        (!self.is_empty()).then(|| match self.ring.len_at(self.oldest) {
-            0 => Next::End,
-            len => Next::Bytes(len - self.taken),
+    pub(super) fn is_inside_message(&self) -> bool {
+        self.taken != 0
+    }
+
+    /// The stream whose first message is at `start`, if it is still arriving.
+    pub(super) fn arriving(&self, start: u64) -> Option<Incoming> {
+        self.open.filter(|open| open.1 == start).map(|open| open.0)
+    }
+
+    /// Whether part of a message has arrived.
+    pub(super) fn has_fragment(&self) -> bool {
+        self.filled != self.whole
+    }
+
+    #[inline]
+    pub(super) fn peek(&self) -> Option<Item> {
+        (self.oldest != self.whole).then(|| match self.ring.word(self.oldest) {
+            len @ ..ENVELOPE => Item::Bytes(len as usize - self.taken),
+            ENVELOPE => Item::Envelope,
+            CLEAN => Item::End(Ending::Clean),
+            ABORT => Item::End(Ending::Abort),
+            _ => Item::End(Ending::Reset),
         })
     }
 
     /// Up to `len` of the bytes that [`Self::peek`] counted, from `offset` on.
     #[inline]
-    pub fn bytes(&self, offset: usize, len: usize) -> &[u8] {
-        self.ring
-            .piece(self.oldest + PREFIX + (self.taken + offset) as u64, len)
+    pub(super) fn bytes(&self, offset: usize, len: usize) -> &[u8] {
+        let position = self.oldest + PREFIX + (self.taken + offset) as u64;
+        self.ring.piece(position, len)
     }
 
-    /// Removes `len` of the bytes that [`Self::peek`] counted. To remove an end mark, pass 0.
     #[inline]
-    pub fn consume(&mut self, len: usize) {
-        let message = self.ring.len_at(self.oldest);
+    fn advance(&mut self, len: u64) {
+        (self.oldest, self.room) = (self.oldest + len, self.room + len);
+        self.ring.start_at(self.oldest);
+    }
+
+    /// Removes `len` of the bytes that [`Self::peek`] counted.
+    #[inline(always)]
+    pub(super) fn take_bytes(&mut self, len: usize) {
+        let message = self.ring.word(self.oldest) as usize;
         self.taken += len;
         if self.taken >= message {
-            (self.oldest, self.taken) = (self.oldest + footprint(message), 0);
-            self.ring.start_at(self.oldest);
+            self.taken = 0;
+            self.advance(footprint(message));
         }
     }
 
-    /// How many messages, not counting end marks, are unread.
-    pub fn unread(&self) -> u64 {
-        let (mut position, mut count) = (self.oldest, 0);
-        while position < self.end {
-            let len = self.ring.len_at(position);
-            count += u64::from(len != 0);
-            position += footprint(len);
-        }
-        count
+    pub(super) fn take_envelope(&mut self) -> Envelope {
+        let label = [1, 2, 3].map(|word| self.ring.word(self.oldest + word * PREFIX));
+        self.advance(ENVELOPE_SIZE);
+        label.into()
     }
 
-    /// Makes a frame due if any message has arrived since the last acknowledgement.
-    pub fn acknowledge_soon(&mut self) {
-        self.acknowledgement_due |= self.sent_arrived < self.arrived;
+    pub(super) fn take_end(&mut self) {
+        self.advance(PREFIX);
     }
 
-    #[inline]
-    fn limit(&self) -> u64 {
-        self.oldest + self.ring.capacity()
-    }
-
-    /// Whether an acknowledgement or a new limit is due. Reading can make no other frame due.
-    ///
-    /// The limit normally rises by half the buffer at a time. If the peer has reached the limit, a
-    /// step of 1/18 is enough. That step is smaller than the buffer's excess over the largest
-    /// message, so the peer can always finish a message.
-    #[inline]
-    pub fn is_update_due(&self) -> bool {
-        let freed = self.limit().wrapping_sub(self.sent_limit);
-        self.acknowledgement_due || (freed >= self.min_step && self.is_update_useful(freed))
-    }
-
-    fn is_update_useful(&self, freed: u64) -> bool {
-        let filled = match self.partial {
-            Some((sequence, len)) if sequence == self.arrived => self.end + footprint(len),
-            _ => self.end + PREFIX,
-        };
-        freed >= self.ring.capacity() / 2 || filled >= self.sent_limit
-    }
-
-    #[inline]
-    pub(super) fn acknowledge(&mut self, header: &mut Header) {
-        (self.sent_limit, self.sent_arrived, self.acknowledgement_due) =
-            (self.limit(), self.arrived, false);
-        header.limit = (self.sent_limit as u32).into();
-        header.acknowledged = self.arrived.into();
-    }
-
-    pub(super) fn rewind(&mut self) {
-        (self.partial, self.acknowledgement_due) = (None, true);
-    }
-
-    #[inline]
-    pub(super) fn receive(
-        &mut self,
-        header: &Header,
-        mut records: Records<'_>,
-        traffic: &mut Traffic,
-    ) -> Result<(), Violation> {
-        self.acknowledgement_due |= header.flags.get() & ACKNOWLEDGE_NOW != 0;
-        let mut sequence = header.sequence.get();
-        let in_order = self
-            .partial
-            .map_or(sequence <= self.arrived, |(open, _)| sequence == open);
-        require(
-            in_order || records.is_empty(),
-            "a frame has the wrong sequence number",
-        )?;
-        while let Some(record) = records.take()? {
-            let offset = self.partial.map_or(0, |(_, len)| len);
-            let len = offset + record.bytes.len();
-            let well_formed = match record.kind {
-                Kind::Data => (1..=self.ring.max_message()).contains(&len),
-                Kind::End => len == 0,
-                Kind::Corrupt | Kind::Grant | Kind::Alternate => false,
+    pub(super) fn backlog(&self) -> Backlog {
+        let (mut position, mut unread) = (self.oldest, Backlog::default());
+        while position < self.whole {
+            position += match self.ring.word(position) {
+                len @ ..ENVELOPE => {
+                    unread.add(len);
+                    footprint(len as usize)
+                }
+                ENVELOPE => ENVELOPE_SIZE,
+                _ => PREFIX,
             };
-            require(
-                well_formed,
-                "a message is empty, too long or of the wrong kind",
-            )?;
-            let is_replay = sequence < self.arrived;
-            if !is_replay {
-                self.store(offset, record, traffic)?;
-            }
-            self.partial = (!record.last).then_some((sequence, len));
-            sequence += u64::from(record.last);
         }
+        unread.bytes -= self.taken as u64;
+        unread
+    }
+
+    #[inline]
+    pub(super) fn room(&self) -> u64 {
+        self.room
+    }
+
+    fn recount_room(&mut self) {
+        let kept = if self.is_end_due { PREFIX } else { 0 };
+        self.room = self.ring.capacity() - (self.filled - self.oldest) - kept;
+    }
+
+    fn push(&mut self, word: u64) {
+        self.ring.set_word(self.whole, word);
+        self.whole += PREFIX;
+        self.filled = self.whole;
+    }
+
+    fn push_end(&mut self, word: u64) {
+        self.push(word);
+        self.is_end_due = false;
+        self.recount_room();
+    }
+
+    pub(super) fn opened(&mut self, stream: Incoming, label: [u64; 3]) -> Result<(), Violation> {
+        require(self.open.is_none(), "two streams of a device overlap")?;
+        self.push(ENVELOPE);
+        label.into_iter().for_each(|word| self.push(word));
+        (self.open, self.is_end_due) = (Some((stream, self.whole)), true);
+        self.recount_room();
         Ok(())
     }
 
     #[inline]
-    fn store(
+    fn check(&self, stream: Incoming) -> Result<(), Violation> {
+        let is_open = self.open.is_some_and(|open| open.0 == stream);
+        require(is_open, "a stream that was refused goes on")
+    }
+
+    #[inline(always)]
+    pub(super) fn received(
         &mut self,
-        offset: usize,
-        record: Record<'_>,
+        stream: Incoming,
+        len: usize,
+        data: &mut Reader<'_>,
         traffic: &mut Traffic,
     ) -> Result<(), Violation> {
-        let len = offset + record.bytes.len();
-        require(
-            self.end + footprint(len) <= self.limit(),
-            "the peer sent data beyond the advertised limit",
-        )?;
-        self.ring
-            .write(self.end + PREFIX + offset as u64, record.bytes);
-        if record.last {
-            self.ring.set_len_at(self.end, len);
-            self.end += footprint(len);
-            self.arrived += 1;
-            traffic.rx_messages += u64::from(len != 0);
-            traffic.rx_bytes += len as u64;
+        self.check(stream)?;
+        self.room -= len as u64;
+        let mut left = len;
+        loop {
+            let piece = self.ring.piece_mut(self.filled, left);
+            let len = piece.len();
+            data.data(piece);
+            (self.filled, left) = (self.filled + len as u64, left - len);
+            if left == 0 || len == 0 {
+                break;
+            }
+        }
+        while self.whole != self.filled {
+            let len = self.ring.word(self.whole);
+            if len.wrapping_sub(1) >= self.ring.max_message() as u64 {
+                self.filled = self.whole;
+                self.recount_room();
+                return Err(Violation("a message is empty or too long"));
+            }
+            let after = self.whole + footprint(len as usize);
+            if after > self.filled {
+                break;
+            }
+            self.whole = after;
+            traffic.rx_messages += 1;
+            traffic.rx_bytes += len;
         }
         Ok(())
+    }
+
+    pub(super) fn ended(&mut self, stream: Incoming, end: End) -> Result<(), Violation> {
+        self.check(stream)?;
+        let is_cut = self.has_fragment();
+        self.open = None;
+        match end {
+            End::Clean if !is_cut => self.push_end(CLEAN),
+            End::Continued if !is_cut => {}
+            _ => self.push_end(ABORT),
+        }
+        require(
+            !is_cut || end == End::Abort,
+            "a stream ends inside a message",
+        )
+    }
+
+    /// Ends the transfer that is arriving, because the rest will never come. Returns the position
+    /// after all that has arrived.
+    pub(super) fn cut_off(&mut self) -> u64 {
+        self.open = None;
+        if self.is_end_due {
+            self.push_end(RESET);
+        }
+        self.whole
     }
 }

@@ -1,27 +1,24 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A ring buffer that is addressed by 64-bit stream positions.
+//! A ring buffer of messages that is addressed by 64-bit positions.
 
-use crate::wire::frame::{data_header, padded, record_len};
+use crate::wire::{frame::padded, segment::WORD};
 use core::ops::DerefMut;
 
-/// The size of the prefix before each message. The prefix holds the message's length, or 0 for an
-/// end mark, in the format of a data record's header. Whole messages can therefore be copied from
-/// the ring into a frame in one piece.
-pub(super) const PREFIX: u64 = 8;
+/// The size of the word before each message, which holds the message's length.
+pub(super) const PREFIX: u64 = WORD as u64;
 
-/// The space that a message of `len` bytes takes in the stream.
+/// The space that a message of `len` bytes takes in a stream.
 #[inline]
 pub(super) fn footprint(len: usize) -> u64 {
     PREFIX + padded(len) as u64
 }
 
-/// Holds [`Self::capacity`] bytes of the stream, from the position last given to
-/// [`Self::start_at`].
+/// Holds [`Self::capacity`] bytes, from the position last given to [`Self::start_at`].
 pub(super) struct Ring<B> {
     bytes: B,
-    /// The stream position of `bytes[0]` on the lap that contains the start. It saves a division on
-    /// each access.
+    /// The position of `bytes[0]` on the lap that contains the start. It saves a division on each
+    /// access.
     lap: u64,
 }
 
@@ -80,37 +77,17 @@ impl<B: DerefMut<Target = [u8]>> Ring<B> {
         &mut tail[..len]
     }
 
+    /// The word at `position`. Words are aligned, so they never wrap.
     #[inline]
-    pub(super) fn read(&self, position: u64, out: &mut [u8]) {
-        let first = self.piece(position, out.len());
-        let (start, rest) = out.split_at_mut(first.len());
-        start.copy_from_slice(first);
-        if !rest.is_empty() {
-            rest.copy_from_slice(&self.bytes[..rest.len()]);
-        }
+    pub(super) fn word(&self, position: u64) -> u64 {
+        let word = self.tail(position).first_chunk();
+        word.map_or(0, |word| u64::from_le_bytes(*word))
     }
 
     #[inline]
-    pub(super) fn write(&mut self, position: u64, bytes: &[u8]) {
-        let first = self.piece_mut(position, bytes.len());
-        let (start, rest) = bytes.split_at(first.len());
-        first.copy_from_slice(start);
-        if !rest.is_empty() {
-            self.bytes[..rest.len()].copy_from_slice(rest);
-        }
-    }
-
-    /// The length of the message at `position`. A prefix is aligned, so it never wraps.
-    #[inline]
-    pub(super) fn len_at(&self, position: u64) -> usize {
-        let prefix = self.tail(position).first_chunk();
-        prefix.map_or(0, record_len)
-    }
-
-    #[inline]
-    pub(super) fn set_len_at(&mut self, position: u64, len: usize) {
-        if let Some(prefix) = self.tail_mut(position).first_chunk_mut() {
-            *prefix = data_header(len);
+    pub(super) fn set_word(&mut self, position: u64, value: u64) {
+        if let Some(word) = self.tail_mut(position).first_chunk_mut() {
+            *word = value.to_le_bytes();
         }
     }
 }

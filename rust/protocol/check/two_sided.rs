@@ -180,7 +180,6 @@ impl Payload for Check {
             match record.kind {
                 Kind::Data => self.take_data(record, traffic)?,
                 Kind::Corrupt => self.conclude(CorruptionReport::read(record.bytes, self.side)?),
-                Kind::End => return Err(Violation("an end mark arrived during a check")),
                 Kind::Grant | Kind::Alternate => {
                     return Err(Violation("a record does not belong to this mode"))
                 }

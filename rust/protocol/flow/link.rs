@@ -13,6 +13,10 @@ use zerocopy::{FromBytes, IntoBytes};
 /// The number of receives to post in addition to the window, for [`FREE`] frames.
 pub const FREE_FRAMES: usize = 2;
 
+/// With a large window, credits go back only when the peer is down to this many. They keep it busy
+/// meanwhile.
+const RESERVE: u16 = 9;
+
 /// An alternate path: the primary's GID, and then the secondary's.
 pub type Alternate = [[u8; 16]; 2];
 
@@ -42,8 +46,12 @@ pub struct Link {
     longest: LongestFrame,
     /// The credits to return in the next frame.
     owed: u16,
+    /// Owing this many makes a frame due.
+    most_owed: u16,
     heartbeat_due: bool,
     stalled: bool,
+    /// The frame that [`Self::is_due`] has announced costs a credit.
+    spends_credit: bool,
     offer_due: Option<Alternate>,
     peer_offer: Option<Alternate>,
     /// The connection's counters.
@@ -61,8 +69,13 @@ impl Link {
             returned: 0,
             longest: LongestFrame::default(),
             owed: 0,
+            most_owed: ours
+                .window
+                .div_ceil(2)
+                .max(ours.window.saturating_sub(RESERVE)),
             heartbeat_due: false,
             stalled: false,
+            spends_credit: false,
             offer_due: None,
             peer_offer: None,
             traffic: Traffic::default(),
@@ -72,6 +85,12 @@ impl Link {
     /// The largest frame that both ends can handle.
     pub fn frame_size(&self) -> usize {
         self.frame_size
+    }
+
+    /// Whether this end may send a frame that costs a credit.
+    #[inline]
+    pub fn has_credit(&self) -> bool {
+        self.credits != 0
     }
 
     /// How many of the frames sent so far cost a credit.
@@ -171,15 +190,11 @@ impl Link {
         let stalled = demand == Demand::Blocked || (demand == Demand::Ready && self.credits == 0);
         self.traffic.credit_stalls += u64::from(stalled && !self.stalled);
         self.stalled = stalled;
-        self.spends_credit(demand) || self.owed >= self.window.div_ceil(2)
+        self.spends_credit = self.credits != 0 && (demand == Demand::Ready || self.heartbeat_due);
+        self.spends_credit || self.owed >= self.most_owed
     }
 
-    #[inline]
-    fn spends_credit(&self, demand: Demand) -> bool {
-        self.credits != 0 && (demand == Demand::Ready || self.heartbeat_due)
-    }
-
-    /// Builds the frame that is due in `buffer`, which must have room for a header and a control
+    /// Builds the frame that [`Self::is_due`] has just announced in `buffer`, which must have room for a header and a control
     /// record. Returns the frame's header and length. The caller must then send the frame.
     #[inline(always)]
     pub fn write(
@@ -189,7 +204,7 @@ impl Link {
     ) -> Option<(Header, usize)> {
         let size = buffer.len().min(self.frame_size);
         let mut frame = Writer::new(&mut buffer[..size])?;
-        if self.spends_credit(payload.demand()) {
+        if core::mem::take(&mut self.spends_credit) {
             self.credits -= 1;
             self.heartbeat_due = false;
             match &self.offer_due {

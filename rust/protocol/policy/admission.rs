@@ -8,10 +8,17 @@ use crate::wire::{
     hello::{Hello, Mode},
     refusal::{Reason, Refusal},
 };
+use core::time::Duration;
 use rdma_address::{Address, Gid, PKey, Subnet};
 
 /// The most checks that one secondary serves at once. Its channel's connection is not counted.
 pub const MAX_CHECKS: usize = 256;
+
+/// The most connections of one secondary that have yet to prove that they hold its key.
+pub const MAX_UNPROVEN: usize = 16;
+
+/// How long such a connection is sure of its place. The proof takes two round trips.
+const TIME_TO_PROVE: Duration = Duration::from_secs(1);
 
 /// The path on which a request arrived.
 pub trait RequestPath {
@@ -73,11 +80,12 @@ pub fn check_limit(checks: usize) -> Result<(), Refusal> {
 
 /// Judges a REQ, and returns the hello in its `private_data`.
 ///
-/// `allow` and `pkey` are the secondary's settings, and `checks` is how many checks it is serving. The
-/// path is judged first, so the bytes of a peer outside `allow` are never parsed.
+/// `allow`, `pkey` and `has_key` are the secondary's settings, and `checks` is how many checks it is
+/// serving. The path is judged first, so the bytes of a peer outside `allow` are never parsed.
 pub fn admit<'a>(
     allow: impl IntoIterator<Item = AllowEntry<'a>>,
     pkey: Option<PKey>,
+    has_key: bool,
     checks: usize,
     path: &impl RequestPath,
     private_data: &[u8],
@@ -92,6 +100,7 @@ pub fn admit<'a>(
         return Err(Refusal::new(Reason::WrongPartition, pkey.get().into()));
     }
     let hello = Hello::decode(private_data)?;
+    Hello::match_keys(hello.has_key, has_key)?;
     if matches!(hello.mode, Mode::Read | Mode::Write) && !path.has_fast_registration() {
         return Err(Reason::NoRegions.into());
     }
@@ -99,6 +108,44 @@ pub fn admit<'a>(
         check_limit(checks)?;
     }
     Ok(hello)
+}
+
+/// A connection that has yet to prove that it holds the key.
+#[derive(Clone, Copy, Debug)]
+pub struct Unproven {
+    /// The caller's name for it.
+    pub slot: usize,
+    /// The time since its REQ.
+    pub age: Duration,
+    /// Its primary's GID.
+    pub peer: Gid,
+}
+
+/// Finds a place for a keyed request from `peer`. Returns the slot of the connection that must give
+/// up its own, if any.
+///
+/// Peers that never finish must not keep out those that would. So the oldest gives way if it has had
+/// its time, or if the request `resumes_channel`: only the channel's primary knows the incarnation
+/// for that. Otherwise a GID gives way that holds at least two places more than `peer`.
+pub fn make_room(
+    unproven: impl Iterator<Item = Unproven> + Clone,
+    peer: Gid,
+    resumes_channel: bool,
+) -> Result<Option<usize>, Refusal> {
+    let is_full = unproven.clone().count() >= MAX_UNPROVEN;
+    let Some(oldest) = unproven.clone().max_by_key(|it| it.age).filter(|_| is_full) else {
+        return Ok(None);
+    };
+    if oldest.age >= TIME_TO_PROVE || resumes_channel {
+        return Ok(Some(oldest.slot));
+    }
+    let places = |gid| unproven.clone().filter(|it| it.peer == gid).count();
+    let too_many = places(peer) + 2;
+    let greedy = unproven.clone().filter(|it| places(it.peer) >= too_many);
+    match greedy.max_by_key(|it| it.age) {
+        Some(it) => Ok(Some(it.slot)),
+        None => Err(Refusal::new(Reason::Crowded, MAX_UNPROVEN as u32)),
+    }
 }
 
 /// Whether another request may join the `queued` ones that wait for the secondary's worker. The queue

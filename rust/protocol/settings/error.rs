@@ -35,6 +35,8 @@ pub enum Expected {
     Connect,
     /// A [`super::DeviceName`].
     Device,
+    /// A [`super::KeyName`].
+    Key,
     /// A netdev after the `%` of an address.
     Zone,
     /// An address, a subnet or a P_Key.
@@ -84,6 +86,9 @@ impl fmt::Display for Expected {
             Self::Device => {
                 f.write_str("expected a device (mlx5_0), a port (mlx5_0/1) or a netdev (eth0)")
             }
+            Self::Key => f.write_str(
+                "expected a key's description, of at most 127 bytes, without spaces or control characters",
+            ),
             Self::Zone => f.write_str("expected a netdev's name or index after '%'"),
             Self::Address(error) => error.fmt(f),
             Self::List => f.write_str("expected a comma-separated list of addresses"),

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The syntax of ports, peers and subnets. Each type displays in a form that parses back.
+//! The syntax of ports, peers, subnets and keys. Each type displays in a form that parses back.
 
 use super::Expected;
 use core::{fmt, ops::Deref, str::FromStr};
@@ -16,6 +16,10 @@ pub struct InterfaceName<const N: usize> {
 impl<const N: usize> InterfaceName<N> {
     fn new(name: &str) -> Option<Self> {
         let is_allowed = |c: char| c.is_ascii_graphic() && !"/:,".contains(c);
+        Self::of(name, is_allowed)
+    }
+
+    fn of(name: &str, is_allowed: impl Fn(char) -> bool) -> Option<Self> {
         let (mut bytes, len) = ([0; N], name.len().try_into().ok()?);
         let start = bytes.get_mut(..name.len())?;
         start.copy_from_slice(name.as_bytes());
@@ -34,6 +38,25 @@ impl<const N: usize> Deref for InterfaceName<N> {
 impl<const N: usize> fmt::Display for InterfaceName<N> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self)
+    }
+}
+
+/// The value of `key`: the description of a key in the kernel's keyrings, such as `tandem:cluster`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KeyName(InterfaceName<127>);
+
+impl FromStr for KeyName {
+    type Err = Expected;
+
+    fn from_str(text: &str) -> Result<Self, Expected> {
+        let name = InterfaceName::of(text, |c| !c.is_control() && !c.is_whitespace());
+        name.map(Self).ok_or(Expected::Key)
+    }
+}
+
+impl fmt::Display for KeyName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
     }
 }
 

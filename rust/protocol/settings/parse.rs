@@ -126,6 +126,7 @@ impl<L: AllowList> Settings<L> {
             "rnr_retry" => self.rnr_retry = within(text, 0..=7)?,
             "alt_peer" => self.alt_peer = optional(text, str::parse)?,
             "alt_device" => self.alt_device = optional(text, str::parse)?,
+            "key" => self.key = optional(text, str::parse)?,
             "connect" => self.is_manual = is_manual(text)?,
             _ => return Err(Expected::KnownKey.into()),
         }

@@ -41,11 +41,12 @@ fn hellos() -> impl Strategy<Value = Hello> {
         1..=u16::MAX,
         100..=u32::MAX,
     );
-    (select(Mode::ALL), ids, sizes).prop_map(|(mode, ids, sizes)| {
+    (select(Mode::ALL), ids, sizes, any::<bool>()).prop_map(|(mode, ids, sizes, has_key)| {
         let ([node, count, resumes], incarnation, name) = ids;
         let (size, frame_size, window, timeout_ms) = sizes;
         let name = Name::new(&name).unwrap();
         Hello {
+            mode,
             identity: Identity { node, name },
             incarnation,
             resumes,
@@ -54,7 +55,7 @@ fn hellos() -> impl Strategy<Value = Hello> {
             frame_size,
             window,
             timeout_ms,
-            ..common::hello(mode)
+            has_key,
         }
     })
 }
@@ -143,7 +144,7 @@ fn a_refusal_of_any_version_is_read_and_has_a_message() {
     assert_eq!(Refusal::decode(&[0; 148]), None);
     assert_eq!(
         Refusal::new(Reason::Version, 99).to_string(),
-        format!("protocol version 99 was offered, but version {VERSION} is needed")
+        format!("protocol version 99 was offered, but version {VERSION} is needed; upgrade the older end")
     );
 }
 
@@ -195,7 +196,7 @@ fn a_malformed_frame_is_named() {
     ] {
         assert!(violation(0, cut_off).contains("longer than its frame"));
     }
-    for (kind, flags) in [(0, 0), (99, 0), (2, 1), (1, 2)] {
+    for (kind, flags) in [(0, 0), (99, 0), (2, 0), (3, 1), (1, 2)] {
         assert!(violation(0, &record(8, kind, flags)).contains("unknown kind"));
     }
     for len in [0, 7] {

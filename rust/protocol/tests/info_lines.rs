@@ -33,6 +33,7 @@ fn random_info(dice: &mut Seed) -> InfoLine {
             count: dice.roll(usize::MAX) as u64,
             size: dice.between(0, MAX_MESSAGE) as u32,
             incarnation: 1 + dice.roll(usize::MAX) as u64,
+            has_key: dice.roll(2) == 1,
             ..hello(Mode::ALL[dice.roll(Mode::ALL.len())])
         },
     }

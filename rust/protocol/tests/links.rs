@@ -4,7 +4,7 @@
 
 mod common;
 
-use common::{hello, hostile, sender::Sender, Dice, Seed};
+use common::{hello, sender::Sender, Dice, Heap, Seed};
 use tandem_protocol::{
     channel::Channel,
     check::{Check, Verdict},
@@ -173,27 +173,24 @@ const FOR_ANY_PAYLOAD: &[Forgery] = &[
         &[],
         "before it was sent",
     ),
-    (
-        |header| header.sequence = 1.into(),
-        &[(Kind::Data, 8)],
-        "sequence number",
-    ),
 ];
 
 #[test]
-fn a_channel_names_each_violation() {
-    let new = || Channel::new(vec![0; 1152], vec![0; 1152]);
+fn a_channel_names_each_violation_in_a_header() {
+    let new = || {
+        let mut channel = Channel::<Heap>::new(2304, 0).unwrap();
+        channel.streams.connect(256, 256);
+        channel
+    };
     assert_violations(new, FOR_ANY_PAYLOAD);
-    let forgeries: &[Forgery] = &[
-        (|header| header.limit = 1160.into(), &[], "impossible room"),
-        (|header| header.limit = 0.into(), &[], "impossible room"),
-        (|_| {}, &[(Kind::Data, 0)], "empty, too long"),
-        (|_| {}, &[(Kind::Data, 9999)], "empty, too long"),
-        (|_| {}, &[(Kind::End, 8)], "wrong kind"),
-        (|_| {}, &[(Kind::Corrupt, 14)], "wrong kind"),
-        (|_| {}, &[(Kind::Data, 200)], "beyond the advertised limit"),
-    ];
-    assert_violations(new, forgeries);
+    assert_violations(
+        new,
+        &[(
+            |header| header.limit = u32::MAX.into(),
+            &[],
+            "limit went down",
+        )],
+    );
 }
 
 #[test]
@@ -209,29 +206,21 @@ fn a_check_names_each_violation() {
     };
     assert_violations(new, FOR_ANY_PAYLOAD);
     let forgeries: &[Forgery] = &[
+        (
+            |header| header.sequence = 1.into(),
+            &[(Kind::Data, 8)],
+            "sequence number",
+        ),
         (|_| {}, &[(Kind::Data, 1)], "wrong length"),
         (
             |_| {},
             &[(Kind::Data, 0), (Kind::Data, 0)],
             "unexpected message",
         ),
-        (|_| {}, &[(Kind::End, 0)], "end mark"),
+        (|_| {}, &[(Kind::Grant, 0)], "does not belong"),
         (|_| {}, &[(Kind::Corrupt, 14)], "report of corruption"),
     ];
     assert_violations(new, forgeries);
-}
-
-#[test]
-fn almost_valid_frames_do_no_harm() {
-    let seeds = || (0..3000).map(Seed);
-    // High totals show that many frames pass the first validation, and so reach the code behind it.
-    let read: usize = seeds()
-        .map(|mut dice| hostile::attack_channel(&mut dice, 300))
-        .sum();
-    let verified: u64 = seeds()
-        .map(|mut dice| hostile::attack_check(&mut dice, 50))
-        .sum();
-    assert!(read > 10_000 && verified > 500, "{read} {verified}");
 }
 
 #[test]

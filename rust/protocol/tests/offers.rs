@@ -4,7 +4,7 @@
 
 mod common;
 
-use common::{hello, sender::Sender, simulation::Simulation, Dice, Seed};
+use common::{hello, sender::Sender, Dice, Seed};
 use tandem_protocol::{
     check::{Check, Verdict},
     flow::{Alternate, Link},
@@ -122,25 +122,6 @@ fn offers_do_not_disturb_a_check_and_the_last_arrives() {
         assert_eq!(pair.link(0).take_offer(), None);
         let verdicts = pair.0.map(|(check, _)| check.verdict());
         assert_eq!(verdicts, [Some(Verdict::Pass); 2], "seed {seed}");
-    }
-}
-
-#[test]
-fn offers_do_not_disturb_a_channel_and_the_last_arrives() {
-    for seed in 0..1000 {
-        let dice = &mut Seed(seed);
-        let mut simulation = Simulation::new(dice, 1152, 20);
-        for number in 0..=9 {
-            for _ in 0..dice.roll(20) {
-                simulation.step(dice);
-            }
-            simulation.ends[0].sender.link.offer(alternate(number));
-            simulation.ends[0].pump();
-        }
-        while simulation.step(dice) {}
-        let offered = simulation.ends[1].sender.link.take_offer();
-        assert_eq!(offered, Some(alternate(9)), "seed {seed}");
-        simulation.finish(dice);
     }
 }
 

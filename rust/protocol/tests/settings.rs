@@ -390,3 +390,27 @@ fn settings_that_conflict_are_named() {
         }
     }
 }
+
+#[test]
+fn a_key_is_one_printable_word() {
+    accepts("key", "tandem:cluster", &[" tandem:cluster\n"]);
+    for name in ["Tandem:A", "a/b,c=d", "clé", &"k".repeat(127)] {
+        accepts("key", name, &[]);
+    }
+    assert_eq!(parse("key=a key=").unwrap().key, None);
+    for name in [
+        "a b",
+        "a\nb",
+        "a\0",
+        "\x1b[m",
+        &"k".repeat(128),
+        &"é".repeat(64),
+    ] {
+        let message = refusal("key", name.as_bytes());
+        assert!(
+            message.contains("expected a key's description"),
+            "{message}"
+        );
+        assert!(!message.contains(char::is_control), "{message}");
+    }
+}

@@ -41,6 +41,7 @@ fn value(dice: &mut Seed, key: &str) -> String {
         "role" => return dice.pick(&["primary", "secondary", "loopback"]).into(),
         "mode" => return dice.pick(Mode::ALL).name().into(),
         "connect" => return dice.pick(&["cm", "manual"]).into(),
+        "key" => return dice.pick(&["tandem:cluster", "k", "a=b/é"]).into(),
         "peer" | "alt_peer" => return address(dice),
         "device" | "alt_device" => {
             return dice.pick(&["mlx5_0", "eth0.100@eth0"]).to_owned() + dice.pick(&["", ":", "/2"])

@@ -258,7 +258,7 @@ fn a_record_out_of_place_is_named() {
         (Side::Primary, &[(Kind::Grant, 17)], STRAY),
         (Side::Primary, &[(Kind::Grant, 16); 2], STRAY),
         (Side::Primary, &[(Kind::Data, 8)], STRAY),
-        (Side::Secondary, &[(Kind::End, 0)], STRAY),
+        (Side::Secondary, &[(Kind::Data, 0)], STRAY),
         (Side::Secondary, &[(Kind::Alternate, 32)], STRAY),
         (Side::Secondary, &[(Kind::Corrupt, 14)], REPORT),
         (Side::Primary, &[(Kind::Corrupt, 13)], REPORT),

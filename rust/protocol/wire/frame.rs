@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! A frame is the content of one SEND: a header, followed by records. A record carries a whole
-//! message or a part of a message.
+//! message or a part of a message. A channel's frames have [`segment`](super::segment)s instead.
 
 use crate::wire::{require, Violation};
 use zerocopy::{
@@ -51,12 +51,13 @@ pub struct Header {
     pub credits: U16,
     /// [`FREE`], [`ACKNOWLEDGE_NOW`] and [`ALTERNATE`].
     pub flags: U16,
-    /// On a channel: the low 32 bits of the stream position up to which the frame's sender can
-    /// receive.
+    /// On a channel: the low 32 bits of the total up to which the frame's sender has room.
     pub limit: U32,
-    /// The number of the message to which the first record belongs.
+    /// The number of the message to which the first record belongs. On a channel: the sequence number
+    /// of the first segment.
     pub sequence: U64,
-    /// How many whole messages the frame's sender has received.
+    /// How many whole messages the frame's sender has received. On a channel: the sequence number of
+    /// the next segment that it expects.
     pub acknowledged: U64,
 }
 
@@ -65,9 +66,6 @@ pub struct Header {
 pub enum Kind {
     /// Bytes of a message.
     Data = 1,
-    /// On a channel: an end mark, sent when the last writer closes. It is empty, and has a sequence
-    /// number like a message.
-    End = 2,
     /// In a check: the secondary found a wrong byte.
     Corrupt = 3,
     /// In a `read` or `write` check: the address, key and length of the secondary's region.
@@ -84,18 +82,6 @@ struct RecordHeader {
     kind: u8,
     flags: u8,
     reserved: U16,
-}
-
-/// The header of a record that holds a whole message of `len` bytes.
-#[inline]
-pub(crate) fn data_header(len: usize) -> [u8; RECORD_HEADER] {
-    (len as u64 | ((Kind::Data as u64) << 32)).to_le_bytes()
-}
-
-/// Reads the length from a record's header.
-#[inline]
-pub(crate) fn record_len(header: &[u8; RECORD_HEADER]) -> usize {
-    u64::from_le_bytes(*header) as u32 as usize
 }
 
 /// A record in a received frame.
@@ -132,6 +118,12 @@ impl<'a> Records<'a> {
         self.0.is_empty()
     }
 
+    /// The unread bytes. On a channel they are [`segment`](super::segment)s, and not records.
+    #[inline]
+    pub fn content(self) -> &'a [u8] {
+        self.0
+    }
+
     /// Removes and returns the next record, if any.
     #[inline(always)]
     pub fn take(&mut self) -> Result<Option<Record<'a>>, Violation> {
@@ -145,7 +137,6 @@ impl<'a> Records<'a> {
         let (kind, last) = match (header.kind, header.flags) {
             (1, 0) => (Kind::Data, true),
             (1, MORE) => (Kind::Data, false),
-            (2, 0) => (Kind::End, true),
             (3, 0) => (Kind::Corrupt, true),
             (4, 0) => (Kind::Grant, true),
             (5, 0) => (Kind::Alternate, true),
@@ -216,18 +207,16 @@ impl<'a> Writer<'a> {
         body.get_mut(..len)
     }
 
-    /// How many bytes of records still fit.
+    /// The space that is left, for a caller that fills it and then calls [`Self::leave`].
     #[inline]
-    pub(crate) fn room(&self) -> usize {
-        self.rest.len()
+    pub fn space(&mut self) -> &mut [u8] {
+        self.rest
     }
 
-    /// Appends records that are already encoded. They must fit in [`Self::room`].
+    /// Takes all of [`Self::space`] into the frame, except its last `unused` bytes.
     #[inline]
-    pub(crate) fn append(&mut self, records: &[u8]) {
-        let (room, rest) = core::mem::take(&mut self.rest).split_at_mut(records.len());
-        room.copy_from_slice(records);
-        (self.rest, self.len) = (rest, self.len + records.len());
+    pub fn leave(&mut self, unused: usize) {
+        self.len += core::mem::take(&mut self.rest).len() - unused;
     }
 
     /// Adds a control record, which is short enough for any empty frame.

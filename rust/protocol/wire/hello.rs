@@ -18,6 +18,13 @@ pub const VERSION: u16 = 1;
 /// The shortest peer timeout that an end may announce.
 pub const MIN_TIMEOUT_MS: u32 = 100;
 
+/// The version of the channel's format. Version 1 had the mode [`OLD_CHANNEL`].
+pub const CHANNEL_VERSION: u16 = 2;
+const OLD_CHANNEL: u8 = 3;
+
+/// In a hello's flags: the sender has a key.
+const HAS_KEY: u8 = 1 << 0;
+
 pub(crate) const MAGIC: [u8; 4] = *b"TNDM";
 
 /// What a connection is used for. The primary chooses.
@@ -28,7 +35,7 @@ pub enum Mode {
     /// Verified messages in one direction, as fast as possible.
     Stream = 2,
     /// Messages that programs or kernel modules write and read.
-    Channel = 3,
+    Channel = 6,
     /// Verified RDMA READs of the secondary's memory.
     Read = 4,
     /// Verified RDMA WRITEs to the secondary's memory.
@@ -124,6 +131,8 @@ pub struct Hello {
     pub window: u16,
     /// The sender disconnects when the other end has been silent for this long.
     pub timeout_ms: u32,
+    /// The sender has a key, so the connection starts with [`auth`](crate::auth).
+    pub has_key: bool,
 }
 
 #[derive(zerocopy_derive::FromBytes, zerocopy_derive::IntoBytes, zerocopy_derive::Immutable)]
@@ -132,7 +141,7 @@ struct Encoded {
     magic: [u8; 4],
     version: U16,
     mode: u8,
-    reserved: u8,
+    flags: u8,
     node: U64,
     incarnation: U64,
     resumes: U64,
@@ -141,7 +150,7 @@ struct Encoded {
     frame_size: U32,
     timeout_ms: U32,
     window: U16,
-    more_reserved: U16,
+    reserved: U16,
     name: [u8; 32],
 }
 
@@ -155,7 +164,7 @@ impl Hello {
             magic: MAGIC,
             version: VERSION.into(),
             mode: self.mode as u8,
-            reserved: 0,
+            flags: if self.has_key { HAS_KEY } else { 0 },
             node: self.identity.node.into(),
             incarnation: self.incarnation.into(),
             resumes: self.resumes.into(),
@@ -164,10 +173,19 @@ impl Hello {
             frame_size: self.frame_size.into(),
             timeout_ms: self.timeout_ms.into(),
             window: self.window.into(),
-            more_reserved: 0.into(),
+            reserved: 0.into(),
             name: self.identity.name.0,
         };
         encoded.as_bytes().try_into().unwrap_or([0; Self::SIZE])
+    }
+
+    /// Refuses a connection on which only one end has a key.
+    pub fn match_keys(primary_has_key: bool, secondary_has_key: bool) -> Result<(), Refusal> {
+        match (primary_has_key, secondary_has_key) {
+            (false, true) => Err(Reason::PrimaryHasNoKey.into()),
+            (true, false) => Err(Reason::SecondaryHasNoKey.into()),
+            _ => Ok(()),
+        }
     }
 
     /// Parses and validates a peer's hello. Bytes after the hello are ignored.
@@ -178,6 +196,12 @@ impl Hello {
             .ok_or(Reason::NotTandem)?;
         if encoded.version.get() != VERSION {
             return Err(Refusal::new(Reason::Version, encoded.version.get().into()));
+        }
+        if encoded.mode == OLD_CHANNEL {
+            return Err(Refusal {
+                version: CHANNEL_VERSION,
+                ..Refusal::new(Reason::Version, 1)
+            });
         }
         let mode = Mode::ALL.iter().find(|&&mode| mode as u8 == encoded.mode);
         let hello = Self {
@@ -193,6 +217,7 @@ impl Hello {
             frame_size: encoded.frame_size.get(),
             window: encoded.window.get(),
             timeout_ms: encoded.timeout_ms.get(),
+            has_key: encoded.flags & HAS_KEY != 0,
         };
         let in_range = hello.size as usize <= MAX_MESSAGE
             && hello.incarnation != 0

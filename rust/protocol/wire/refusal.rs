@@ -45,12 +45,28 @@ impl Reason {
     pub const NoRegions: Self = Self(12);
     /// The request is outside the partition of the secondary's `pkey`. The detail is that P_Key.
     pub const WrongPartition: Self = Self(13);
+    /// The secondary has a key, and the primary has none.
+    pub const PrimaryHasNoKey: Self = Self(14);
+    /// The primary has a key, and the secondary has none.
+    pub const SecondaryHasNoKey: Self = Self(15);
+    /// The other end has not proved that it holds this end's key.
+    pub const WrongKey: Self = Self(16);
+    /// Too many requests have yet to prove that they hold the key. The detail is the limit.
+    pub const Crowded: Self = Self(17);
+
+    /// Whether the two ends' keys do not match.
+    pub fn is_about_keys(self) -> bool {
+        matches!(
+            self,
+            Self::PrimaryHasNoKey | Self::SecondaryHasNoKey | Self::WrongKey
+        )
+    }
 
     /// Whether the same request may succeed later without any change of settings.
     pub fn is_temporary(self) -> bool {
         matches!(
             self,
-            Self::Full | Self::Resources | Self::InUse | Self::Restarted
+            Self::Full | Self::Crowded | Self::Resources | Self::InUse | Self::Restarted
         )
     }
 }
@@ -126,10 +142,10 @@ impl fmt::Display for Refusal {
         f.write_str(match reason {
             Reason::NotTandem => "the handshake is not Tandem's; another program uses this service",
             Reason::Version => {
-                return write!(f, "protocol version {detail} was offered, but version {version} is needed")
+                return write!(f, "protocol version {detail} was offered, but version {version} is needed; upgrade the older end")
             }
             Reason::Malformed => "a field of the handshake is out of range",
-            Reason::UnknownMode => "the secondary does not know this mode; update it",
+            Reason::UnknownMode => "the secondary does not know this mode; upgrade it",
             Reason::NotAllowed => "the primary's address is not in the secondary's allow list",
             Reason::WrongPort => "the secondary's device setting excludes this port, VLAN or partition",
             Reason::WrongPartition => return write!(f, "the secondary serves only the partition of P_Key {detail:#06x}"),
@@ -141,6 +157,10 @@ impl fmt::Display for Refusal {
             }
             Reason::Restarted => "the secondary restarted or was reset, so the channel cannot resume",
             Reason::NoRegions => "the secondary's adapter has no fast registration, which read and write need",
+            Reason::PrimaryHasNoKey => "the secondary has a key, and the primary has none",
+            Reason::SecondaryHasNoKey => "the primary has a key, and the secondary has none",
+            Reason::WrongKey => "the two ends do not hold the same key",
+            Reason::Crowded => return write!(f, "the secondary is at its limit of {detail} unauthenticated connections"),
             Reason(other) => return write!(f, "reason {other} of protocol version {version}"),
         })
     }

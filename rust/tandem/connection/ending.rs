@@ -21,6 +21,12 @@ pub(crate) enum Ending {
     Refused(Refusal),
     /// We rejected the secondary's REP.
     BadReply(Refusal),
+    /// The secondary has proved that it holds the key, and has then refused us.
+    Declined(Refusal),
+    /// We refused the peer after the CM's handshake, for its key or for what it asked.
+    Denied(Refusal),
+    /// The peer has left the channel for good.
+    Left,
     /// The queue pair failed, or the peer disconnected.
     Closed(rdma::Error),
     /// The endpoint ended the connection.
@@ -43,11 +49,16 @@ impl Ending {
                 "a frame's seal is wrong: it was repeated, cut or spliced, as Soft-RoCE can do when it resends",
             ),
             Self::Refused(refusal) => {
-                Code::Rejected.because(format_args!("the secondary refused (REJ 28): {refusal}"))
+                Code::from(refusal).because(format_args!("the secondary refused (REJ 28): {refusal}"))
             }
             Self::BadReply(refusal) => {
-                Code::Rejected.because(format_args!("refused the secondary's REP: {refusal}"))
+                Code::from(refusal).because(format_args!("refused the secondary's REP: {refusal}"))
             }
+            Self::Declined(refusal) => {
+                Code::from(refusal).because(format_args!("the secondary refused: {refusal}"))
+            }
+            Self::Denied(refusal) => Code::from(refusal).because(refusal),
+            Self::Left => Code::Disconnected.because("the peer has left the channel"),
             Self::Closed(error) => error.into(),
             Self::Halted => Code::Stopped.because("stopped"),
         })

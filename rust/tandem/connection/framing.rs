@@ -19,6 +19,8 @@ pub(crate) struct Framing {
     pub(crate) link: Link,
     pub(super) seals: Seals,
     pub(super) meter: Arc<Meter>,
+    /// The path's MTU in bytes.
+    pub(crate) mtu: usize,
     /// For the tracepoints.
     pub(super) qpn: u32,
     pub(super) frames_received: u64,
@@ -31,6 +33,7 @@ impl Framing {
             link,
             seals: Seals::default(),
             meter,
+            mtu: 0,
             qpn: 0,
             frames_received: 0,
             frames_sent: 0,
@@ -64,17 +67,33 @@ impl Framing {
         Ok(())
     }
 
+    /// Seals and sends `message`, outside flow control. A slot must be free.
+    pub(super) fn send_raw(&mut self, send: &mut SendQueue<'_>, message: &[u8]) {
+        if let Some(mut slot) = send.reserve() {
+            slot[..message.len()].copy_from_slice(message);
+            // Neither step can fail: a slot is far larger than the message.
+            let _ = self
+                .seals
+                .close(&mut slot, message.len())
+                .map(|len| slot.post(len));
+        }
+    }
+
     /// Sends frames until none is due or the send queue is full. `signal` is called after each frame
     /// is built, and returns whether that send needs a completion.
+    ///
+    /// Returns whether the payload has certainly sent all that it can.
     #[inline(always)]
     pub(crate) fn send_due<P: Payload>(
         &mut self,
         send: &mut SendQueue<'_>,
         payload: &mut P,
         signal: impl Fn(&mut P) -> bool,
-    ) {
+    ) -> bool {
+        let mut has_slots = true;
         while self.link.is_due(payload) {
             let Some(mut slot) = send.reserve() else {
+                has_slots = false;
                 break;
             };
             let room = slot.len().min(self.link.frame_size()).saturating_sub(SEAL);
@@ -94,5 +113,6 @@ impl Framing {
             };
         }
         self.meter.publish(&self.link.traffic);
+        has_slots && self.link.has_credit()
     }
 }

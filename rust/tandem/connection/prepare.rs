@@ -3,6 +3,7 @@
 //! Makes a connection's PD, CQ and QP, and starts its handshake.
 
 use super::{
+    authentication::{Authentication, Secret},
     context::Notifier,
     latency::Latency,
     session::{Session, SessionState},
@@ -34,6 +35,12 @@ const WINDOW: usize = 18;
 /// The most RDMA READs in flight.
 const READS: u8 = 16;
 
+/// As much of `window` as the adapter's queues have room for.
+fn fit_window(window: usize, port: &Port) -> usize {
+    let depth = port.device().limits().queue_depth;
+    window.min(depth.saturating_sub(FREE_FRAMES)).max(1)
+}
+
 /// Logs one step of a connection's set-up.
 pub(crate) type Trace<'a> = &'a mut dyn FnMut(&dyn Display);
 
@@ -48,6 +55,8 @@ pub(crate) struct QpSetup<'a> {
     pub(crate) latency: Option<Arc<Latency>>,
     /// The primary's hello, on a secondary that has received a REQ.
     pub(crate) request: Option<&'a Hello>,
+    /// With a `key`.
+    pub(crate) secret: Option<Secret>,
     port: &'a Port,
     peer_timeout: Delta,
     notifier: Notifier,
@@ -65,9 +74,7 @@ impl<'a> QpSetup<'a> {
         trace: Trace<'a>,
     ) -> Result<Self, Fault> {
         let (device, limits) = (port.device(), port.device().limits());
-        let window = WINDOW
-            .min(limits.queue_depth.saturating_sub(FREE_FRAMES))
-            .max(1);
+        let window = fit_window(WINDOW, port);
         let side = if settings.is_secondary() {
             Side::Secondary
         } else {
@@ -92,6 +99,7 @@ impl<'a> QpSetup<'a> {
             frame_size: FRAME_SIZE as u32,
             window: window as u16,
             timeout_ms: settings.peer_timeout_ms,
+            has_key: settings.key.is_some(),
         };
 
         // No more sends can be in flight than the peer has receives.
@@ -113,11 +121,18 @@ impl<'a> QpSetup<'a> {
             pd,
             latency: None,
             request,
+            secret: None,
             port,
             peer_timeout: settings.peer_timeout(),
             notifier,
             trace,
         })
+    }
+
+    /// Gives the peer `window` credits instead of the usual number.
+    pub(crate) fn set_window(&mut self, window: usize) {
+        let window = fit_window(window, self.port);
+        (self.hello.window, self.config.receives) = (window as u16, window + FREE_FRAMES);
     }
 
     /// Makes the CQ and the QP.
@@ -128,12 +143,22 @@ impl<'a> QpSetup<'a> {
             hello,
             config,
             pd,
+            secret,
             notifier,
             trace,
             ..
         } = self;
         let (meter, request) = (Meter::new()?, self.request.copied());
-        let state = SessionState::new(side, hello, request, meter.clone(), notifier.clone());
+        let authentication = secret.map(|secret| Authentication::new(secret, side, &hello));
+        let authentication = authentication.transpose()?;
+        let state = SessionState::new(
+            side,
+            hello,
+            request,
+            authentication,
+            meter.clone(),
+            notifier.clone(),
+        );
         let qp = QueuePair::new(&pd, self.port, config, Session { data_path, state })?;
         let (granted, psn) = (qp.resources(), qp.psn());
         qp.with_handler(|session| session.state.framing.qpn = granted.qpn.get())?;
@@ -178,7 +203,7 @@ impl Prepared {
 
     /// Sends a REQ.
     pub(crate) fn connect(self, path: &Path, service: ServiceId) -> Result<Supervisor, Fault> {
-        self.start(path, Handshake::Connect(path, service))
+        self.start(path, Handshake::Connect(service))
     }
 
     /// Sends a REP.
@@ -194,19 +219,11 @@ impl Prepared {
         psn: Psn,
         theirs: &Hello,
     ) -> Result<Supervisor, Fault> {
-        self.start(
-            path,
-            Handshake::Manual {
-                path,
-                qpn,
-                psn,
-                theirs,
-            },
-        )
+        self.start(path, Handshake::Manual { qpn, psn, theirs })
     }
 
     fn start(self, path: &Path, handshake: Handshake<'_>) -> Result<Supervisor, Fault> {
-        let transport = self.qp.start(handshake, &self.hello)?;
+        let transport = self.qp.start(path, handshake, &self.hello)?;
         Supervisor::new(
             transport,
             path,

@@ -5,6 +5,7 @@
 //! Everything here runs under the queue pair's spin lock.
 
 use super::{
+    authentication::Authentication,
     context::{CountedQp, Notifier},
     ending::Ending,
     framing::Framing,
@@ -19,11 +20,13 @@ use rdma::{
     Path,
 };
 use tandem_protocol::{
+    auth::{Decision, Outcome},
     check::Verdict,
     flow::{Alternate, Link, LongestFrame},
     wire::{
         hello::Hello,
         refusal::{Reason, Refusal},
+        seal::Seals,
         Side, Violation,
     },
 };
@@ -34,6 +37,8 @@ pub(super) struct Report {
     pub(super) is_primary: bool,
     /// Whether the handshake has finished.
     pub(super) opened: bool,
+    /// On a secondary with a key: the primary has proved itself, and waits for [`Session::decide`].
+    pub(super) is_proven: bool,
     pub(super) theirs: Option<Hello>,
     pub(super) ending: Option<Ending>,
     pub(super) frames_received: u64,
@@ -52,7 +57,11 @@ pub(crate) struct SessionState {
     side: Side,
     ours: Hello,
     theirs: Option<Hello>,
+    /// With a `key`.
+    authentication: Option<KBox<Authentication>>,
     opened: bool,
+    /// It has opened, and not ended.
+    is_running: bool,
     /// With `connect=manual` there is no RTU, so a secondary must not send until a frame has arrived.
     awaits_first_frame: bool,
     has_verdict: bool,
@@ -68,21 +77,28 @@ impl SessionState {
         side: Side,
         ours: Hello,
         theirs: Option<Hello>,
+        authentication: Option<KBox<Authentication>>,
         meter: Arc<Meter>,
         notifier: Notifier,
     ) -> Self {
-        Self {
-            framing: Framing::new(Link::new(&ours, &theirs.unwrap_or(ours)), meter),
+        let mut state = Self {
+            framing: Framing::new(Link::new(&ours, &ours), meter),
             side,
             ours,
-            theirs,
+            theirs: None,
+            authentication,
             opened: false,
+            is_running: false,
             awaits_first_frame: false,
             has_verdict: false,
             migrations: 0,
             ending: None,
             counted: CountedQp::new(notifier),
+        };
+        if let Some(theirs) = theirs {
+            state.set_peer_hello(theirs);
         }
+        state
     }
 
     fn notify_worker(&self) {
@@ -92,6 +108,27 @@ impl SessionState {
     fn set_peer_hello(&mut self, theirs: Hello) {
         self.framing.link = Link::new(&self.ours, &theirs);
         self.theirs = Some(theirs);
+        if let Some(authentication) = &mut self.authentication {
+            authentication.set_peer_hello(theirs);
+        }
+    }
+
+    fn outcome(&self) -> Option<Outcome> {
+        self.authentication.as_ref().map(|it| it.outcome)
+    }
+
+    /// On a secondary: the refusal that it sends, or has sent, after the CM's handshake.
+    fn denial(&self) -> Option<Refusal> {
+        match self.outcome()? {
+            Outcome::Failed => Some(Reason::WrongKey.into()),
+            Outcome::Decided(decision) => decision.err(),
+            Outcome::Pending | Outcome::Proven => None,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_running(&self) -> bool {
+        self.is_running
     }
 
     pub(crate) fn has_ended(&self) -> bool {
@@ -101,7 +138,7 @@ impl SessionState {
     /// Stops the data path. Only the first ending is kept.
     pub(crate) fn end(&mut self, ending: Ending) {
         if self.ending.is_none() {
-            self.ending = Some(ending);
+            (self.ending, self.is_running) = (Some(ending), false);
             self.framing.meter.stop_clock();
             self.notify_worker();
         }
@@ -135,6 +172,18 @@ pub(crate) struct Session<D> {
 }
 
 impl<D: DataPath> Session<D> {
+    /// Takes the path on which the handshake is about to start.
+    pub(super) fn set_path(&mut self, path: &Path) {
+        let framing = &mut self.state.framing;
+        framing.mtu = path.mtu().bytes() as usize;
+        if D::SEALS_EACH_PACKET {
+            framing.seals = Seals::for_each_packet(framing.mtu);
+        }
+        if let Some(authentication) = &mut self.state.authentication {
+            authentication.set_gids(path.source().gid.0, path.dgid().0);
+        }
+    }
+
     /// With `connect=manual`: takes the other end's hello. A secondary also passes the data path for
     /// that hello, and gets the old one back, to drop it outside the lock.
     pub(super) fn introduce(&mut self, theirs: Hello, replacement: Option<&mut D>) {
@@ -153,6 +202,7 @@ impl<D: DataPath> Session<D> {
         Report {
             is_primary: state.side == Side::Primary,
             opened: state.opened,
+            is_proven: state.outcome() == Some(Outcome::Proven),
             theirs: state.theirs,
             ending: state.ending,
             frames_received: state.framing.frames_received,
@@ -188,42 +238,112 @@ impl<D: DataPath> Session<D> {
 
     #[inline(always)]
     fn advance(&mut self, send: &mut SendQueue<'_>, trigger: Trigger<'_>) {
-        if !self.state.has_ended() {
+        if self.state.is_running {
             self.data_path.advance(&mut self.state, send, trigger);
         }
+    }
+
+    /// The handshake is over, and the peer holds the key if there is one.
+    #[inline(never)]
+    fn open(&mut self, send: &mut SendQueue<'_>) {
+        let state = &mut self.state;
+        (state.opened, state.is_running) = (true, true);
+        state.framing.meter.start_clock();
+        state.notify_worker();
+        self.advance(send, Trigger::Ready);
+    }
+
+    /// Does what is due between the CM's handshake and [`Self::open`].
+    #[cold]
+    fn advance_handshake(&mut self, send: &mut SendQueue<'_>) {
+        let state = &mut self.state;
+        if state.opened || state.has_ended() || state.awaits_first_frame {
+            return;
+        }
+        let Some(authentication) = &mut state.authentication else {
+            return self.open(send);
+        };
+        if !authentication.send_due(&mut state.framing, send) {
+            return;
+        }
+        match state.denial() {
+            // The session ends once the primary has the refusal.
+            Some(_) => send.disconnect(),
+            None => self.open(send),
+        }
+    }
+
+    /// Handles a message of the challenge and response.
+    #[cold]
+    fn authenticate(&mut self, send: &mut SendQueue<'_>, message: &[u8]) {
+        let state = &mut self.state;
+        let (Some(authentication), Some(theirs)) = (&mut state.authentication, state.theirs) else {
+            return;
+        };
+        match (state.side, authentication.receive(message)) {
+            (_, Outcome::Proven) => state.notify_worker(),
+            (Side::Primary, Outcome::Failed) => state.end(Ending::Denied(Reason::WrongKey.into())),
+            (_, Outcome::Decided(Err(refusal))) => state.end(Ending::Declined(refusal)),
+            (_, Outcome::Decided(Ok(incarnation))) => {
+                let theirs = Hello {
+                    incarnation,
+                    resumes: state.ours.incarnation,
+                    ..theirs
+                };
+                if !self.data_path.accept_reply(&theirs) {
+                    state.end(Ending::Denied(Reason::Malformed.into()));
+                }
+            }
+            (_, Outcome::Pending | Outcome::Failed) => {}
+        }
+        self.advance_handshake(send);
+    }
+
+    /// On a secondary: answers a primary that has proved that it holds the key.
+    pub(super) fn decide(&mut self, send: &mut SendQueue<'_>, decision: Decision) {
+        if let Some(authentication) = &mut self.state.authentication {
+            authentication.decide(decision);
+        }
+        self.advance_handshake(send);
+    }
+
+    /// Handles a frame that arrives while the session is not running. Returns whether it is running
+    /// now, and the frame is for the data path.
+    #[cold]
+    fn receive_early(&mut self, send: &mut SendQueue<'_>, frame: &[u8]) -> bool {
+        if core::mem::take(&mut self.state.awaits_first_frame) {
+            self.advance_handshake(send);
+        }
+        let is_running = self.state.is_running;
+        if !self.state.opened && !self.state.has_ended() {
+            self.authenticate(send, frame);
+        }
+        is_running
     }
 
     /// Returns the hello in a REP, if it answers our REQ.
     fn check_reply(&mut self, private_data: &[u8]) -> Result<Hello, Refusal> {
         let (ours, theirs) = (&self.state.ours, Hello::decode(private_data)?);
+        Hello::match_keys(ours.has_key, theirs.has_key)?;
+        // With a key, the data path is asked only once the secondary has proved itself.
         let agrees = (theirs.mode, theirs.count, theirs.size) == (ours.mode, ours.count, ours.size)
-            && self.data_path.accept_reply(&theirs);
+            && (ours.has_key || self.data_path.accept_reply(&theirs));
         agrees.then_some(theirs).ok_or(Reason::Malformed.into())
     }
 }
 
 impl<D: DataPath> qp::Handler for Session<D> {
     fn ready(&mut self, send: &mut SendQueue<'_>) {
-        let state = &mut self.state;
-        if state.awaits_first_frame {
-            return;
-        }
-        if !state.has_ended() {
-            state.opened = true;
-            state.framing.meter.start_clock();
-            state.notify_worker();
-        }
-        self.advance(send, Trigger::Ready);
+        self.advance_handshake(send);
     }
 
     fn received(&mut self, send: &mut SendQueue<'_>, sealed: &[u8]) {
-        if self.state.awaits_first_frame {
-            self.state.awaits_first_frame = false;
-            self.ready(send);
-        }
-        match self.state.framing.seals.open(sealed) {
-            Some(frame) => self.advance(send, Trigger::Frame(frame)),
-            None => self.state.end(Ending::Damaged),
+        let Some(frame) = self.state.framing.seals.open(sealed) else {
+            return self.state.end(Ending::Damaged);
+        };
+        if self.state.is_running || self.receive_early(send, frame) {
+            self.data_path
+                .advance(&mut self.state, send, Trigger::Frame(frame));
         }
     }
 
@@ -238,11 +358,17 @@ impl<D: DataPath> qp::Handler for Session<D> {
     }
 
     fn sent(&mut self, send: &mut SendQueue<'_>) {
-        self.advance(send, Trigger::SendCompleted);
+        match self.state.is_running {
+            true => self.advance(send, Trigger::SendCompleted),
+            false => self.advance_handshake(send),
+        }
     }
 
     fn closed(&mut self, reason: rdma::Error) {
-        self.state.end(Ending::Closed(reason));
+        let denial = self.state.denial();
+        self.state
+            .end(denial.map_or(Ending::Closed(reason), Ending::Denied));
+        self.data_path.closed();
     }
 }
 
@@ -257,8 +383,14 @@ impl<D: DataPath> cm::Handler for Session<D> {
     }
 
     fn rejected(&mut self, private_data: &[u8; REJ_PRIVATE_DATA]) {
-        if let Some(refusal) = Refusal::decode(private_data) {
-            self.state.end(Ending::Refused(refusal));
-        }
+        let Some(refusal) = Refusal::decode(private_data) else {
+            return;
+        };
+        // This reason resets the channel. A secondary that holds the key gives it only with its proof.
+        let is_unproven = self.state.ours.has_key && refusal.reason == Reason::Restarted;
+        self.state.end(match is_unproven {
+            true => Ending::Denied(Reason::WrongKey.into()),
+            false => Ending::Refused(refusal),
+        });
     }
 }

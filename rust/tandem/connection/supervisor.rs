@@ -13,6 +13,7 @@ use crate::fabric::{
 use kernel::{prelude::*, sync::Arc, time::Delta};
 use rdma::{Path, PathQuery};
 use tandem_protocol::{
+    auth::Decision,
     check::Verdict,
     flow::Alternate,
     policy::{Counts, Instant, Keepalive, Progress},
@@ -22,6 +23,9 @@ use tandem_protocol::{
 /// The result of [`Supervisor::poll`].
 pub(crate) enum Event {
     Nothing,
+    /// On a secondary with a key: the primary with this hello has proved that it holds the key. Every
+    /// poll returns this until [`Supervisor::decide`].
+    Proven(Hello),
     /// The handshake is over; this is the peer's hello. It is returned once, before any ending.
     Established(Hello),
     /// A secondary's check has failed. Every poll returns this until the connection ends.
@@ -95,6 +99,13 @@ impl Supervisor {
         self.progress.iter_mut().for_each(Progress::paired);
     }
 
+    /// Answers [`Event::Proven`].
+    pub(crate) fn decide(&self, decision: Decision) {
+        if let Some(qp) = self.transport.active() {
+            qp.decide(decision);
+        }
+    }
+
     /// A check's verdict, once this end knows it.
     pub(crate) fn verdict(&self) -> Option<Verdict> {
         self.transport.report().ok()?.data.verdict
@@ -134,6 +145,9 @@ impl Supervisor {
                 Err(errno) => Event::Lost(errno.into()),
             },
             (_, _, Some(ending)) => Event::Ended(ending),
+            (_, Some(theirs), _) if report.is_proven && self.transport.active().is_some() => {
+                Event::Proven(theirs)
+            }
             // The user may take any time to write the other end's `remote_info`.
             _ if self.is_manual() || !self.keepalive.is_handshake_overdue(now) => Event::Nothing,
             _ => Event::Lost(Code::NoAnswer.because("the peer did not finish the handshake")),

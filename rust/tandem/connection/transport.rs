@@ -17,6 +17,7 @@ use rdma::{
     Path, ProtectionDomain, Psn, Qpn,
 };
 use tandem_protocol::{
+    auth::Decision,
     flow::Alternate,
     wire::{hello::Hello, Side},
 };
@@ -24,12 +25,11 @@ use tandem_protocol::{
 /// How to connect a queue pair.
 pub(super) enum Handshake<'a> {
     /// Send a REQ.
-    Connect(&'a Path, ServiceId),
+    Connect(ServiceId),
     /// Answer a REQ with a REP.
     Accept(Request),
     /// Go to RTS without the CM, using what was written to `remote_info`.
     Manual {
-        path: &'a Path,
         qpn: Qpn,
         psn: Psn,
         theirs: &'a Hello,
@@ -44,6 +44,7 @@ pub(super) trait InitQp: Send {
     /// `ours` goes into the REQ or the REP.
     fn start(
         self: KBox<Self>,
+        path: &Path,
         handshake: Handshake<'_>,
         ours: &Hello,
     ) -> Result<KBox<dyn Transport>, Fault>;
@@ -83,6 +84,9 @@ pub(super) trait ActiveQp: Send + Sync {
     /// See [`Session::offer_alternate`].
     fn offer_alternate(&self, alternate: Alternate);
 
+    /// See [`Session::decide`].
+    fn decide(&self, decision: Decision);
+
     /// See [`Session::tick`].
     fn tick(&self, heartbeat: bool);
 }
@@ -112,23 +116,20 @@ impl<D: DataPath> InitQp for Unconnected<D> {
 
     fn start(
         self: KBox<Self>,
+        path: &Path,
         handshake: Handshake<'_>,
         ours: &Hello,
     ) -> Result<KBox<dyn Transport>, Fault> {
         // Allocated first, so that no failure follows a REQ or a REP.
         let memory = KBox::<Started<D>>::new_uninit(GFP_KERNEL)?;
         let this = KBox::into_inner(self);
+        this.qp.with_handler(|session| session.set_path(path))?;
         let handle = match handshake {
-            Handshake::Connect(path, service) => {
+            Handshake::Connect(service) => {
                 Handle::Cm(Connection::connect(this.qp, path, service, &ours.encode())?)
             }
             Handshake::Accept(request) => Handle::Cm(request.accept(this.qp, &ours.encode())?),
-            Handshake::Manual {
-                path,
-                qpn,
-                psn,
-                theirs,
-            } => {
+            Handshake::Manual { qpn, psn, theirs } => {
                 this.introduce(theirs)?;
                 Handle::Manual(this.qp.ready_to_receive(path, qpn)?.ready_to_send(psn)?)
             }
@@ -227,6 +228,10 @@ impl<D: DataPath> ActiveQp for QueuePair<Session<D>> {
 
     fn offer_alternate(&self, alternate: Alternate) {
         let _ = self.send_with(|session, send| session.offer_alternate(send, alternate));
+    }
+
+    fn decide(&self, decision: Decision) {
+        let _ = self.send_with(|session, send| session.decide(send, decision));
     }
 
     fn tick(&self, heartbeat: bool) {

@@ -42,8 +42,12 @@ pub(crate) trait Persistent {
     /// On a secondary: decides what to do with the REQ that carries `hello`.
     fn admit(&self, hello: &Hello) -> Admission;
 
-    /// On a secondary: binds the workload to the admitted primary that sent `hello`.
-    fn pair(&self, hello: &Hello) -> Result;
+    /// On a secondary: whether the sender of `hello` knows this end's incarnation.
+    fn is_resumed_by(&self, hello: &Hello) -> bool;
+
+    /// On a secondary: binds the workload to the admitted primary that sent `hello`. Returns this
+    /// end's incarnation.
+    fn pair(&self, hello: &Hello) -> u64;
 
     /// Records an established connection. Returns whether it is a reconnect: not the first
     /// connection since the last reset.
@@ -52,8 +56,11 @@ pub(crate) trait Persistent {
     /// Whether it has a peer or a user, who would notice a reset.
     fn is_in_use(&self) -> bool;
 
-    /// Discards all state. Returns how many messages the peer never acknowledged.
+    /// Starts again without a peer. Returns how many messages the peer never acknowledged.
     fn reset(&self) -> u64;
+
+    /// On a primary that is being removed: tells the secondary, if it is connected. It waits briefly.
+    fn leave(&self);
 }
 
 /// Why [`DataPath::advance`] is called.
@@ -75,8 +82,12 @@ pub(crate) trait DataPath: Send + Sized + 'static {
     /// What [`Self::bind`] returns. It is dropped, without a lock held, when the connection ends.
     type Binding: Send;
 
+    /// Whether its frames leave room for a seal in every packet.
+    const SEALS_EACH_PACKET: bool = false;
+
     /// Takes in the frame, if `trigger` has one, and sends all that is due. It reports a verdict or a
-    /// failure to `session`, and is not called again once the session has ended.
+    /// failure to `session`, and is not called again once the session has ended. With a `key`, it is
+    /// not called before the peer has proved that it holds that key.
     fn advance(
         &mut self,
         session: &mut SessionState,
@@ -93,7 +104,10 @@ pub(crate) trait DataPath: Send + Sized + 'static {
     /// An RDMA READ or WRITE has completed. [`Self::advance`] is called next.
     fn transferred(&mut self, _session: &mut SessionState, _buffer: Buffer) {}
 
-    /// On a primary: whether to accept the REP that carries `theirs`.
+    /// The queue pair has gone out of service.
+    fn closed(&mut self) {}
+
+    /// On a primary: whether to accept the secondary that has answered with `theirs`.
     fn accept_reply(&mut self, _theirs: &Hello) -> bool {
         true
     }

@@ -3,14 +3,15 @@
 //! The channel's interface for other kernel modules.
 
 use super::registry;
-use crate::channel::User;
+use crate::channel::{Access, User};
 use kernel::prelude::*;
 
 /// A module's handle to the channel of an endpoint with `mode=channel`.
 ///
-/// It follows the rules of an open `/dev/tandem/<endpoint>`: messages arrive once and in order, across
-/// any number of reconnects. If it is the channel's last writer, dropping it queues an end mark,
-/// without waiting for the peer.
+/// It follows the rules of a `/dev/tandem/<endpoint>` that is open for reading and writing: messages
+/// arrive once and in order, across any number of reconnects. If it is the channel's last writer,
+/// dropping it ends the transfer, without waiting for the peer. What it sends after it has received a
+/// request goes only to the sender of that request.
 ///
 /// Every method needs process context.
 ///
@@ -34,17 +35,18 @@ impl Channel {
     /// - `EOPNOTSUPP` if the endpoint has no channel.
     /// - `ENODEV` if the endpoint is being removed.
     /// - `ECONNRESET`, once, if a reset lost messages while the channel had no user.
-    /// - `ENOMEM` if the channel's buffers cannot be allocated after a reset.
+    /// - `ENFILE` if the channel has 1024 users.
     pub fn attach(endpoint: &CStr) -> Result<Self> {
-        registry::find_channel(endpoint)?.open().map(Self)
+        User::open(registry::find_channel(endpoint)?, Access::Both).map(Self)
     }
 
     /// Queues one message. It waits for the channel's first connection, and for room in the buffer.
     ///
     /// # Errors
     ///
-    /// `EMSGSIZE` if `message` is empty or longer than [`MAX_MESSAGE`](crate::MAX_MESSAGE), and the
-    /// [common errors](Self#errors).
+    /// - `EMSGSIZE` if `message` is empty or longer than [`MAX_MESSAGE`](crate::MAX_MESSAGE).
+    /// - `EPIPE` if the transfer's reader has left. That lasts until this value receives a new request.
+    /// - The [common errors](Self#errors).
     pub fn send(&self, mut message: &[u8]) -> Result {
         if message.is_empty() {
             return Err(EMSGSIZE);
@@ -52,12 +54,14 @@ impl Channel {
         self.0.write(&mut message, false).map(drop)
     }
 
-    /// Waits for a message, and copies it to the start of `buffer`. Returns its length, or 0 for an
-    /// end mark.
+    /// Waits for a message, and copies it to the start of `buffer`. Returns its length, or 0 at the
+    /// end of a transfer.
     ///
     /// # Errors
     ///
     /// - `EMSGSIZE` if the message does not fit. It stays in the channel.
+    /// - `ECONNABORTED` at the end of a transfer whose writer has failed. The next call starts at the
+    ///   next transfer.
     /// - `EBUSY` if the channel has another reader.
     /// - The [common errors](Self#errors).
     pub fn recv(&self, mut buffer: &mut [u8]) -> Result<usize> {
@@ -69,9 +73,16 @@ impl Channel {
     ///
     /// # Errors
     ///
-    /// The [common errors](Self#errors).
+    /// `EPIPE` if the reader has left without some of the messages, and the
+    /// [common errors](Self#errors).
     pub fn flush(&self) -> Result {
         self.0.sync()
+    }
+
+    /// Leaves in the middle of a transfer. The reader gets what was sent, and then `ECONNABORTED`
+    /// instead of the transfer's end.
+    pub fn abort(self) {
+        self.0.mark_incomplete();
     }
 
     /// Makes all calls on this value fail from now on, including those that are waiting. Call it

@@ -14,7 +14,7 @@ mod finish;
 use super::{manual::ManualQp, Shared};
 use crate::{
     config::Settings,
-    connection::supervisor::Supervisor,
+    connection::supervisor::{Event, Supervisor},
     fabric::{clock, fault::Fault, retry::Connector, Watch},
 };
 use kernel::{prelude::*, sync::Arc, time::Delta};
@@ -72,6 +72,21 @@ impl Job for Primary {
         let step = core::mem::replace(&mut self.step, Step::Idle);
         self.step = self.advance(step);
         self.next_run()
+    }
+}
+
+impl Drop for Primary {
+    /// Frees the secondary's channel for another primary.
+    fn drop(&mut self) {
+        let Some(persistent) = self.shared.persistent() else {
+            return;
+        };
+        if let Step::Supervise(supervisor) = &mut self.step {
+            // The handshake may have finished since the last run.
+            if !matches!(supervisor.poll(), Event::Ended(_) | Event::Lost(_)) {
+                persistent.leave();
+            }
+        }
     }
 }
 

@@ -4,7 +4,7 @@
 
 use super::Shared;
 use crate::{
-    channel::Generations,
+    channel::SharedChannel,
     config::refuse,
     connection::view::View,
     fabric::{Fabric, Observer, Qp1Monitor},
@@ -86,7 +86,7 @@ impl Registration {
 }
 
 /// The channel of the endpoint called `name`.
-pub(super) fn find_channel(name: &CStr) -> Result<Arc<Generations>> {
+pub(super) fn find_channel(name: &CStr) -> Result<Arc<SharedChannel>> {
     let registry = Registry::get()?;
     let endpoints = registry.endpoints.lock();
     let shared = endpoints.iter().find(|shared| shared.name() == name);

@@ -32,6 +32,11 @@ fn resolve(
     if theirs.side == Side::Primary && theirs.hello.mode == Mode::Channel {
         return conflict("hello", &"a channel needs connect=cm");
     }
+    if theirs.hello.has_key != ours.hello.has_key {
+        return Err(Code::AuthFailed
+            .because("only one end has a key")
+            .at("hello"));
+    }
     if (theirs.lid == 0) != (ours.lid == 0) {
         return conflict("lid", &"one end is on InfiniBand, and the other on RoCE");
     }

@@ -20,8 +20,7 @@ use crate::{
     connection::stats::Time,
     fabric::{clock, fault::Fault, Watch},
 };
-use accepted::ConnectionsDirectory;
-use core::ops::ControlFlow;
+use accepted::{ConnectionsDirectory, Polled};
 use kernel::{prelude::*, sync::Arc, time::Delta};
 use listeners::{Listeners, Obstacle};
 use rdma_support::{
@@ -132,8 +131,11 @@ impl Secondary {
     fn poll(&mut self, slot: usize) {
         let poll =
             |it: &mut accepted::Accepted| it.poll(&self.shared, &self.settings, &self.directory);
-        if let Some(ControlFlow::Break(fault)) = self.connections.poll(slot, poll) {
-            self.close(slot, fault);
+        match self.connections.poll(slot, poll) {
+            None | Some(Polled::Nothing) => {}
+            Some(Polled::Proven(hello)) => self.answer_proven(slot, &hello),
+            Some(Polled::Close(fault)) => self.close(slot, fault),
+            Some(Polled::Left) => self.reset_persistent("the primary was removed"),
         }
     }
 

@@ -4,10 +4,11 @@
 
 use super::status::Status;
 use crate::{
-    channel::Generations,
+    channel::SharedChannel,
     check,
     config::Settings,
     connection::{
+        authentication::Secret,
         context::{Context, Notifier},
         log::Log,
         prepare::{Prepared, QpSetup, Trace},
@@ -24,7 +25,9 @@ use tandem_protocol::wire::hello::{Hello, Mode, Name};
 pub(crate) struct Shared {
     pub(super) context: Arc<Context>,
     /// With `mode=channel`.
-    channel: Option<Arc<Generations>>,
+    channel: Option<Arc<SharedChannel>>,
+    /// With a `key`.
+    secret: Option<Secret>,
     #[pin]
     pub(crate) status: Status,
 }
@@ -33,13 +36,15 @@ impl Shared {
     #[inline(never)]
     pub(super) fn new(name: Name, settings: &Settings, waker: Waker) -> Result<Arc<Self>> {
         let context = Context::new(name, waker)?;
+        let secret = Secret::request(&context.log.name, settings)?;
         let channel = (settings.mode == Mode::Channel)
-            .then(|| Generations::new(settings.peer_timeout()))
+            .then(|| SharedChannel::new(context.clone(), settings.peer_timeout()))
             .transpose()?;
         let shared = try_pin_init!(Self {
             status <- Status::new(context.clone(), settings, channel.is_some()),
             context,
             channel,
+            secret,
         });
         Arc::pin_init(shared, GFP_KERNEL)
     }
@@ -58,7 +63,7 @@ impl Shared {
     }
 
     /// For the channel's device and sysfs files. The worker uses [`Self::workload`] instead.
-    pub(crate) fn channel(&self) -> Option<&Arc<Generations>> {
+    pub(crate) fn channel(&self) -> Option<&Arc<SharedChannel>> {
         self.channel.as_ref()
     }
 
@@ -66,13 +71,13 @@ impl Shared {
     pub(super) fn workload(&self, mode: Mode) -> Option<&dyn Workload> {
         match check::for_mode(mode) {
             Some(check) => Some(check),
-            None => Some(self.channel.as_deref()?),
+            None => Some(self.channel.as_ref()?),
         }
     }
 
     /// The endpoint's workload that outlives connections, if it has one.
     pub(super) fn persistent(&self) -> Option<&dyn Persistent> {
-        self.channel.as_deref()?.as_persistent()
+        self.channel.as_ref()?.as_persistent()
     }
 
     /// Resets the persistent workload, if there is one, and reports that as a fault.
@@ -101,7 +106,7 @@ impl Shared {
         trace: Trace<'_>,
     ) -> Result<Prepared, Fault> {
         let mut setup = QpSetup::new(settings, port, request, self.notifier(slot), trace)?;
-        setup.latency = self.status.latency();
+        (setup.latency, setup.secret) = (self.status.latency(), self.secret.clone());
         self.workload(setup.hello.mode)
             .ok_or(EOPNOTSUPP)?
             .create_qp(setup)

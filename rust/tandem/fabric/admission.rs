@@ -63,6 +63,7 @@ pub(crate) fn admit(
     admission::admit(
         allow,
         pkey,
+        settings.key.is_some(),
         checks,
         &Incoming { settings, path },
         private_data,

@@ -5,6 +5,7 @@
 use core::fmt::Display;
 use kernel::{alloc::flags::GFP_KERNEL, error::code::ENOMEM, sync::Arc};
 use rdma::{Cause, CompletionStatus, RejectReason, Text};
+use tandem_protocol::wire::refusal::Refusal;
 
 /// The values of `error_code`. Scripts depend on their spelling.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,6 +22,7 @@ pub(crate) enum Code {
     NoListener,
     StaleConnection,
     Rejected,
+    AuthFailed,
     ServiceInUse,
     PeerTimeout,
     Disconnected,
@@ -48,6 +50,7 @@ impl Code {
             Self::NoListener => "no_listener",
             Self::StaleConnection => "stale_connection",
             Self::Rejected => "rejected",
+            Self::AuthFailed => "auth_failed",
             Self::ServiceInUse => "service_in_use",
             Self::PeerTimeout => "peer_timeout",
             Self::Disconnected => "disconnected",
@@ -66,6 +69,15 @@ impl Code {
         Fault {
             code: self,
             text: Line::new(&text),
+        }
+    }
+}
+
+impl From<Refusal> for Code {
+    fn from(refusal: Refusal) -> Self {
+        match refusal.reason.is_about_keys() {
+            true => Self::AuthFailed,
+            false => Self::Rejected,
         }
     }
 }

@@ -25,9 +25,11 @@ impl Platform for Kernel {
 
     fn stage(fault: &Fault) -> Stage {
         match fault.code {
-            Code::Disconnected | Code::NoListener | Code::Rejected | Code::StaleConnection => {
-                Stage::Answered
-            }
+            Code::Disconnected
+            | Code::NoListener
+            | Code::Rejected
+            | Code::AuthFailed
+            | Code::StaleConnection => Stage::Answered,
             Code::NoPath | Code::NoAddress | Code::NoPkey | Code::NoSm | Code::LinkDown => {
                 Stage::NoPath
             }

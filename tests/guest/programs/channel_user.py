@@ -106,6 +106,36 @@ def stuck_after(size, present):
     return address
 
 
+class Ring:
+    """The least of io_uring that can submit writes and see their results."""
+
+    def __init__(self):
+        parameters = (ctypes.c_uint32 * 30)()
+        self.fd = libc("syscall", 425, 8, parameters)
+        self.words = (ctypes.c_uint32 * 1024).from_address(libc("mmap", 0, 4096, 3, 1, self.fd, 0))
+        self.entries = (ctypes.c_uint64 * 64).from_address(libc("mmap", 0, 4096, 3, 1, self.fd, 0x10000000))
+        offsets = [parameters[index] // 4 for index in (11, 16, 21, 25)]
+        self.submitted, self.order, self.completed, self.results = offsets
+
+    def write(self, fd, size):
+        index = self.words[self.submitted]
+        self.entries[index * 8 : index * 8 + 4] = 23 | fd << 32, 2**64 - 1, untouched(size), size
+        self.words[self.order + index], self.words[self.submitted] = index, index + 1
+        libc("syscall", 426, self.fd, 1, 0, 0, 0, 0)
+
+    def outcomes(self, least=0):
+        libc("syscall", 426, self.fd, 0, least, 1, 0, 0)
+        return [self.words[self.results + 4 * index + 2] for index in range(self.words[self.completed])]
+
+
+def write_to_ring(fd, count):
+    """Submit writes of 1 MiB. Return how many had finished by then, and all their results."""
+    ring = Ring()
+    for _ in range(count):
+        ring.write(fd, MIB)
+    return len(ring.outcomes()), ring.outcomes(count)
+
+
 def interrupt(thread):
     libc("syscall", 234, os.getpid(), thread, _signal.SIGUSR1)
 

@@ -5,14 +5,15 @@
 // Each test and fuzz target uses only some of the helpers.
 #![allow(dead_code)]
 
-pub mod hostile;
 pub mod sender;
 pub mod settings;
-pub mod simulation;
 
-use tandem_protocol::wire::{
-    frame::MIN_FRAME,
-    hello::{Hello, Identity, Mode, Name},
+use tandem_protocol::{
+    stream::Memory,
+    wire::{
+        frame::MIN_FRAME,
+        hello::{Hello, Identity, Mode, Name},
+    },
 };
 
 /// A valid hello, for tests to vary.
@@ -30,6 +31,22 @@ pub fn hello(mode: Mode) -> Hello {
         frame_size: MIN_FRAME as u32,
         window: 4,
         timeout_ms: 5000,
+        has_key: false,
+    }
+}
+
+/// The host's allocator.
+pub enum Heap {}
+
+impl Memory for Heap {
+    type Array<T> = Vec<T>;
+
+    fn array<T: Clone>(len: usize, value: T) -> Option<Vec<T>> {
+        Some(vec![value; len])
+    }
+
+    fn bytes(len: usize) -> Option<Vec<u8>> {
+        Some(vec![0; len])
     }
 }
 

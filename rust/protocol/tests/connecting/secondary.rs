@@ -310,7 +310,7 @@ impl<'a> Secondary<'a> {
             false => PKey::DEFAULT,
         };
         let (allow, bytes) = (self.scenario.allow.iter().copied(), request.hello.encode());
-        let answer = admission::admit(allow, Some(pkey), self.checks(), request, &bytes);
+        let answer = admission::admit(allow, Some(pkey), false, self.checks(), request, &bytes);
 
         let is_check = request.hello.mode != Mode::Channel;
         let (expected, label) = if !request.is_welcome {

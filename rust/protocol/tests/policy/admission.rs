@@ -7,7 +7,7 @@ use rdma_address::{Address, Gid, PKey};
 use tandem_protocol::{
     policy::admission::{admit, is_allowed, may_answer, may_queue, AllowEntry, RequestPath},
     wire::{
-        hello::Mode,
+        hello::{Hello, Mode},
         refusal::{Reason, Refusal},
     },
 };
@@ -83,30 +83,36 @@ fn the_first_objection_is_the_reason() {
         lacks_fast_registration: true,
     };
     assert_eq!(
-        admit(stranger, other, 256, &path, &junk),
+        admit(stranger, other, false, 256, &path, &junk),
         Err(Reason::NotAllowed.into())
     );
     assert_eq!(
-        admit([], other, 256, &path, &junk),
+        admit([], other, false, 256, &path, &junk),
         Err(Reason::WrongPort.into())
     );
     path.is_on_wrong_port = false;
     let wrong_partition = Refusal::new(Reason::WrongPartition, 0x8001);
-    assert_eq!(admit([], other, 256, &path, &junk), Err(wrong_partition));
     assert_eq!(
-        admit([], limited, 256, &path, &junk),
+        admit([], other, false, 256, &path, &junk),
+        Err(wrong_partition)
+    );
+    assert_eq!(
+        admit([], limited, false, 256, &path, &junk),
         Err(Reason::NotTandem.into())
     );
     assert_eq!(
-        admit([], None, 256, &path, &read),
+        admit([], None, false, 256, &path, &read),
         Err(Reason::NoRegions.into())
     );
     path.lacks_fast_registration = false;
     assert_eq!(
-        admit([], None, 256, &path, &read),
+        admit([], None, false, 256, &path, &read),
         Err(Refusal::new(Reason::Full, 256))
     );
-    assert_eq!(admit([], None, 255, &path, &read), Ok(hello(Mode::Read)));
+    assert_eq!(
+        admit([], None, false, 255, &path, &read),
+        Ok(hello(Mode::Read))
+    );
 }
 
 #[test]
@@ -117,11 +123,47 @@ fn only_one_sided_checks_need_fast_registration_and_only_checks_are_limited() {
     };
     let admitted = |checks| -> Vec<Mode> {
         let is_admitted =
-            |&mode: &Mode| admit([], None, checks, &path, &hello(mode).encode()).is_ok();
+            |&mode: &Mode| admit([], None, false, checks, &path, &hello(mode).encode()).is_ok();
         Mode::ALL.iter().copied().filter(is_admitted).collect()
     };
     assert_eq!(admitted(0), [Mode::Ping, Mode::Stream, Mode::Channel]);
     assert_eq!(admitted(256), [Mode::Channel]);
+}
+
+#[test]
+fn a_key_at_only_one_end_is_refused_for_good_in_every_mode() {
+    for &mode in Mode::ALL {
+        for (primary, secondary, expected) in [
+            (false, false, Ok(())),
+            (true, true, Ok(())),
+            (false, true, Err(Reason::PrimaryHasNoKey)),
+            (true, false, Err(Reason::SecondaryHasNoKey)),
+        ] {
+            let request = Hello {
+                has_key: primary,
+                ..hello(mode)
+            };
+            let answer = admit([], None, secondary, 0, &Path::default(), &request.encode());
+            assert_eq!(answer, expected.map(|()| request).map_err(Refusal::from));
+            assert!(expected
+                .err()
+                .is_none_or(|it| it.is_about_keys() && !it.is_temporary()));
+        }
+    }
+}
+
+#[test]
+fn a_request_for_the_old_channel_is_told_to_upgrade() {
+    let mut request = hello(Mode::Channel).encode();
+    request[6] = 3;
+    for has_key in [false, true] {
+        let refusal = admit([], None, has_key, 0, &Path::default(), &request).unwrap_err();
+        assert!(!refusal.reason.is_temporary());
+        assert_eq!(
+            Refusal::decode(&refusal.encode()).unwrap().to_string(),
+            "protocol version 1 was offered, but version 2 is needed; upgrade the older end"
+        );
+    }
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod common;
 mod connector;
 mod ports;
 mod timers;
+mod unproven;
 
 use std::time::Duration;
 use tandem_protocol::policy::Instant;

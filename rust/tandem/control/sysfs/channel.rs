@@ -3,19 +3,23 @@
 //! `channel/`, which exists only with `mode=channel`.
 
 use super::table::table;
-use crate::channel::Generations;
+use crate::channel::SharedChannel;
 use kernel::{prelude::*, sync::Arc};
 
-pub(super) struct ChannelFiles(pub(super) Arc<Generations>);
+pub(super) struct ChannelFiles(pub(super) Arc<SharedChannel>);
 
 table! {
     for ChannelFiles, directory: Some(c"channel"),
     source: |files| Some(&files.0),
-    show: |generations|
+    show: |channel|
     read_only {
-        "generation" => generations.history().0,
-        "unacknowledged" => generations.history().1,
-        "unread" => generations.backlog().0,
-        "undelivered" => generations.backlog().1,
+        "generation" => channel.history().generation,
+        "unacknowledged" => channel.history().unacknowledged,
+        "unread" => channel.unread().messages,
+        "unread_bytes" => channel.unread().bytes,
+        "undelivered" => channel.unsent().messages,
+        "unsent_bytes" => channel.unsent().bytes,
+        "dropped_transfers" => channel.dropped().transfers,
+        "dropped_bytes" => channel.dropped().bytes,
     }
 }

@@ -21,8 +21,8 @@ use tandem_protocol::wire::hello::Hello;
 /// Classifies the `ending` of a handshake on `path`.
 fn handshake_failure(ending: Option<Ending>, path: &Path) -> Failure {
     match ending {
-        Some(Ending::Refused(refusal)) => Failure::Refused(refusal),
-        Some(Ending::BadReply(refusal)) => Failure::BadReply(refusal),
+        Some(Ending::Refused(refusal) | Ending::Declined(refusal)) => Failure::Refused(refusal),
+        Some(Ending::BadReply(refusal) | Ending::Denied(refusal)) => Failure::BadReply(refusal),
         Some(Ending::Closed(error)) => match error.cause() {
             Cause::PeerMtu(supported) => Failure::MtuRejected {
                 requested: path.mtu(),
@@ -45,7 +45,7 @@ impl Primary {
     pub(super) fn supervise(&mut self, mut supervisor: Supervisor) -> Step {
         let (ending, fault) = loop {
             match supervisor.poll() {
-                Event::Nothing | Event::Verdict(_) => {
+                Event::Nothing | Event::Proven(_) | Event::Verdict(_) => {
                     if let Some(route) = self.other_route() {
                         supervisor
                             .offer_alternate(|path, turn| self.query_alternate(route, path, turn));

@@ -12,16 +12,16 @@ use crate::{
         view::View,
     },
     endpoint::{Shared, SysfsLayout},
-    fabric::fault::{Code, Fault},
+    fabric::{
+        clock,
+        fault::{Code, Fault},
+    },
 };
-use core::{
-    fmt::{self, Display},
-    ops::ControlFlow::{self, Break, Continue},
-};
+use core::fmt::{self, Display};
 use kernel::{prelude::*, str::CString, sync::Arc, time::Delta};
 use rdma::Cause;
 use rdma_support::sysfs::Directory;
-use tandem_protocol::check::Verdict;
+use tandem_protocol::{check::Verdict, policy::admission::Unproven, wire::hello::Hello};
 
 /// How long a connection stays open after its check has failed, so that the primary gets the verdict.
 const LINGER: Delta = Delta::from_secs(2);
@@ -44,6 +44,17 @@ impl ConnectionsDirectory {
     }
 }
 
+/// What the secondary must do after [`Accepted::poll`].
+pub(super) enum Polled {
+    Nothing,
+    /// Decide on the request with this hello, whose sender has proved that it holds the key.
+    Proven(Hello),
+    /// Close the connection, and report the fault, if any.
+    Close(Option<Fault>),
+    /// Reset the persistent workload, whose primary has left for good.
+    Left,
+}
+
 /// Fields drop in order: the sysfs files are removed before the connection closes.
 pub(super) struct Accepted {
     files: Option<Directory>,
@@ -51,6 +62,8 @@ pub(super) struct Accepted {
     number: u64,
     /// Whether it carries the endpoint's persistent workload.
     pub(super) is_persistent: bool,
+    /// When its REQ was accepted, until the primary has proved that it holds the key.
+    pub(super) unproven_since: Option<Time>,
     /// When its check failed. The fault was reported then.
     failed: Option<Time>,
 }
@@ -69,8 +82,17 @@ impl Accepted {
             supervisor,
             number,
             is_persistent,
+            unproven_since: None,
             failed: None,
         }
+    }
+
+    pub(super) fn as_unproven(&self) -> Option<Unproven> {
+        Some(Unproven {
+            slot: self.slot(),
+            age: clock::duration(self.unproven_since?.elapsed()),
+            peer: self.supervisor.view.path.dgid(),
+        })
     }
 
     pub(super) fn slot(&self) -> usize {
@@ -81,15 +103,14 @@ impl Accepted {
         self.supervisor.verdict() == Some(Verdict::Pass)
     }
 
-    /// Handles the connection's events. `Break` means that it must be closed, and has the fault to
-    /// report, if any.
+    /// Handles the connection's events.
     #[inline(never)]
     pub(super) fn poll(
         &mut self,
         shared: &Shared,
         settings: &Settings,
         directory: &ConnectionsDirectory,
-    ) -> ControlFlow<Option<Fault>> {
+    ) -> Polled {
         loop {
             match self.supervisor.poll() {
                 Event::Nothing => {
@@ -103,8 +124,10 @@ impl Accepted {
                             ends,
                         ))
                     });
-                    return Continue(());
+                    return Polled::Nothing;
                 }
+                Event::Proven(hello) => return Polled::Proven(hello),
+                Event::Ended(Ending::Left) => return Polled::Left,
                 Event::Migrated(path) => shared.log().result(format_args!(
                     "connection {}: migrated to {}: {path}",
                     self.number,
@@ -112,15 +135,17 @@ impl Accepted {
                 )),
                 Event::Established(_) => {
                     if let Err(errno) = self.established(shared, directory) {
-                        return Break(Some(errno.into()));
+                        return Polled::Close(Some(errno.into()));
                     }
                 }
                 Event::Verdict(verdict) => return self.linger(shared, verdict),
-                _ if self.failed.is_some() => return Break(None),
+                _ if self.failed.is_some() => return Polled::Close(None),
                 // Without the CM, a primary cannot say that it is leaving.
-                _ if self.supervisor.is_manual() && self.has_passed() => return Break(None),
-                Event::Ended(ending) => return Break(self.fault_of(ending)),
-                Event::Lost(fault) => return Break(Some(fault)),
+                _ if self.supervisor.is_manual() && self.has_passed() => {
+                    return Polled::Close(None)
+                }
+                Event::Ended(ending) => return Polled::Close(self.fault_of(ending)),
+                Event::Lost(fault) => return Polled::Close(Some(fault)),
             }
         }
     }
@@ -148,9 +173,9 @@ impl Accepted {
     }
 
     /// Reports a failed check once, and keeps the connection open for [`LINGER`].
-    fn linger(&mut self, shared: &Shared, verdict: Verdict) -> ControlFlow<Option<Fault>> {
+    fn linger(&mut self, shared: &Shared, verdict: Verdict) -> Polled {
         match self.failed {
-            Some(at) if at.elapsed() >= LINGER => return Break(None),
+            Some(at) if at.elapsed() >= LINGER => return Polled::Close(None),
             Some(_) => {}
             None => {
                 self.failed = Some(Time::now());
@@ -159,7 +184,7 @@ impl Accepted {
                 }
             }
         }
-        Continue(())
+        Polled::Nothing
     }
 
     fn fault_of(&self, ending: Ending) -> Option<Fault> {

@@ -1,18 +1,24 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! Answers each REQ with a REP or a REJ.
+//!
+//! With a `key`, a REP promises nothing. The request is admitted, and can touch the channel, only once
+//! the primary has proved that it holds the key.
 
 use super::{accepted::Accepted, Secondary};
-use crate::fabric::{
-    admission, clock,
-    fault::{Code, Fault},
+use crate::{
+    connection::{stats::Time, workload::Persistent},
+    fabric::{
+        admission, clock,
+        fault::{Code, Fault},
+    },
 };
 use core::fmt::Display;
 use kernel::prelude::*;
 use rdma::cm::Request;
 use tandem_protocol::{
     channel::Admission,
-    policy::admission::may_answer,
+    policy::admission::{make_room, may_answer},
     wire::{
         hello::Hello,
         refusal::{Reason, Refusal},
@@ -42,7 +48,10 @@ impl Secondary {
                 Ok(()) => return,
                 Err(fault) => (None, fault),
             },
-            Err(refusal) => (Some((request, refusal)), Code::Rejected.because(refusal)),
+            Err(refusal) => (
+                Some((request, refusal)),
+                Code::from(refusal).because(refusal),
+            ),
         };
         // The fault comes before the REJ, so that whoever sees the primary fail finds the reason here.
         self.shared
@@ -53,25 +62,60 @@ impl Secondary {
         }
     }
 
-    /// Decides whether to accept `request`. Returns its hello, and whether its workload is persistent.
+    /// Decides whether to accept `request`. Returns its hello, and whether it now has the
+    /// persistent workload.
     #[inline(never)]
     fn admit(&mut self, request: &Request) -> Result<(Hello, bool), Refusal> {
         let (path, checks) = (request.path(), self.connections.checks());
         let hello = admission::admit(&self.settings, path, request.private_data(), checks)?;
         let shared = self.shared.clone();
         let workload = shared.workload(hello.mode).ok_or(Reason::NoChannel)?;
-        let Some(persistent) = workload.as_persistent() else {
+        let persistent = workload.as_persistent();
+        if hello.has_key {
+            let is_resuming = persistent.is_some_and(|it| it.is_resumed_by(&hello));
+            let unproven = self.connections.iter().filter_map(Accepted::as_unproven);
+            if let Some(slot) = make_room(unproven, path.dgid(), is_resuming)? {
+                let why = "it had not proved that it holds the key when another needed its place";
+                self.close(slot, Some(Code::AuthFailed.because(why)));
+            }
             return Ok((hello, false));
-        };
-        match persistent.admit(&hello) {
+        }
+        if let Some(persistent) = persistent {
+            self.admit_persistent(persistent, &hello)?;
+        }
+        Ok((hello, persistent.is_some()))
+    }
+
+    /// Gives `persistent` to the sender of `hello`, if it may have it. Returns this end's incarnation.
+    fn admit_persistent(
+        &mut self,
+        persistent: &dyn Persistent,
+        hello: &Hello,
+    ) -> Result<u64, Refusal> {
+        match persistent.admit(hello) {
             Admission::Refuse(reason) => return Err(reason.into()),
             Admission::Reset => self.reset_persistent("the primary restarted or was reset"),
             // The primary has given up its old connection, even if this end has not noticed yet.
             Admission::Join => self.close_persistent(),
         }
-        persistent.pair(&hello).map_err(|_| Reason::Resources)?;
         self.deadline.admitted(clock::now());
-        Ok((hello, true))
+        Ok(persistent.pair(hello))
+    }
+
+    /// Decides on the connection in `slot`, whose primary has proved that it holds the key.
+    #[inline(never)]
+    pub(super) fn answer_proven(&mut self, slot: usize, hello: &Hello) {
+        let shared = self.shared.clone();
+        let persistent = shared
+            .workload(hello.mode)
+            .and_then(|it| it.as_persistent());
+        let decision = persistent.map_or(Ok(0), |it| self.admit_persistent(it, hello));
+        if decision.is_ok() {
+            self.connections.admit(slot, persistent.is_some());
+        }
+        if let Some(connection) = self.connections.get(slot) {
+            connection.supervisor.decide(decision);
+        }
     }
 
     #[inline(never)]
@@ -104,8 +148,8 @@ impl Secondary {
                 }
             };
         trace(&"QP in RTR, then RTS; REP sent");
-        Ok(self
-            .connections
-            .insert(Accepted::new(supervisor, number, is_persistent))?)
+        let mut connection = Accepted::new(supervisor, number, is_persistent);
+        connection.unproven_since = hello.has_key.then(Time::now);
+        Ok(self.connections.insert(connection)?)
     }
 }

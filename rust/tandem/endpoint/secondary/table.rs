@@ -11,10 +11,10 @@ use crate::connection::{
     stats::Time,
 };
 use kernel::{prelude::*, time::Delta};
-use tandem_protocol::policy::admission::MAX_CHECKS;
+use tandem_protocol::policy::admission::{MAX_CHECKS, MAX_UNPROVEN};
 
-// Every check and the persistent workload's connection need a slot.
-static_assert!(MAX_CHECKS < SLOTS);
+// Every check, every unproven connection and the persistent workload's connection need a slot.
+static_assert!(MAX_CHECKS + MAX_UNPROVEN < SLOTS);
 
 struct Entry {
     connection: Accepted,
@@ -49,10 +49,14 @@ impl Table {
     }
 
     pub(super) fn persistent(&self) -> Option<&Accepted> {
-        Some(&self.entries.get(self.persistent?)?.as_ref()?.connection)
+        self.get(self.persistent?)
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Accepted> {
+    pub(super) fn get(&self, slot: usize) -> Option<&Accepted> {
+        Some(&self.entries.get(slot)?.as_ref()?.connection)
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Accepted> + Clone {
         self.entries.iter().flatten().map(|entry| &entry.connection)
     }
 
@@ -83,6 +87,17 @@ impl Table {
         }
         self.next_timer = earlier(self.next_timer, next_poll);
         Ok(())
+    }
+
+    /// The primary in `slot` has proved that it holds the key, and is admitted.
+    pub(super) fn admit(&mut self, slot: usize, is_persistent: bool) {
+        if let Some(Some(entry)) = self.entries.get_mut(slot) {
+            let connection = &mut entry.connection;
+            (connection.unproven_since, connection.is_persistent) = (None, is_persistent);
+            if is_persistent {
+                self.persistent = Some(slot);
+            }
+        }
     }
 
     pub(super) fn remove(&mut self, slot: usize) -> Option<Accepted> {

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The seal detects each kind of damage that a faulty retransmission can do to a frame.
+//! A trailer detects a frame that is out of order, or whose length or last packet is wrong.
 
 use tandem_protocol::wire::seal::{Seals, SEAL};
 
