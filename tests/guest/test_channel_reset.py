@@ -101,6 +101,9 @@ def test_resets_under_traffic_hang_nothing(lab):
         time.sleep(chance.uniform(0, 0.1))
         primary.write("run", 0)
         secondary.wait_for("channel/generation", str(generation))
+        # What arrived outlasts the reset, and would leave no room for the next round.
+        with fails_with("ECONNRESET"):
+            reader.user(f"[len(os.read({reader}, MIB)) for _ in range(3)]")
         for file in (writer, reader):
             with contextlib.suppress(ConnectionResetError):
                 file.close()
