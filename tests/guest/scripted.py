@@ -84,30 +84,35 @@ def sealed(number, frame):
     return frame if isinstance(frame, Raw) else Raw(frame + struct.pack("<II", number, len(frame)))
 
 
+class Peer:
+    """One load of scripted_peer.ko. It reads the log from that load on, so it never hears for an earlier one."""
+
+    def __init__(self, node):
+        self.node, self.since = node, node.mark()
+
+    def heard(self, what, count=1):
+        """Wait until it has logged `count` messages of a kind, and return their bytes."""
+
+        def enough():
+            found = re.findall(f"heard {what} (\\w+)", self.node.dmesg(self.since))
+            return len(found) >= count and [bytes.fromhex(text) for text in found[:count]]
+
+        return self.node.wait_until(enough, f"{count} of {what}")
+
+    def heard_frames(self, count):
+        """Wait for `count` frames, check their seals, and return the frames without them."""
+        sends = self.heard("frame", count)
+        frames = [send[:-8] for send in sends]
+        assert sends == [sealed(*numbered) for numbered in enumerate(frames)]
+        return frames
+
+
 def play(node, *frames, **parameters):
-    """Load scripted_peer.ko with these frames to send. Return a mark in the log from before the load."""
+    """Load scripted_peer.ko with these frames to send, in place of any earlier one."""
     if "scripted_peer" in node.loaded_modules():
         node.rmmod("scripted_peer")
-    since = node.mark()
+    peer = Peer(node)
     node.insmod(
         "scripted_peer", frames=",".join(sealed(*numbered).hex() for numbered in enumerate(frames)), **parameters
     )
-    return since
-
-
-def heard(node, what, count=1, since=None):
-    """Wait until scripted_peer.ko has logged `count` messages of a kind, and return their bytes."""
-
-    def enough():
-        found = re.findall(f"heard {what} (\\w+)", node.dmesg(since))
-        return len(found) >= count and [bytes.fromhex(text) for text in found[:count]]
-
-    return node.wait_until(enough, f"{count} of {what}")
-
-
-def heard_frames(node, count):
-    """Wait for `count` frames, check their seals, and return the frames without them."""
-    sends = heard(node, "frame", count)
-    frames = [send[:-8] for send in sends]
-    assert sends == [sealed(*numbered) for numbered in enumerate(frames)]
-    return frames
+    return peer

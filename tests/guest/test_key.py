@@ -8,7 +8,7 @@ import struct
 import pytest
 from channel import Traffic, assert_it_carries, both_fabrics, connect, counts, device, fails_with, towards
 from endpoint import Endpoint, add_key
-from scripted import CHANNEL, HELLO, WRITE, heard, heard_frames, hello, play, refusal, segments, transfer
+from scripted import CHANNEL, HELLO, WRITE, hello, play, refusal, segments, transfer
 from situations import queue_pairs
 
 SECRET = "the right secret"
@@ -129,16 +129,14 @@ def test_a_replayed_or_reflected_proof_opens_nothing(lab, node1, node2, key):
     nonce = message(NONCE, b"the same nonce")
     for ours in hellos:
         # A real connection gives what a listener could have recorded: the proof that is right for it.
-        play(node1, nonce, peer="192.0.2.2", hello=ours)
-        theirs, challenge = heard(node1, "REP")[0][: HELLO.size], heard_frames(node1, 1)[0]
+        recorder = play(node1, nonce, peer="192.0.2.2", hello=ours)
+        theirs, challenge = recorder.heard("REP")[0][: HELLO.size], recorder.heard_frames(1)[0]
         recorded = primarys_proof([nonce[-32:], challenge[-32:]], [bytes.fromhex(ours), theirs])
         for second in (recorded, challenge, segments(*transfer(b"forged"))):
-            since, their_since = node1.mark(), node2.mark()
-            play(node1, nonce, second, peer="192.0.2.2", hello=ours)
-            node2.wait_for_log("auth_failed: .*do not hold the same key", their_since)
-            sent = [frame[:-8] for frame in heard(node1, "frame", 2, since)]
+            since = node2.mark()
+            sent = play(node1, nonce, second, peer="192.0.2.2", hello=ours).heard_frames(2)
+            node2.wait_for_log("auth_failed: .*do not hold the same key", since)
             assert sent[0][0] == NONCE and sent[0] != challenge and sent[1] == DENIAL
-        node1.run("dmesg --clear")
     assert "mrn" not in node2.run("rdma resource show mr").output
     assert_untouched(secondary)
     assert_it_carries(primary, secondary)
@@ -155,9 +153,9 @@ def test_a_primary_proves_the_documented_transcript_and_believes_no_impostor(lab
 
     ours = hello(mode=CHANNEL, has_key=1, count=1000, size=64)
     nonce = message(NONCE, b"the impostor's nonce")
-    since = play(node2, nonce, message(PROOF, b"", refusal(1, RESTARTED)), hello=ours)
-    theirs = heard(node2, "REQ", since=since)[0][: HELLO.size]
-    challenge, proof, again = (frame[:-8] for frame in heard(node2, "frame", 3, since))
+    impostor = play(node2, nonce, message(PROOF, b"", refusal(1, RESTARTED)), hello=ours)
+    theirs = impostor.heard("REQ")[0][: HELLO.size]
+    challenge, proof, again = (frame[:-8] for frame in impostor.heard("frame", 3))
     assert proof == primarys_proof([challenge[-32:], nonce[-32:]], [theirs, bytes.fromhex(ours)])
     assert again[0] == NONCE and again != challenge
     assert (primary.read("channel/generation"), primary.read("channel/undelivered")) == ("1", "1")

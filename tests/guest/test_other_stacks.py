@@ -2,7 +2,7 @@
 """The library against peers that share no code with it: Debian's rping over rdma_cm, and our C module."""
 
 import pytest
-from scripted import SIZE, Raw, heard, message, play
+from scripted import SIZE, Raw, message, play
 
 NETWORKS = [pytest.param("192.0.2.", marks=pytest.mark.debug_too), "2001:db8::"]
 
@@ -34,11 +34,11 @@ def test_rping_passes_as_our_server(node1, node2, network):
 @pytest.mark.debug_too
 def test_the_c_module_connects_to_the_library(node1, node2):
     messages, grant = [message(number) for number in range(3)], (8).to_bytes(4, "little")
-    play(node2, *map(Raw, [grant, *messages]), eager=1)
+    peer = play(node2, *map(Raw, [grant, *messages]), eager=1)
     node1.insmod(
         "verbs_peer", role="client", local="192.0.2.1", peer="192.0.2.2", service=7470, mode="ping", size=SIZE, count=3
     )
-    assert heard(node2, "frame", 3) == messages
+    assert peer.heard("frame", 3) == messages
     assert int(node1.read("/sys/module/verbs_peer/parameters/elapsed_ns")) > 0
     node1.rmmod("verbs_peer")
     node2.wait_for_log("closed: DREQ from the peer")
@@ -49,7 +49,7 @@ def test_the_c_module_connects_to_the_library(node1, node2):
 def test_the_library_connects_to_the_c_module(node1, node2):
     node2.insmod("verbs_peer", role="server", local="192.0.2.2", service=7470, mode="ping", size=SIZE, count=3)
     messages = [message(number) for number in range(3)]
-    play(node1, *map(Raw, messages), peer="192.0.2.2", eager=0)
+    peer = play(node1, *map(Raw, messages), peer="192.0.2.2", eager=0)
     # The first is its grant of credit.
-    assert heard(node1, "frame", 4)[1:] == messages
+    assert peer.heard("frame", 4)[1:] == messages
     assert node2.read("/sys/module/verbs_peer/parameters/served") == "3"

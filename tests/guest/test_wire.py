@@ -17,8 +17,6 @@ from scripted import (
     complaint,
     echo,
     frame,
-    heard,
-    heard_frames,
     hello,
     ping,
     play,
@@ -29,8 +27,8 @@ from scripted import (
 )
 
 
-def their_hello(node, what):
-    (private_data,) = heard(node, what)
+def their_hello(peer, what):
+    (private_data,) = peer.heard(what)
     theirs = Hello(*HELLO.unpack_from(private_data))
     assert theirs.incarnation and not any(private_data[HELLO.size :])
     return theirs._replace(incarnation=1)
@@ -46,19 +44,19 @@ def load_primary(node, **settings):
 
 
 def test_a_primary_sends_the_documented_bytes(node1, node2):
-    play(node2, *map(echo, range(3)), hello=hello())
+    peer = play(node2, *map(echo, range(3)), hello=hello())
     load_primary(node1).wait_for_pass()
-    assert their_hello(node2, "REQ") == tandems_hello(node1)
-    assert heard_frames(node2, 3) == [ping(number) for number in range(3)]
+    assert their_hello(peer, "REQ") == tandems_hello(node1)
+    assert peer.heard_frames(3) == [ping(number) for number in range(3)]
 
 
 @pytest.mark.debug_too
 @pytest.mark.debug_soak
 def test_a_secondary_echoes_and_then_reports_a_wrong_byte(node1, node2):
     secondary = Endpoint.load(node2, role="secondary")
-    play(node1, ping(0), ping(1), ping(2, wrong_at=19), peer="192.0.2.2", hello=hello())
-    assert their_hello(node1, "REP") == tandems_hello(node2)
-    assert heard_frames(node1, 3) == [echo(0), echo(1), frame(2, 2, report(2, 19), kind=CORRUPT)]
+    peer = play(node1, ping(0), ping(1), ping(2, wrong_at=19), peer="192.0.2.2", hello=hello())
+    assert their_hello(peer, "REP") == tandems_hello(node2)
+    assert peer.heard_frames(3) == [echo(0), echo(1), frame(2, 2, report(2, 19), kind=CORRUPT)]
     assert complaint(2, 19, "secondary") in secondary.wait_for_error("corrupt")
     node1.wait_for_log("closed: .*the connection was closed")
     node2.wait_until(lambda: not secondary.connections(), "the connection to go")
@@ -81,9 +79,9 @@ def test_a_wrong_byte_that_the_secondary_reports_fails_the_check(node1, node2):
 
 def test_a_channel_takes_the_documented_bytes(node1, node2):
     secondary = Endpoint.load(node2, role="secondary", mode="channel")
-    play(node1, segments(*transfer(b"hello")), peer="192.0.2.2", hello=hello(mode=CHANNEL))
+    peer = play(node1, segments(*transfer(b"hello")), peer="192.0.2.2", hello=hello(mode=CHANNEL))
     assert node2.run(["cat", device(secondary)]).output == "hello"
-    assert heard_frames(node1, 1) == [segments(limit=1152 << 10)]
+    assert peer.heard_frames(1) == [segments(limit=1152 << 10)]
 
 
 def test_a_secondary_refuses_a_bad_hello_and_keeps_listening(node1, node2):
@@ -96,8 +94,8 @@ def test_a_secondary_refuses_a_bad_hello_and_keeps_listening(node1, node2):
         ({"mode": 99}, refusal(1, 4), "does not know this mode"),
     ]
     for changes, answer, reason in cases:
-        since = play(node1, peer="192.0.2.2", hello=hello(**changes))
-        assert heard(node1, "REJ", since=since) == [answer.ljust(148, b"\0")]
+        peer = play(node1, peer="192.0.2.2", hello=hello(**changes))
+        assert peer.heard("REJ") == [answer.ljust(148, b"\0")]
         assert reason in secondary.wait_for_error("rejected")
         node2.wait_for_log(f"refused a REQ from 192.0.2.1: .*{reason}")
     load_primary(node1).wait_for_pass()
