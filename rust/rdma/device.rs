@@ -18,11 +18,13 @@ use rdma_address::Guid;
 use rdma_support::{text::Text, worker::Waker};
 use rdma_sys as sys;
 
+mod backoff;
 pub(crate) mod gid;
 mod limits;
 mod netdev;
 mod port;
 
+use backoff::Backoff;
 pub use gid::GidEntry;
 pub(crate) use gid::GidRef;
 pub use limits::Limits;
@@ -38,6 +40,7 @@ struct Shared {
     guid: Guid,
     limits: Limits,
     is_soft_roce: bool,
+    cm_backoff: Backoff,
     ports: KVec<(u32, LinkLayer)>,
 }
 
@@ -106,6 +109,7 @@ impl Device {
             guid: Guid(u64::from_be(guid)),
             limits: Limits::from_raw(attrs),
             is_soft_roce: driver == sys::RDMA_DRIVER_RXE,
+            cm_backoff: Backoff::new(),
             ports,
         });
         Ok(Self(Arc::pin_init(shared, GFP_KERNEL)?))
@@ -154,6 +158,10 @@ impl Device {
     /// - It can deadlock when a queue pair enters the error state under traffic.
     pub(crate) fn is_soft_roce(&self) -> bool {
         self.0.is_soft_roce
+    }
+
+    pub(crate) fn cm_backoff(&self) -> &Backoff {
+        &self.0.cm_backoff
     }
 
     pub(crate) fn scope(&self) -> &Arc<Scope> {

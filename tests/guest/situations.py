@@ -69,10 +69,13 @@ def within(node, seconds):
 
 @contextlib.contextmanager
 def netem(settings, *nodes):
-    """Delay, drop or duplicate the packets that these nodes send on eth0."""
+    """Delay, drop or duplicate the packets that these nodes send on eth0.
+
+    It stands for the network, so its queue must not fill: the sender would see that, and Soft-RoCE would stop the QP.
+    """
     try:
         for node in nodes:
-            node.run(f"tc qdisc add dev eth0 root netem {settings}")
+            node.run(f"tc qdisc add dev eth0 root netem limit 100000 {settings}")
         yield
     finally:
         for node in nodes:
@@ -83,9 +86,9 @@ CM_ATTRIBUTES = {"REP": 0x13, "RTU": 0x14}
 
 
 @contextlib.contextmanager
-def dropping(node, match, protocol="ip", direction="ingress"):
+def dropping(node, match, protocol="ip", direction="ingress", action="drop"):
     """Drop the packets on eth0 that a u32 filter matches. Yields a function that counts the dropped packets."""
-    rule = f"dev eth0 {direction} protocol {protocol} u32 {match} action drop"
+    rule = f"dev eth0 {direction} protocol {protocol} u32 {match} action {action}"
     node.run(f"tc qdisc add dev eth0 clsact && tc filter add {rule}")
     show = ["tc", "-s", "filter", "show", "dev", "eth0", direction]
     try:

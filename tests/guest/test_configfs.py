@@ -132,7 +132,7 @@ def test_a_secondary_holds_256_connections_and_refuses_the_next(lab, node1, node
     settings = towards(lab, node2) | {"count": 0, "peer_timeout_ms": LONG_TIMEOUT_MS}
     writes = "; ".join(f"echo {value} >$name/{key}" for key, value in (settings | {"enable": 1}).items())
     # Endless pings hold the connections, and the delay keeps them from taking all of the CPUs.
-    with netem("delay 400ms limit 10000", node1):
+    with netem("delay 400ms", node1):
         try:
             node1.run(f"set -e; cd {CONFIGFS}; mkdir p{{1..256}}; for name in p*; do {writes}; done", timeout=300)
             node2.wait_until(lambda: len(secondary.connections()) == 256, "256 connections", timeout=300)

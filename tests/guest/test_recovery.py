@@ -81,6 +81,20 @@ def test_an_address_that_goes_during_the_handshake_costs_no_qp1(lab, node1, node
     assert_qp1_works(node1, node2)
 
 
+def test_a_burst_that_the_network_stack_refuses_costs_no_qp1(lab, node1, node2):
+    """Like a full qdisc, the policer would also refuse a DREQ that came straight after the burst."""
+    secondary = load_secondary(lab)
+    policer = "police pkts_rate 15 pkts_burst 8 conform-exceed drop"
+    with dropping(node1, "match u8 17 0xff at 9", direction="egress", action=policer):
+        primary = load_primary(lab, size="64k")
+        error = primary.wait_for_failure("transport")
+        assert "the network stack may have refused a packet" in error and "MTU" not in error
+        node1.wait_until(lambda: not queue_pairs(node1), "the QP to go")
+        assert_qp1_works(node1)
+        node2.wait_until(lambda: not secondary.connections(), "the DREQ")
+    primary.check(count=1)
+
+
 def test_a_failed_qp1_is_named_with_its_cure(lab, node1, node2):
     secondary = Endpoint.create(node1, "secondary", role="secondary", service=1)
     load_secondary(lab)

@@ -38,7 +38,7 @@ impl Path {
     }
 
     /// On Soft-RoCE, fails if the network stack would refuse a CM message on this path. The driver
-    /// would then stop QP1 permanently.
+    /// would then stop QP1 permanently. If a QP has just been flushed, it first sleeps for a moment.
     ///
     /// # Safety
     ///
@@ -47,6 +47,7 @@ impl Path {
         if !self.0.port.device().is_soft_roce() {
             return Ok(());
         }
+        self.0.port.device().cm_backoff().wait();
         // SAFETY: By this function's requirements.
         let source =
             unsafe { GidRef::of_device(device, self.0.port.number(), self.0.source.index.into()) };

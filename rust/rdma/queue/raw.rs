@@ -308,10 +308,16 @@ impl<C: Consumer> RawQueue<C> {
         // passes a valid `wc`.
         let (this, wc) = unsafe { (&*(*cq).cq_context.cast::<Self>(), &*wc) };
         // This fails only during the release, when the completion no longer matters.
-        let _ = this.lock_and_run(|Active { consumer, .. }| match wc.status {
+        let _ = this.lock_and_run(|Active { consumer, path }| match wc.status {
             sys::IB_WC_SUCCESS if SEND => consumer.send_completed(),
             sys::IB_WC_SUCCESS => consumer.receive_completed(wc),
             status => {
+                // A flush is all that Soft-RoCE reports when the network stack refuses a packet.
+                if let (sys::IB_WC_WR_FLUSH_ERR, true, Some(path)) =
+                    (status, this.is_soft_roce, path)
+                {
+                    path.port().device().cm_backoff().start();
+                }
                 let cause = match (status, this.events.fatal()) {
                     (sys::IB_WC_WR_FLUSH_ERR, Some(event)) => Cause::Event(event),
                     _ => Cause::Completion(CompletionStatus(status)),

@@ -25,6 +25,10 @@ pub(super) fn explain(fault: Fault, path: &Path, report: &Report) -> Fault {
         ) if !is_disconnect => return Fault::from(cause).at(path.port()),
         _ => {}
     }
+    // A hop that drops packets shows as a timeout, never as a transport error.
+    if fault.code == Code::Transport {
+        return fault;
+    }
     let mtu = path.mtu().bytes() as usize;
     let frame = || lost_frame(report, mtu).filter(|_| !is_disconnect);
     match lost_message(report).or_else(frame) {
