@@ -86,15 +86,22 @@ CM_ATTRIBUTES = {"REP": 0x13, "RTU": 0x14}
 
 
 @contextlib.contextmanager
-def dropping(node, match, protocol="ip", direction="ingress", action="drop"):
-    """Drop the packets on eth0 that a u32 filter matches. Yields a function that counts the dropped packets."""
-    rule = f"dev eth0 {direction} protocol {protocol} u32 {match} action {action}"
-    node.run(f"tc qdisc add dev eth0 clsact && tc filter add {rule}")
-    show = ["tc", "-s", "filter", "show", "dev", "eth0", direction]
+def clsact(node):
+    """Let eth0 have filters. While this qdisc is added or deleted, the stack refuses the node's packets."""
+    node.run(["tc", "qdisc", "add", "dev", "eth0", "clsact"])
     try:
-        yield lambda: int(re.search(r"dropped (\d+)", node.run(show).output)[1])
+        yield
     finally:
         node.run(["tc", "qdisc", "delete", "dev", "eth0", "clsact"])
+
+
+@contextlib.contextmanager
+def dropping(node, match, protocol="ip", direction="ingress"):
+    """Drop the packets on eth0 that a u32 filter matches. Yields a function that counts the dropped packets."""
+    show = ["tc", "-s", "filter", "show", "dev", "eth0", direction]
+    with clsact(node):
+        node.run(f"tc filter add dev eth0 {direction} protocol {protocol} u32 {match} action drop")
+        yield lambda: int(re.search(r"dropped (\d+)", node.run(show).output)[1])
 
 
 def losing(lab, node, message):

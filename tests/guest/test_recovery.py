@@ -12,6 +12,7 @@ from endpoint import Endpoint
 from shared_lab import CONFIGFS
 from situations import (
     assert_qp1_works,
+    clsact,
     dropping,
     load_primary,
     load_secondary,
@@ -84,9 +85,12 @@ def test_an_address_that_goes_during_the_handshake_costs_no_qp1(lab, node1, node
 def test_a_burst_that_the_network_stack_refuses_costs_no_qp1(lab, node1, node2):
     """Like a full qdisc, the policer would also refuse a DREQ that came straight after the burst."""
     secondary = load_secondary(lab)
-    policer = "police pkts_rate 15 pkts_burst 8 conform-exceed drop"
-    with dropping(node1, "match u8 17 0xff at 9", direction="egress", action=policer):
-        primary = load_primary(lab, size="64k")
+    policer = "police pkts_rate 12 pkts_burst 8 conform-exceed drop"
+    with clsact(node1):
+        # Connect first: a new policer has no tokens, and would refuse the REQ.
+        primary = load_primary(lab, size="64k", count=0)
+        primary.wait_for_traffic()
+        node1.run(f"tc filter add dev eth0 egress protocol ip u32 match u8 17 0xff at 9 action {policer}")
         error = primary.wait_for_failure("transport")
         assert "the network stack may have refused a packet" in error and "MTU" not in error
         node1.wait_until(lambda: not queue_pairs(node1), "the QP to go")

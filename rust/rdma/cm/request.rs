@@ -61,6 +61,7 @@ impl Request {
             (request, &*request.primary_path, *event.private_data.cast())
         };
         let refuse = |reason, info: &[u8]| {
+            device.cm_backoff().wait();
             // If this fails, the CM sends its own REJ, which only lacks our reason.
             let _ = child.reject(reason, info, &[]);
             ECONNREFUSED
