@@ -24,8 +24,8 @@ impl Key {
     /// Copies the `logon` or `user` key with this description from the calling task's keyrings.
     /// White space around the secret does not count. It may sleep.
     ///
-    /// It fails with `ENOKEY` if there is no such key, with `ENODATA` if the secret is blank, with
-    /// `EOPNOTSUPP` on a kernel without keyrings, and with the other errors of `request_key`.
+    /// It fails with `ENOKEY` if the key is missing or has expired, with `ENODATA` if the secret is blank,
+    /// with `EOPNOTSUPP` on a kernel without keyrings, and with the other errors of `request_key`.
     pub fn request(description: &CStr) -> Result<Self> {
         // SAFETY: `description` is a C string.
         let key = from_err_ptr(unsafe { sys::hmac_key_request(description.as_char_ptr()) })?;

@@ -103,6 +103,12 @@ def test_a_key_that_cannot_be_used_is_named_as_the_cause(node1, key):
     with fails_with("ENODATA"):
         endpoint.configure(enable=1)
     node1.wait_for_log("typo: key=tandem:blank: the secret is blank")
+    endpoint.configure(key=add_key(node1, SECRET, "tandem:old"))
+    node1.run("keyctl timeout %logon:tandem:old 1")
+    node1.wait_until(lambda: "expd" in node1.run("grep tandem:old /proc/keys").output, "the key to expire")
+    with fails_with("ENOKEY"):
+        endpoint.configure(enable=1)
+    node1.wait_for_log("typo: key=tandem:old: .* or it has expired")
 
 
 def test_a_manual_connection_proves_the_key_too(lab, node1, node2, key):

@@ -25,9 +25,10 @@ impl Secret {
         let description = CString::try_from_fmt(fmt!("{}", format_args!("{name}")))?;
         let key = Key::request(&description).inspect_err(|&error| {
             let why = match error {
-                ENOKEY => "no logon or user key has this description; see 'keyctl show @s'",
+                ENOKEY => {
+                    "no logon or user key has this description, or it has expired; see /proc/keys"
+                }
                 ENODATA => "the secret is blank",
-                EKEYEXPIRED => "the key has expired",
                 EKEYREVOKED => "the key was revoked",
                 EACCES => "the key may not be searched",
                 EOPNOTSUPP => "this kernel lacks CONFIG_KEYS",
