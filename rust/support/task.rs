@@ -1,13 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! How the current task is ending, and which signals it has.
+//! How a task is ending, and which signals the current one has.
 //!
 //! C header: [`include/linux/sched/signal.h`](srctree/include/linux/sched/signal.h)
 
-use kernel::{prelude::*, time::Delta};
+use kernel::{task::Task, time::Delta};
 use rdma_sys as sys;
 
-/// What the current task is doing.
+/// What a task is doing.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
     /// It belongs to a running process.
@@ -23,20 +23,17 @@ pub enum Phase {
     Killed,
 }
 
-/// The phase of the current task.
-pub fn phase() -> Phase {
-    let task = current!().as_ptr();
-    // SAFETY: The current task is valid, and only the task itself writes its flags.
-    let flags = unsafe { (*task).flags };
+/// The phase of `task`, which may have ended long ago.
+pub fn phase(task: &Task) -> Phase {
+    // SAFETY: The task is valid. It may change its other flags meanwhile, so the read is volatile.
+    let flags = unsafe { (&raw const (*task.as_ptr()).flags).read_volatile() };
     if flags & sys::PF_KTHREAD != 0 {
         return Phase::Kernel;
     }
-    if flags & sys::PF_EXITING == 0 {
-        return Phase::Running;
-    }
     // `PF_SIGNALED` would not do: it is also set when another thread of the process calls `exit`.
-    // SAFETY: The function only reads the current task and its `signal`, which lives as long as the task.
-    match unsafe { sys::process_exit_code() } {
+    // SAFETY: The function only reads the task and its `signal`, which is freed with the task.
+    match unsafe { sys::process_exit_code(task.as_ptr()) } {
+        -1 => Phase::Running,
         code if code & 0x7f != 0 => Phase::Killed,
         code => Phase::Exiting {
             is_success: code == 0,

@@ -53,7 +53,7 @@ void rust_rdma_device_attr_init(struct device_attribute *attr,
 void rust_rdma_kobj_attr_init(struct kobj_attribute *attr,
 			      ssize_t (*show)(struct kobject *, struct kobj_attribute *, char *),
 			      ssize_t (*store)(struct kobject *, struct kobj_attribute *, const char *, size_t));
-int rust_rdma_process_exit_code(void);
+int rust_rdma_process_exit_code(struct task_struct *task);
 bool rust_rdma_terminating_signal_pending(void);
 void rust_rdma_msleep_killable_freezable(unsigned int ms);
 unsigned long rust_rdma_file_count(struct file *file);

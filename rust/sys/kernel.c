@@ -116,12 +116,17 @@ void rust_rdma_sg_set_dma(struct scatterlist *sg, dma_addr_t address, unsigned i
 	sg_dma_len(sg) = len;
 }
 
-/* What wait() will report. A thread's own code can be 0 in a killed process, as that of io_uring's workers is. */
-int rust_rdma_process_exit_code(void)
+/*
+ * What wait() will report, or -1 if the process goes on. The thread's own state would not do: in a killed
+ * process, io_uring's threads close files before they start to exit, and then exit with 0.
+ */
+int rust_rdma_process_exit_code(struct task_struct *task)
 {
-	struct signal_struct *signal = current->signal;
+	struct signal_struct *signal = task->signal;
 
-	return READ_ONCE(signal->flags) & SIGNAL_GROUP_EXIT ? READ_ONCE(signal->group_exit_code) : current->exit_code;
+	if (READ_ONCE(signal->flags) & SIGNAL_GROUP_EXIT)
+		return READ_ONCE(signal->group_exit_code);
+	return task == current && task->flags & PF_EXITING ? task->exit_code : -1;
 }
 
 bool rust_rdma_terminating_signal_pending(void)
@@ -155,9 +160,13 @@ bool rust_rdma_path_is_taken(const char *name, dev_t number)
 {
 	struct inode *inode;
 	struct path path;
-	int err = kern_path(name, 0, &path);
 	bool taken;
+	int err;
 
+	/* An exiting task gives up its root before its last files are released. */
+	if (!current->fs)
+		return false;
+	err = kern_path(name, 0, &path);
 	if (err)
 		return err == -ENOTDIR;
 	inode = d_inode(path.dentry);

@@ -160,3 +160,32 @@ def test_io_uring_leaves_a_write_to_a_full_channel_pending(loop):
     assert loop.user(f"[len(os.read({reader}, MIB)) for _ in range(3)]") == [MIB] * 3
     finished_at_once, results = writing.result()
     assert finished_at_once < 3 and results == [MIB] * 3
+
+
+@pytest.mark.debug_too
+@pytest.mark.debug_soak
+def test_a_file_that_only_io_uring_holds_ends_as_its_writer_did(loop, node1):
+    for ending, error in [("os._exit(0)", []), ("os.kill(os.getpid(), 9)", [f"cat: {device(loop.far)}: {ABORTED}"])]:
+        writer = User(node1)
+        file = writer.open(loop.near, access=os.O_WRONLY)
+        file.write(b"sent\n")
+        file.call("Ring().register")
+        file.close()
+        writer.start(ending)
+        writer.job.wait(check=False)
+        assert loop.shell("cat $FAR; true") == ["sent", *error]
+
+
+@pytest.mark.debug_too
+@pytest.mark.debug_soak
+def test_a_killed_process_does_not_wait_in_its_rings_thread(loop, node1):
+    writer = User(node1)
+    file = writer.open(loop.near, access=os.O_WRONLY)
+    file.call("leave_write_pending")
+    stacks = f"cat /proc/{writer.job.pid}/task/*/stack"
+    node1.wait_until(lambda: "[ib_tandem]" in node1.run(stacks, check=False).output, "the last write to block")
+    file.close()
+    # A signal for one thread, as from a crash, is not left pending in the others.
+    writer.start("libc('tgkill', os.getpid(), os.getpid(), 9)")
+    writer.job.wait(check=False)
+    assert loop.shell("cat $FAR >/dev/null; true") == [f"cat: {device(loop.far)}: {ABORTED}"]

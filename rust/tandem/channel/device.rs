@@ -12,10 +12,13 @@ use kernel::{
     iov::{IovIterDest, IovIterSource},
     prelude::*,
     sync::{
+        aref::ARef,
         atomic::{Atomic, Relaxed},
+        new_mutex,
         poll::PollTable,
-        Arc,
+        Arc, Mutex,
     },
+    task::Task,
 };
 use rdma_support::{
     chardev::{Opener, Readiness, Stream},
@@ -32,6 +35,13 @@ struct Processes {
     last_writer: Atomic<i32>,
     writers: [Atomic<i32>; WRITERS],
     next: Atomic<usize>,
+    /// A task of the last writer, or else of the last reader or the opener. io_uring releases its
+    /// registered files in a kernel thread, and only this then shows how their process ended.
+    owner: Pin<KBox<Mutex<ARef<Task>>>>,
+}
+
+fn current_task() -> ARef<Task> {
+    ARef::from(&**current!())
 }
 
 impl Processes {
@@ -40,8 +50,17 @@ impl Processes {
     }
 
     #[cold]
+    fn set_reader(&self, process: i32) {
+        self.last_reader.store(process, Relaxed);
+        if self.last_writer.load(Relaxed) == 0 {
+            *self.owner.lock() = current_task();
+        }
+    }
+
+    #[cold]
     fn add_writer(&self, process: i32) {
         self.last_writer.store(process, Relaxed);
+        *self.owner.lock() = current_task();
         if !self.has_written(process) {
             self.writers[self.next.fetch_add(1, Relaxed) % WRITERS].store(process, Relaxed);
         }
@@ -65,6 +84,7 @@ impl Opener for Device {
         };
         // Allocated first: a file that is opened for writing and dropped again sends a transfer.
         let memory = KBox::<OpenFile>::new_uninit(GFP_KERNEL)?;
+        let owner = KBox::pin_init(new_mutex!(current_task()), GFP_KERNEL)?;
         let file = OpenFile {
             user: User::open(self.0.clone(), access)?,
             processes: Processes {
@@ -73,6 +93,7 @@ impl Opener for Device {
                 last_writer: Atomic::new(0),
                 writers: [const { Atomic::new(0) }; WRITERS],
                 next: Atomic::new(0),
+                owner,
             },
         };
         let file: KBox<OpenFile> = KBox::write(memory, file);
@@ -83,7 +104,9 @@ impl Opener for Device {
 impl Stream for OpenFile {
     fn read(&self, to: &mut IovIterDest<'_>, nonblocking: bool) -> Result<usize> {
         let process = current!().tgid();
-        self.processes.last_reader.store(process, Relaxed);
+        if self.processes.last_reader.load(Relaxed) != process {
+            self.processes.set_reader(process);
+        }
         self.user.read(to, nonblocking, false)
     }
 
@@ -108,7 +131,7 @@ impl Stream for OpenFile {
     }
 
     fn close_copy(&self) {
-        let (phase, process, used) = (task::phase(), current!().tgid(), &self.processes);
+        let (phase, process, used) = (task::phase(current!()), current!().tgid(), &self.processes);
         if phase == Phase::Killed && (process == used.opener || used.has_written(process)) {
             self.user.mark_incomplete();
         }
@@ -119,14 +142,17 @@ impl Stream for OpenFile {
     }
 
     fn close(&self, nonblocking: bool) -> Result {
-        let (exit, wait) = match task::phase() {
-            Phase::Running => (Exit::Clean, Wait::UntilTerminated),
-            Phase::Kernel => (Exit::Clean, Wait::None),
+        let (phase, may_wait) = match task::phase(current!()) {
+            Phase::Kernel => (task::phase(&self.processes.owner.lock()), false),
+            phase => (phase, !nonblocking),
+        };
+        let (exit, wait) = match phase {
+            Phase::Running | Phase::Kernel => (Exit::Clean, Wait::UntilTerminated),
             Phase::Exiting { is_success: true } => (Exit::Clean, Wait::Bounded),
             Phase::Exiting { .. } => (Exit::Failed, Wait::Bounded),
             Phase::Killed => (Exit::Killed, Wait::None),
         };
         self.user
-            .close(exit, if nonblocking { Wait::None } else { wait })
+            .close(exit, if may_wait { wait } else { Wait::None })
     }
 }

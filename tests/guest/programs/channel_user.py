@@ -109,23 +109,38 @@ def stuck_after(size, present):
 class Ring:
     """The least of io_uring that can submit writes and see their results."""
 
-    def __init__(self):
-        parameters = (ctypes.c_uint32 * 30)()
+    SQPOLL, SQ_WAKEUP = 2, 2
+
+    def __init__(self, flags=0):
+        parameters = (ctypes.c_uint32 * 30)(0, 0, flags)
         self.fd = libc("syscall", 425, 8, parameters)
         self.words = (ctypes.c_uint32 * 1024).from_address(libc("mmap", 0, 4096, 3, 1, self.fd, 0))
         self.entries = (ctypes.c_uint64 * 64).from_address(libc("mmap", 0, 4096, 3, 1, self.fd, 0x10000000))
-        offsets = [parameters[index] // 4 for index in (11, 16, 21, 25)]
-        self.submitted, self.order, self.completed, self.results = offsets
+        offsets = [parameters[index] // 4 for index in (10, 11, 16, 21, 25)]
+        self.taken, self.submitted, self.order, self.completed, self.results = offsets
+
+    def register(self, fd):
+        libc("syscall", 427, self.fd, 2, (ctypes.c_int * 1)(fd), 1)
 
     def write(self, fd, size):
         index = self.words[self.submitted]
         self.entries[index * 8 : index * 8 + 4] = 23 | fd << 32, 2**64 - 1, untouched(size), size
         self.words[self.order + index], self.words[self.submitted] = index, index + 1
-        libc("syscall", 426, self.fd, 1, 0, 0, 0, 0)
+        libc("syscall", 426, self.fd, 1, 0, self.SQ_WAKEUP, 0, 0)
+        while self.words[self.taken] == index:
+            os.sched_yield()
 
     def outcomes(self, least=0):
         libc("syscall", 426, self.fd, 0, least, 1, 0, 0)
         return [self.words[self.results + 4 * index + 2] for index in range(self.words[self.completed])]
+
+
+def leave_write_pending(fd):
+    """Have a ring's own thread submit more than the channel holds."""
+    ring = Ring(Ring.SQPOLL)
+    for _ in range(3):
+        ring.write(fd, MIB)
+    ring.outcomes(2)
 
 
 def write_to_ring(fd, count):
