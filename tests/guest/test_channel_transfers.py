@@ -181,9 +181,9 @@ def test_a_file_that_only_io_uring_holds_ends_as_its_writer_did(loop, node1):
 def test_a_killed_process_does_not_wait_in_its_rings_thread(loop, node1):
     writer = User(node1)
     file = writer.open(loop.near, access=os.O_WRONLY)
-    file.call("leave_write_pending")
-    stacks = f"cat /proc/{writer.job.pid}/task/*/stack"
-    node1.wait_until(lambda: "[ib_tandem]" in node1.run(stacks, check=False).output, "the last write to block")
+    writer(f"[os.write({file}, bytes(MIB)) for _ in range(2)]")
+    # The channel is full now, so this write stays pending and keeps the file open.
+    file.call("Ring(Ring.SQPOLL).write", MIB)
     file.close()
     # A signal for one thread, as from a crash, is not left pending in the others.
     writer.start("libc('tgkill', os.getpid(), os.getpid(), 9)")

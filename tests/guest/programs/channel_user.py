@@ -135,14 +135,6 @@ class Ring:
         return [self.words[self.results + 4 * index + 2] for index in range(self.words[self.completed])]
 
 
-def leave_write_pending(fd):
-    """Have a ring's own thread submit more than the channel holds."""
-    ring = Ring(Ring.SQPOLL)
-    for _ in range(3):
-        ring.write(fd, MIB)
-    ring.outcomes(2)
-
-
 def write_to_ring(fd, count):
     """Submit writes of 1 MiB. Return how many had finished by then, and all their results."""
     ring = Ring()
