@@ -29,6 +29,9 @@ class Fabric(ABC):
     def wait_until_ready(self, node: Node) -> None:
         """Wait until the node can connect. Called after `bring_up` has returned on every node."""
 
+    def stop_managers(self, node: Node) -> None:  # noqa: B027 - only InfiniBand has any
+        """Stop the node's subnet managers. `bring_up` starts them again."""
+
     def is_intact(self, node: Node) -> bool:
         """False if the node needs `bring_up` again although its devices and addresses are unchanged."""
         return True

@@ -93,8 +93,7 @@ class InfiniBand(Fabric):
         netdevs = self._prepare_cables(node)
 
         if not self._has_adapter(node):
-            for cable in self._managed_cables(node):
-                self.stop_manager(node, cable)
+            self.stop_managers(node)
             if node.exists(PARAMETERS):
                 node.rmmod("ib_softhca")
             dma = dma or ("strict" if node.config.strict_dma else "virtual")
@@ -127,6 +126,10 @@ class InfiniBand(Fabric):
             job, _ = self._managers.pop(cable)
             job.kill(signal.SIGKILL)
             job.wait(check=False)
+
+    def stop_managers(self, node: Node) -> None:
+        for cable in self._managed_cables(node):
+            self.stop_manager(node, cable)
 
     def wait_until_ready(self, node: Node) -> None:
         for cable in range(node.config.cables):

@@ -85,6 +85,8 @@ class Qemu:
         self._asking = threading.Lock()
         self.commands = 0
         """How many QMP commands it has been given."""
+        self.losses = 0
+        """How often a cable has been made to lose its packets."""
         listeners = [self._listen(folder / f"{name}{number}") for name in ("qmp", "shell", "agent")]
         with self._errors.open("w") as log:
             self._process = subprocess.Popen(
@@ -136,6 +138,7 @@ class Qemu:
         raise NodeDown(f"QEMU has exited; the console ends:\n{self.last_words()}")
 
     def lose_packets(self, cable: int, lose: bool) -> None:
+        self.losses += lose
         self.ask("qom-set", path=f"/objects/loss{cable}", property="status", value="on" if lose else "off")
 
     def console(self) -> str:

@@ -58,8 +58,11 @@ class SharedLab:
         """Changes whenever the host resets or freezes a guest, touches a cable or restarts part of the fabric."""
         return [self.lab.fabric.changes, *(node.qemu.commands for node in self.lab.nodes)]
 
+    def _losses(self) -> list[int]:
+        return [node.qemu.losses for node in self.lab.nodes]
+
     def begin(self, test: str, may_leak: bool) -> None:
-        self._interventions_before = self._interventions()
+        self._interventions_before, self._losses_before = self._interventions(), self._losses()
         for node in self.lab.nodes:
             self._boots[node] = node.boots
             if self.lab.config.kernel == "debug":
@@ -129,6 +132,10 @@ class SharedLab:
                     node.thaw()
             for cable in lab.cables:
                 cable.plug()
+        if self._losses() != self._losses_before:
+            # A sweep that met the loss would time out during the next test, and opensm would reset the link.
+            for node in lab.nodes:
+                lab.fabric.stop_managers(node)
         try:
             changed = list(itertools.compress(lab.nodes, in_parallel(self._clean_up, lab.nodes)))
             if not all(in_parallel(self._repair, changed)):
