@@ -86,14 +86,12 @@ def test_loss_reordering_and_duplication_change_nothing(lab, messages):
 @both_fabrics
 @pytest.mark.debug_soak
 def test_the_channel_resumes_when_either_device_comes_back(lab):
-    primary, secondary = ends = connect(lab)
+    primary, _ = ends = connect(lab)
     traffic = Traffic(*ends)
     for end in ends:
         traffic.wait_for_progress()
         reconnects = primary.stat("reconnects")
-        if lab.config.fabric != "roce" and end is secondary:
-            for cable in range(lab.config.cables):
-                lab.fabric.stop_manager(end.node, cable)
+        lab.fabric.stop_managers(end.node)
         lab.fabric.remove_device(end.node)
         end.wait_for_error("no_device")
         lab.fabric.bring_up(end.node)

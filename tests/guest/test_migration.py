@@ -67,8 +67,7 @@ def test_a_check_moves_to_and_fro_ten_times_under_default_opensm(lab, node1, nod
         lab.fabric.stop_manager(node2, cable)
         lab.fabric.start_manager(node2, cable, fast_sweeps=False)
     alternate_between_cables(lab, node1, node2, rounds=10, deadline=2)
-    for cable in (0, 1):
-        lab.fabric.stop_manager(node2, cable)
+    lab.fabric.stop_managers(node2)
 
 
 @pytest.mark.debug_too

@@ -195,8 +195,7 @@ def test_a_refusal_on_one_path_gives_the_other_its_turn(lab):
 
 @pytest.mark.lab(fabric="ib", cables=2)
 def test_an_alternate_on_another_adapter_of_the_peer(lab, node1, node2):
-    for cable in (0, 1):
-        lab.fabric.stop_manager(node2, cable)
+    lab.fabric.stop_managers(node2)
     node2.rmmod("ib_softhca")
     node2.insmod("ib_softhca", netdevs="eth0/eth1")
     ports = [f"/sys/class/infiniband/softhca{number}/ports/1" for number in (0, 1)]

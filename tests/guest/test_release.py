@@ -57,9 +57,7 @@ def swap_library(lab, node, folder):
     """The software adapter uses the support module, so it is replaced too."""
     stack = ["rust_rdma_support", "rust_rdma"]
     has_adapter = node.exists(PARAMETERS)
-    if has_adapter and node is lab.nodes[-1]:
-        for cable in range(lab.config.cables):
-            lab.fabric.stop_manager(node, cable)
+    lab.fabric.stop_managers(node)
     node.rmmod(*["ib_softhca"] * has_adapter, *reversed(stack))
     for name in stack:
         node.run(["insmod", str(folder / f"{name}.ko")])
