@@ -18,6 +18,8 @@ def name_hosts(node: Node, *addresses: object) -> None:
 class Fabric(ABC):
     title: str
     """A description for the user."""
+    netdev: str
+    """The netdev that has a node's IP addresses on the first cable, after `start_ip`."""
     changes = 0
     """Grows with each call that sets up or restarts a part of the fabric."""
 
@@ -31,6 +33,12 @@ class Fabric(ABC):
 
     def stop_managers(self, node: Node) -> None:  # noqa: B027 - only InfiniBand has any
         """Stop the node's subnet managers. `bring_up` starts them again."""
+
+    def start_ip(self, node: Node) -> None:  # noqa: B027 - RoCE has them anyway
+        """Give `netdev` the addresses 192.0.2.n and 2001:db8::n. Call it again after the device has come back."""
+
+    def stop_ip(self, node: Node) -> None:  # noqa: B027
+        """Undo `start_ip`."""
 
     def is_intact(self, node: Node) -> bool:
         """False if the node needs `bring_up` again although its devices and addresses are unchanged."""
@@ -57,6 +65,7 @@ class Roce(Fabric):
     """Soft-RoCE: rxe0 on eth0, and rxe1 on eth1."""
 
     title = "Soft-RoCE"
+    netdev = "eth0"
 
     def address(self, node: Node, cable: int = 0) -> str:
         return f"{('192.0.2', '198.51.100')[cable]}.{node.number}"

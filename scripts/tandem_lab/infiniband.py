@@ -23,6 +23,7 @@ class InfiniBand(Fabric):
     """
 
     title = "InfiniBand: two-port software adapters, one cable, and OpenSM on node 2"
+    netdev = "ib0"
     limits = "normal"
 
     def __init__(self) -> None:
@@ -55,6 +56,23 @@ class InfiniBand(Fabric):
 
     def remove_device(self, node: Node) -> None:
         node.rmmod("ib_softhca")
+
+    def start_ip(self, node: Node) -> None:
+        node.modprobe("ib_ipoib")
+        node.write("/proc/sys/net/ipv6/conf/ib0/accept_dad", 0)
+        script = [
+            "ip -batch - <<END",
+            "link set ib0 up",
+            f"address replace 192.0.2.{node.number}/24 dev ib0",
+            f"address replace 2001:db8::{node.number}/64 dev ib0 nodad",
+            "END",
+        ]
+        node.run("\n".join(script))
+        node.wait_for("/sys/class/net/ib0/carrier", "1")
+
+    def stop_ip(self, node: Node) -> None:
+        if "ib_ipoib" in node.loaded_modules():
+            node.rmmod("ib_ipoib")
 
     def _managed_cables(self, node: Node) -> range:
         return range(node.config.cables if node.number == node.config.nodes else 0)

@@ -36,7 +36,7 @@ def kernel_arguments(config: Config, number: int, folder: Path) -> str:
         words += x86_arguments(config)
     if not config.icount:
         # These cost time at boot or in each context switch, and Tandem uses none of them.
-        words += ["psi=0", "cgroup_disable=memory", "audit=0", "lsm=capability"]
+        words += ["psi=0", "audit=0", "lsm=capability"]
     if config.kernel == "debug":
         # Any debug flag turns off SLUB's sheaves, whose stale pointers would hide leaks from kmemleak.
         words += [f"slub_debug=Z,{CHECKED_CACHES}", "hash_pointers=always"]

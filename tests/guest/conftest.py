@@ -8,11 +8,13 @@ import contextlib
 import dataclasses
 
 import pytest
+import sockets
 from channel import Loop
 from shared_lab import SharedLab
 
 from tandem_lab import Config, LabError
 from tandem_lab.fabrics import FABRICS
+from tandem_lab.waiting import in_parallel
 
 NEXT_TEST = pytest.StashKey[pytest.Item | None]()
 HAS_FAILED = pytest.StashKey[bool]()
@@ -144,3 +146,17 @@ def node2(lab):
 def loop(lab, node1):
     """A channel with both ends on node 1."""
     return Loop(lab, node1)
+
+
+@pytest.fixture
+def ip_network(lab):
+    """The nodes have their IP addresses on the first cable. On InfiniBand that takes IPoIB."""
+    in_parallel(lab.fabric.start_ip, lab.nodes)
+    yield
+    in_parallel(lab.fabric.stop_ip, lab.nodes)
+
+
+@pytest.fixture
+def sockets_on(lab, ip_network):
+    """Every node has loaded the module with sockets=on."""
+    sockets.load(*lab.nodes)
