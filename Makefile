@@ -11,15 +11,16 @@ pytest = scripts/in-root pytest --durations=10 $${K:+-k "$$K"}
 
 modules: ## Build the modules for the running kernel, or for KDIR=, into build/<release>/
 	+@scripts/kbuild modules
+	@preload/build
 
 metadata: ## Rebuild the Rust metadata that KDIR lacks, from the kernel's source (KSRC=)
 	+@scripts/kbuild metadata
 
 install: modules ## Install the modules, the kit for building others on them, and the tandem command
-	@scripts/install modules kit command
+	@scripts/install modules kit command shim
 
 uninstall: ## Remove what install has installed
-	@scripts/install --remove modules kit command
+	@scripts/install --remove modules kit command shim
 
 deb: ## Build a DKMS package into build/
 	@packaging/build-deb

@@ -101,7 +101,7 @@ def parser() -> Parser:
     commands = top.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
     def command(name: str, purpose: str) -> Parser:
-        return commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".")
+        return commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
 
     status = command("status", "show the endpoints and their connections")
     listen = command("listen", "make a secondary, which serves checks until it is stopped")
@@ -111,6 +111,10 @@ def parser() -> Parser:
     dump = command("dump", "print every file of the endpoints, for diff")
     diff = command("diff", "name what disagrees between two ends' dumps")
     doctor = command("doctor", "examine the kernel, modules, ports and subnet manager")
+    run = command("run", "run a program with its TCP sockets replaced by Tandem's")
+
+    run.usage = "%(prog)s [-h] [--json] [--] PROGRAM [ARGUMENT ...]"
+    run.add_argument("program", metavar="PROGRAM", nargs="?", help="the words after it are its own arguments")
 
     for each in (status, dump):
         each.add_argument("endpoints", metavar="ENDPOINT", nargs="*", help="default: all")
@@ -188,9 +192,18 @@ def parser() -> Parser:
             default=[],
             help="any other parameter of ib_tandem",
         )
-    for each in (top, status, listen, connect, check, selftest, dump, diff, doctor):
+    for each in (top, status, listen, connect, check, selftest, dump, diff, doctor, run):
         each.add_argument("--json", action="store_true", help="print one JSON object")
     return top
+
+
+def split(words: list[str]) -> tuple[list[str], list[str]]:
+    """This command's own words, and the command line of the program after `run`, which argparse must not see."""
+    operands = [index for index, word in enumerate(words) if word == "--" or not word.startswith("-")]
+    if len(operands) < 2 or words[operands[0]] != "run":
+        return words, []
+    own, program = words[: operands[1]], words[operands[1] :]
+    return own, program[1:] if program[0] == "--" else program
 
 
 def interrupt(number: int, _frame: object) -> NoReturn:
@@ -215,7 +228,7 @@ def execute(options: argparse.Namespace) -> Report:
 
 
 def show(report: Report, as_json: bool) -> int:
-    if report.status == COULD_NOT_RUN:
+    if report.status >= COULD_NOT_RUN:
         cause, fix = report.data["error"], report.data["fix"]
         for line in [f"error: {cause}", *[f"  fix: {fix}"] * bool(fix)]:
             print(printable(line), file=sys.stderr)
@@ -226,14 +239,16 @@ def show(report: Report, as_json: bool) -> int:
 
 
 def parse_and_execute() -> int:
+    words, program = split(sys.argv[1:])
     # Look for --json before parsing, so that a bad command line is reported as JSON too.
-    as_json = "--json" in sys.argv
+    as_json = "--json" in words
     try:
-        options = parser().parse_args()
+        options = parser().parse_args(words)
+        options.program = program
         options.json = as_json = as_json or options.json
         return show(execute(options), as_json)
     except CannotRun as error:
-        return show(Report(COULD_NOT_RUN, {"error": error.cause, "fix": error.fix}, []), as_json)
+        return show(Report(error.status, {"error": error.cause, "fix": error.fix}, []), as_json)
 
 
 def main() -> int:

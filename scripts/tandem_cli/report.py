@@ -16,6 +16,8 @@ class Report(NamedTuple):
 
 
 class CannotRun(Exception):
+    status = COULD_NOT_RUN
+
     def __init__(self, cause: str, fix: str = "") -> None:
         super().__init__(cause)
         self.cause, self.fix = cause, fix
