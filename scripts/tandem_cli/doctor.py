@@ -11,7 +11,7 @@ from typing import NamedTuple
 from . import kernel, ports, programs
 from .machine import Machine
 from .ports import Port
-from .report import ADVICE, FAILED, PASSED, Report, integer
+from .report import ADVICE, FAILED, PASSED, SOCKET_ADVICE, Report, integer
 
 OLDEST = (7, 2)
 MAD_DEVICES = "/sys/class/infiniband_mad"
@@ -164,11 +164,23 @@ def examine_ports(machine: Machine) -> Iterator[Finding]:
         yield finding._replace(level="warn") if one_works and finding.level == "fail" else finding
 
 
+def last_error(machine: Machine, folder: str, subject: str, advice: dict[str, str]) -> Iterator[Finding]:
+    code, text = (machine.read(f"{folder}/{file}") for file in ("error_code", "last_error"))
+    if code not in ("", "none"):
+        yield Finding("warn", subject, f"{code}: {text}", advice.get(code, ""))
+
+
 def examine_endpoints(machine: Machine) -> Iterator[Finding]:
     for name in machine.names(kernel.SYSFS):
-        code, text = (machine.read(f"{kernel.SYSFS}/{name}/{file}") for file in ("error_code", "last_error"))
-        if code not in ("", "none"):
-            yield Finding("warn", name, f"{code}: {text}", ADVICE.get(code, ""))
+        folder = f"{kernel.SYSFS}/{name}"
+        # With sockets=off, an ordinary endpoint may have that name.
+        if name != kernel.SOCKETS or machine.has(f"{folder}/result"):
+            yield from last_error(machine, folder, name, ADVICE)
+            continue
+        yield Finding("ok", name, "on")
+        yield from last_error(machine, folder, name, ADVICE | SOCKET_ADVICE)
+        for number in sorted(machine.names(f"{folder}/channels"), key=int):
+            yield from last_error(machine, f"{folder}/channels/{number}", f"{name}.{number}", ADVICE | SOCKET_ADVICE)
 
 
 def examine_node(machine: Machine) -> Iterator[Finding]:

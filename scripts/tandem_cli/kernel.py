@@ -14,6 +14,10 @@ from .report import CannotRun
 SYSFS = "/sys/class/tandem"
 CONFIGFS = "/sys/kernel/config/tandem"
 DEVICES = "/dev/tandem"
+SOCKETS = "sockets"
+"""The folder of the sockets, beside those of the endpoints."""
+CHANGING = ("connections", "channels")
+"""The folders whose subfolders come and go."""
 GONE = (errno.ENOENT, errno.ENODEV)
 DRIVER_CORE = {"dev", "power", "subsystem", "uevent"}
 INITIAL_NETNS = 0xEFFFFFF9
@@ -34,7 +38,7 @@ def read_tree(folder: str, without: frozenset[str] = frozenset()) -> Tree:
     tree: Tree = {}
     for entry in sorted(os.scandir(folder), key=lambda entry: (entry.is_dir(), entry.name)):
         if entry.name not in DRIVER_CORE | without:
-            tree[entry.name] = read_each(entry.path, without) if entry.name == "connections" else _read(entry, without)
+            tree[entry.name] = read_each(entry.path, without) if entry.name in CHANGING else _read(entry, without)
     return tree
 
 
@@ -43,7 +47,7 @@ def _read(entry: os.DirEntry[str], without: frozenset[str]) -> Tree | str:
 
 
 def read_each(folder: str, without: frozenset[str], names: list[str] | None = None) -> dict[str, Tree]:
-    """Read a folder of endpoints or connections. Leave out any that is removed while it is being read."""
+    """Read a folder of endpoints, connections or channels. Leave out any that is removed while it is being read."""
     trees = {}
     for name in names or sorted(os.listdir(folder)):
         try:
@@ -64,6 +68,11 @@ def endpoints(names: list[str], without: frozenset[str] = frozenset()) -> dict[s
         if name not in existing:
             raise CannotRun(f"no endpoint is called '{name}'; those that exist: {', '.join(existing) or 'none'}")
     return read_each(SYSFS, without, names)
+
+
+def has_sockets(trees: dict[str, Tree]) -> bool:
+    """With sockets=off, an ordinary endpoint may have that name."""
+    return SOCKETS in trees and "result" not in trees[SOCKETS]
 
 
 def parse_release(text: str) -> tuple[int, ...]:

@@ -103,7 +103,7 @@ def parser() -> Parser:
     def command(name: str, purpose: str) -> Parser:
         return commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
 
-    status = command("status", "show the endpoints and their connections")
+    status = command("status", "show the endpoints, their connections, and the sockets")
     listen = command("listen", "make a secondary, which serves checks until it is stopped")
     connect = command("connect", "make a channel to a peer, and print the path of its device")
     check = command("check", "exchange verified messages with a peer; show latency and bandwidth")

@@ -79,5 +79,13 @@ ADVICE = {
 }
 """What to do next, by `error_code`."""
 
+SOCKET_ADVICE = {
+    "ambiguous_device": "choose a port with the module's parameter device",
+    "no_listener": "load ib_tandem with sockets=on on the peer",
+    "auth_failed": "load ib_tandem with the same key on both nodes",
+    "service_in_use": "stop what listens on service 7469; 'tandem status' shows this node's listeners",
+}
+"""Where it differs for the sockets, which only the module's parameters configure."""
+
 LOCAL_FAULTS = ("no_device", "ambiguous_device")
 """The values of `error_code` which mean that a primary could not even try."""
