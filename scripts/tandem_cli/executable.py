@@ -46,6 +46,8 @@ def find(name: str, subject: str) -> str:
 
 def privilege(path: str) -> str:
     """Why running the file would raise this user's privileges, if it would. The loader then ignores LD_PRELOAD."""
+    if (os.geteuid(), os.getegid()) != (os.getuid(), os.getgid()):
+        return "would run with different real and effective IDs"
     if os.statvfs(path).f_flag & os.ST_NOSUID:
         return ""
     file = os.stat(path)
@@ -99,7 +101,9 @@ def examine(path: str, subject: str, shim: elf.Elf, depth: int = 0) -> list[str]
         # The kernel does not search PATH for an interpreter, but env does.
         interpreter = follow(match[1] if "/" in match[1] else f"./{match[1]}")
         if os.path.basename(interpreter) == "env" and (words := ENV_WORDS.match(match[2])):
-            follow(words[1])
+            # The line may set another PATH, and env reports a missing program itself.
+            with contextlib.suppress(NotFound):
+                follow(words[1])
     elif b"\0" in line or start.startswith(elf.MAGIC):
         raise NotExecutable(f"{subject} is neither an ELF program nor a script")
     else:

@@ -36,6 +36,22 @@ def test_an_empty_restriction_does_not_mean_all(words):
         main.parser().parse_args(["listen", *words])
 
 
+@pytest.mark.parametrize(
+    ("line", "own", "program"),
+    [
+        ("run ls --json -h", "run", "ls --json -h"),
+        ("--json run --json ls", "--json run --json", "ls"),
+        ("run -- --json -- x", "run", "--json -- x"),
+        ("run ls -- run", "run", "ls -- run"),
+        ("run -- --", "run", "--"),
+        ("run --help", "run --help", ""),
+        ("status run x --json", "status run x --json", ""),
+    ],
+)
+def test_the_words_after_a_program_are_its_own(line, own, program):
+    assert main.split(line.split()) == (own.split(), program.split())
+
+
 def test_the_version_is_that_of_the_package_and_the_changelog():
     version = Path("/src/packaging/version").read_text().strip()
     assert subprocess.check_output(["/src/scripts/tandem", "--version"], text=True) == f"tandem {version}\n"

@@ -19,6 +19,11 @@ def run(*command, status=0, **environment):
     return done.stdout + done.stderr
 
 
+def assert_finds_its_shim(command):
+    """The command examines a program only once it has loaded the shim."""
+    assert "is statically linked" in run(command, "run", "busybox", status=2, PYTHONPATH="")
+
+
 @pytest.fixture
 def headers(modules):
     (folder,) = Path("/cache/kernel/debian/usr/src").glob("linux-headers-*")
@@ -37,12 +42,13 @@ def test_the_source_package_is_named_at_its_exact_version(headers, tmp_path, ans
 
 def test_installing_and_removing_under_destdir(modules, tmp_path):
     place = {"KDIR": STOCK, "OUT": modules, "DESTDIR": tmp_path / "a root", "PREFIX": "/opt/t/"}
-    run("scripts/install", "modules", "kit", "command", **place)
+    run("scripts/install", "modules", "kit", "command", "shim", **place)
     names = sorted(path.stem for path in tmp_path.glob("a root/lib/modules/*/updates/tandem/*"))
     assert names == ["ib_softhca", "ib_tandem", "rust_rdma", "rust_rdma_support"]
     assert "doctor" in run(tmp_path / "a root/opt/t/bin/tandem", "--help", PYTHONPATH="")
+    assert_finds_its_shim(tmp_path / "a root/opt/t/bin/tandem")
 
-    run("scripts/install", "--remove", "modules", "kit", "command", **place)
+    run("scripts/install", "--remove", "modules", "kit", "command", "shim", **place)
     assert [path for path in tmp_path.rglob("*") if not path.is_dir()] == []
 
 
@@ -64,6 +70,27 @@ def test_the_package_has_every_source_and_the_manual_every_option(tmp_path):
     manual = gzip.decompress((tmp_path / "usr/share/man/man8/tandem.8.gz").read_bytes()).decode().replace("\\-", "-")
     usage = "".join(run(tmp_path / "usr/bin/tandem", name, "--help") for name in ("listen", "check"))
     assert [option for option in re.findall(r"\[(--[a-z]+)", usage) if option not in manual] == []
+    commands = re.findall(r"^    (\w+) ", run(tmp_path / "usr/bin/tandem", "--help"), re.M)
+    assert "run" in commands
+    assert [name for name in commands if f".SS {name}\n" not in manual] == []
+
+
+def test_the_package_has_no_binary_and_compiles_the_shim_from_its_own_files(tmp_path):
+    run("dpkg-deb", "--raw-extract", run("packaging/build-deb").split()[-1], tmp_path)
+    assert [file for file in tmp_path.rglob("*") if file.is_file() and file.read_bytes()[:4] == b"\x7fELF"] == []
+    command = tmp_path / "usr/bin/tandem"
+    missing = f"error: the shim {tmp_path}/usr/lib/tandem/libtandem-preload.so is missing; install Tandem again\n"
+    assert run(command, "run", "true", status=2, PYTHONPATH="") == missing
+
+    (install,) = tmp_path.glob("usr/src/tandem-*/scripts/install")
+    assert f"PREFIX=/usr /{install.relative_to(tmp_path)} shim\n" in (tmp_path / "DEBIAN/postinst").read_text()
+    run(install, "shim", DESTDIR=tmp_path, PREFIX="/usr")
+    assert_finds_its_shim(command)
+
+
+def test_the_shim_needs_a_compiler(tmp_path):
+    output = run("scripts/install", "shim", status=1, DESTDIR=tmp_path, CC="absent")
+    assert re.match(r"error: absent is not installed.*\n  fix: .*CC=", output)
 
 
 @pytest.mark.parametrize(
