@@ -35,7 +35,7 @@ class Fabric(ABC):
         """Stop the node's subnet managers. `bring_up` starts them again."""
 
     def start_ip(self, node: Node) -> None:  # noqa: B027 - RoCE has them anyway
-        """Give `netdev` the addresses 192.0.2.n and 2001:db8::n. Call it again after the device has come back."""
+        """Give `netdev` the addresses 192.0.2.n and 2001:db8::n."""
 
     def stop_ip(self, node: Node) -> None:  # noqa: B027
         """Undo `start_ip`."""
@@ -59,6 +59,11 @@ class Fabric(ABC):
     @abstractmethod
     def remove_device(self, node: Node) -> None:
         """Remove the first cable's RDMA device, even while it is in use. `bring_up` creates it again."""
+
+    def restore_device(self, node: Node) -> None:
+        """Undo `remove_device`, on a node that has had `start_ip`."""
+        self.bring_up(node)
+        self.start_ip(node)
 
 
 class Roce(Fabric):

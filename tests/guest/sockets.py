@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from endpoint import Endpoint, with_defaults
 
 from tandem_lab import Node
+from tandem_lab.users import USER as USER
+from tandem_lab.users import as_user as as_user
 from tandem_lab.waiting import in_parallel
 
 PROTOCOL = 253
-USER = 1000
-"""The user and group ID of an ordinary user."""
 TABLE = "/proc/net/tandem"
 HEADER = "Type State Recv-Q Send-Q Local Peer UID Inode Channel"
 
@@ -32,11 +32,6 @@ def address(node: Node) -> str:
 
 def address6(node: Node) -> str:
     return f"2001:db8::{node.number}"
-
-
-def as_user(*words: object) -> list[str]:
-    """A command for `node.run` or `node.start` that runs as USER, without capabilities."""
-    return ["setpriv", f"--reuid={USER}", f"--regid={USER}", "--clear-groups", *map(str, words)]
 
 
 @dataclass(frozen=True)
