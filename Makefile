@@ -6,7 +6,7 @@ export KDIR KSRC K FABRIC PREFIX DESTDIR SIGN_KEY SIGN_CERT
 
 pytest = scripts/in-root pytest --durations=10 $${K:+-k "$$K"}
 
-.PHONY: modules metadata install uninstall deb doc demo test test-host test-debug test-kernels test-release soak fuzz bench lint clean help
+.PHONY: modules metadata install uninstall deb doc demo demo-sockets test test-host test-debug test-kernels test-release soak fuzz bench lint clean help
 .NOTPARALLEL:
 
 modules: ## Build the modules for the running kernel, or for KDIR=, into build/<release>/
@@ -31,6 +31,9 @@ doc: ## Build the API reference into build/doc/
 
 demo: ## Boot two guests, connect them and exchange 1000 verified messages; FABRIC=ib for InfiniBand
 	@scripts/in-root python3 -m tandem_lab.demo $${FABRIC:+"$$FABRIC"}
+
+demo-sockets: ## Run Redis's benchmark over the sockets while the cable and the devices go; FABRIC=ib as above
+	@scripts/in-root python3 -m tandem_lab.demo_sockets $${FABRIC:+"$$FABRIC"}
 
 test: ## Lint, host tests and guest tests; K=name runs only the matching pytest tests
 	@$(if $(K),$(pytest) --kernel stock,scripts/test)
@@ -65,4 +68,4 @@ clean: ## Remove build/. The cache stays
 	rm -rf build
 
 help: ## List these targets
-	@sed -En 's/^([a-z-]+):.*## /\1\t/p' Makefile | expand -t 13
+	@sed -En 's/^([a-z-]+):.*## /\1\t/p' Makefile | expand -t 14

@@ -3,6 +3,7 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 
 from . import Config, Lab, LabError, Node
 from .errors import exit_status
@@ -48,8 +49,9 @@ def demonstrate(lab: Lab) -> None:
     print(f"\n==> Passed: {primary.read(f'{ENDPOINT}/stats/rx_messages')} messages came back, every byte verified")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("make demo", usage="%(prog)s [FABRIC=" + "|".join(FABRICS) + "]")
+def run(target: str, demonstration: Callable[[Lab], None]) -> None:
+    """Boot the lab that the arguments of this make target ask for."""
+    parser = argparse.ArgumentParser(f"make {target}", usage="%(prog)s [FABRIC=" + "|".join(FABRICS) + "]")
     parser.add_argument(
         "FABRIC", choices=FABRICS, nargs="?", default=Config.fabric, type=lambda name: name.strip().lower()
     )
@@ -57,8 +59,8 @@ def main() -> None:
     config.build()
     print(f"==> Booting two guests on Debian's kernel, joined by {FABRICS[config.fabric].title}", flush=True)
     with Lab(config) as lab:
-        demonstrate(lab)
+        demonstration(lab)
 
 
 if __name__ == "__main__":
-    sys.exit(exit_status(main))
+    sys.exit(exit_status(lambda: run("demo", demonstrate)))

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""make demo, as a user runs it."""
+"""make demo and make demo-sockets, as a user runs them."""
 
 import re
 import subprocess
@@ -7,6 +7,14 @@ import subprocess
 import pytest
 
 SUBNET = ["# ibstatus", "4: ACTIVE", "1: DOWN", "# sminfo", "sm lid 2", "# ibhosts", "# ibnetdiscover"]
+
+
+def assert_shows(monkeypatch, arguments, steps):
+    # Otherwise the demo would rebuild the list of modules without the test modules.
+    monkeypatch.setenv("TANDEM_TESTS", "1")
+    result = subprocess.run(["make", "-C", "/src", *arguments], capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert re.search(".*".join(steps), result.stdout, re.DOTALL), result.stdout
 
 
 @pytest.mark.guests
@@ -19,9 +27,16 @@ SUBNET = ["# ibstatus", "4: ACTIVE", "1: DOWN", "# sminfo", "sm lid 2", "# ibhos
     ],
 )
 def test_the_demo_shows_each_step_and_passes(monkeypatch, arguments, shown):
-    # Otherwise the demo would rebuild the list of modules without the test modules.
-    monkeypatch.setenv("TANDEM_TESTS", "1")
-    result = subprocess.run(["make", "-C", "/src", "demo", *arguments], capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0, result.stdout + result.stderr
     steps = [*shown, "RTU sent", "stats/rx_messages +1000", "Passed: 1000 messages"]
-    assert re.search(".*".join(steps), result.stdout, re.DOTALL), result.stdout
+    assert_shows(monkeypatch, ["demo", *arguments], steps)
+
+
+@pytest.mark.soak
+@pytest.mark.guests
+@pytest.mark.usefixtures("modules")
+@pytest.mark.parametrize("arguments", [[], ["FABRIC=ib"]], ids=["roce", "ib"])
+def test_the_sockets_demo_runs_the_benchmark_through_each_outage(monkeypatch, arguments):
+    faults = ["Pulling the cable", "Removing the RDMA device of node 1", "Removing the RDMA device of node 2"]
+    steps = [r"\$ tandem run redis-server", r"\$ tandem run redis-benchmark -h 192.0.2.2 -c 50", "benchmark runs"]
+    steps += [step for fault in faults for step in (fault, "benchmark waits", "benchmark runs")]
+    assert_shows(monkeypatch, ["demo-sockets", *arguments], [*steps, "MSET[^\n]* requests per second", "Passed"])
