@@ -5,7 +5,7 @@ include $(src)/rust/rules.mk
 obj-m += rust_rdma_support.o
 $(call library,rdma_sys,rust/sys/lib)
 $(call library,rdma_support,rust/support/lib,rdma_sys)
-$(call module,rust_rdma_support,rust/sys/lib rust/support/lib rust/support/compat/shim $(addprefix rust/sys/,kernel key net trace verbs))
+$(call module,rust_rdma_support,rust/sys/lib rust/support/lib rust/support/compat/shim $(addprefix rust/sys/,kernel key net socket trace verbs))
 CFLAGS_rust/sys/trace.o += -I$(src)/rust/sys
 
 obj-m += rust_rdma.o

@@ -8,8 +8,8 @@
 //! - [`wire`]: the formats of the handshake and of frames.
 //! - [`flow`]: flow control, which decides when a frame is sent.
 //! - [`stream`]: many streams over one connection after another.
-//! - Side by side, without importing each other: [`check`] and [`channel`] fill and read frames,
-//!   [`auth`] proves that both ends hold a key,
+//! - Side by side, without importing each other: [`check`], [`channel`] and [`socket`] fill and
+//!   read frames, [`auth`] proves that both ends hold a key,
 //!   [`policy`] decides when and where to connect, and [`settings`] parses the configuration.
 //!
 //! `Documentation/developer/protocol.rst` specifies the wire protocol.
@@ -23,5 +23,6 @@ pub mod check;
 pub mod flow;
 pub mod policy;
 pub mod settings;
+pub mod socket;
 pub mod stream;
 pub mod wire;

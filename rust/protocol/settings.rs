@@ -24,6 +24,9 @@ use rdma_address::PKey;
 /// The maximum number of entries in `allow`.
 pub const MAX_ALLOWED: usize = 32;
 
+/// The service on which the sockets listen.
+pub const SOCKETS_SERVICE: u16 = 7469;
+
 /// What an endpoint does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -164,6 +167,22 @@ impl<L: AllowList> Settings<L> {
             (false, Some(peer), _) => Err(Conflict::PeerNeedsPrimary(peer)),
             (true, _, Some(&first)) => Err(Conflict::AllowOnPrimary(first)),
             _ => Ok(()),
+        }
+    }
+
+    /// The settings of an endpoint that the sockets make for themselves. A primary still needs `peer`.
+    pub fn into_sockets(self, role: Role) -> Self {
+        Self {
+            role: Some(role),
+            mode: Mode::Sockets,
+            service: SOCKETS_SERVICE,
+            is_manual: false,
+            peer: None,
+            alt_peer: None,
+            alt_device: self.alt_device.filter(|_| role == Role::Secondary),
+            count: 0,
+            size: 0,
+            ..self
         }
     }
 

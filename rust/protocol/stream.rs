@@ -40,6 +40,10 @@ use senders::Senders;
 
 const NO_ROOM: &str = "the peer sent data beyond the advertised limit";
 
+/// [`Application::make_room`] has failed. The peer is not at fault, and the next connection brings the
+/// data again.
+pub const NO_MEMORY: Violation = Violation("there is no memory for a stream's data");
+
 /// The state of the current connection.
 #[derive(Default)]
 struct Connection {
@@ -134,6 +138,17 @@ impl<M: Memory> Streams<M> {
     /// Ends `stream` after the bytes that were written. Only its first end counts.
     pub fn end(&mut self, stream: Outgoing, end: End) {
         self.senders.end(stream, end);
+    }
+
+    /// Aborts `stream`, after the bytes that its window already allows. If it has a clean end and
+    /// loses no byte, that end stays. It must not be written to again.
+    pub fn abort(&mut self, stream: Outgoing) {
+        self.senders.abort(stream);
+    }
+
+    /// The number of `stream`, as its receiver knows it. It is never 0.
+    pub fn number(&self, stream: Outgoing) -> u64 {
+        self.senders.number(stream)
     }
 
     /// Moves the window of `stream` on by `len` bytes. It does nothing once the stream has ended.
@@ -357,6 +372,7 @@ impl<M: Memory> Streams<M> {
                 )?;
                 match segment {
                     Segment::Data { slot, len } => {
+                        require(app.make_room(slot.into(), len), NO_MEMORY.0)?;
                         require(self.allowance.spend(len as u64), NO_ROOM)?;
                         let stream = self.receivers.receive(slot, len as u64)?;
                         app.received(stream, len, &mut segments, traffic)?;

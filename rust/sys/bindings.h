@@ -67,6 +67,11 @@ bool rust_rdma_terminating_signal_pending(void);
 void rust_rdma_msleep_killable_freezable(unsigned int ms);
 unsigned long rust_rdma_file_count(struct file *file);
 bool rust_rdma_path_is_taken(const char *name, dev_t number);
+void *rust_rdma_memcg_get_current(void);
+void rust_rdma_memcg_get(void *memcg);
+void rust_rdma_memcg_put(void *memcg);
+void *rust_rdma_set_active_memcg(void *memcg);
+unsigned long rust_rdma_total_ram(void);
 
 /* key.c */
 void *rust_rdma_hmac_key_request(const char *description);
@@ -90,7 +95,59 @@ bool rust_rdma_port_netdev_is_foreign(struct ib_device *device, u32 port);
 int rust_rdma_roce_route_mtu(const struct ib_gid_attr *source, const union ib_gid *dgid);
 void rust_rdma_rdma_gid2ip(struct sockaddr *out, const union ib_gid *gid);
 bool rust_rdma_ip_source(int ifindex, const union ib_gid *peer, union ib_gid *out);
+int rust_rdma_ip_interface(const union ib_gid *address, int ifindex);
+bool rust_rdma_may_bind_port(u16 port);
+void rust_rdma_local_port_range(int *low, int *high);
 u8 rust_rdma_tos_to_sl(int ifindex, u8 tos);
+
+/* socket.c. A "sk" is a struct sock, and "data" is what create() has stored for it. */
+#define RUST_RDMA_OPTION_SIZE 256
+
+struct rust_rdma_socket_ops {
+	int buffer;
+	int (*create)(void *sk, void **data);
+	void (*close)(void *data, void *sk, long linger);
+	void (*destroy)(void *data);
+	int (*bind)(void *data, const u8 *address, size_t len);
+	int (*listen)(void *data, unsigned int backlog);
+	int (*accept)(void *data, void *new_data, void *sk, long timeout);
+	int (*connect)(void *data, const u8 *address, size_t len, void *sk, long timeout);
+	int (*name)(void *data, int peer, u8 *out);
+	int (*send)(void *data, struct iov_iter *from, unsigned int flags, void *sk, long timeout);
+	int (*receive)(void *data, struct iov_iter *to, unsigned int flags, unsigned int *result_flags, void *sk,
+		       long timeout);
+	u32 (*poll)(void *data);
+	int (*ioctl)(void *data, unsigned int command, int *result);
+	int (*set_option)(void *data, int level, int name, const u8 *value, size_t len);
+	int (*option)(void *data, int level, int name, u8 *value);
+	int (*shutdown)(void *data, int how);
+	void (*list)(struct seq_file *file);
+};
+
+struct rust_rdma_sock_buffers {
+	size_t send, receive, low_water;
+};
+
+struct rust_rdma_sock_description {
+	bool is_ipv6, is_ipv6_only, has_messages, is_in_initial_netns;
+	bool reuses_address, reuses_port, aborts_on_close;
+	u32 interface, uid;
+	u64 inode;
+};
+
+int rust_rdma_protocol_register(const struct rust_rdma_socket_ops *ops, struct module *owner, const char *name,
+				u8 number);
+void rust_rdma_protocol_unregister(void);
+void rust_rdma_sock_hold(void *sk);
+void rust_rdma_sock_put(void *sk);
+void rust_rdma_sock_buffers(void *sk, struct rust_rdma_sock_buffers *out);
+void rust_rdma_sock_describe(void *sk, struct rust_rdma_sock_description *out);
+void rust_rdma_sock_set_listening(void *sk, bool is_listening);
+void rust_rdma_sock_set_error(void *sk, int error);
+int rust_rdma_sock_error(void *sk);
+void rust_rdma_sock_wake(void *sk, u32 mask);
+u32 rust_rdma_sock_events(void *sk);
+int rust_rdma_sock_wait(void *sk, u32 seen, long *timeout);
 
 /* trace.c */
 void rust_rdma_trace_frame(bool sent, u32 qpn, u32 len, u16 credits, u16 flags, u64 sequence, u64 acknowledged);

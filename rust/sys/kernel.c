@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Shims for core kernel macros and inline functions. */
+#include <linux/memcontrol.h>
 #include <linux/namei.h>
+#include <linux/sched/mm.h>
 
 #include "bindings.h"
 
@@ -197,4 +199,30 @@ bool rust_rdma_path_is_taken(const char *name, dev_t number)
 	taken = !S_ISCHR(inode->i_mode) || inode->i_rdev != number;
 	path_put(&path);
 	return taken;
+}
+
+void *rust_rdma_memcg_get_current(void)
+{
+	return get_mem_cgroup_from_mm(current->mm);
+}
+
+void rust_rdma_memcg_get(void *memcg)
+{
+	/* This cannot fail, since the caller has a reference. */
+	mem_cgroup_tryget(memcg);
+}
+
+void rust_rdma_memcg_put(void *memcg)
+{
+	mem_cgroup_put(memcg);
+}
+
+void *rust_rdma_set_active_memcg(void *memcg)
+{
+	return set_active_memcg(memcg);
+}
+
+unsigned long rust_rdma_total_ram(void)
+{
+	return totalram_pages() << PAGE_SHIFT;
 }

@@ -4,7 +4,9 @@
 
 #include <linux/bitfield.h>
 #include <linux/if_vlan.h>
+#include <linux/inetdevice.h>
 #include <linux/nsproxy.h>
+#include <net/addrconf.h>
 #include <net/ip6_route.h>
 #include <net/route.h>
 #include <net/sch_generic.h>
@@ -141,6 +143,8 @@ static bool source6(int ifindex, const struct in6_addr *to, struct in6_addr *fro
 		return false;
 	dst_release(route);
 	*from = flow.saddr;
+	if (!ifindex)
+		return true;
 	/* With a source address, IPv6 takes the interface only as a preference. */
 	route = ip6_dst_lookup_flow(&init_net, NULL, &flow, NULL);
 	if (IS_ERR(route))
@@ -152,8 +156,8 @@ static bool source6(int ifindex, const struct in6_addr *to, struct in6_addr *fro
 }
 
 /*
- * The source address that a socket bound to @ifindex would get for @peer. Fails if there is none, or if
- * the route from that address leaves through another interface.
+ * The source address that a socket bound to @ifindex, or to none, would get for @peer. Fails if there is
+ * none, or if the route from that address leaves through another interface.
  */
 bool rust_rdma_ip_source(int ifindex, const union ib_gid *peer, union ib_gid *out)
 {
@@ -186,4 +190,28 @@ u8 rust_rdma_tos_to_sl(int ifindex, u8 tos)
 		netdev = vlan_dev_real_dev(netdev);
 	}
 	return netdev_get_num_tc(netdev) ? netdev_get_prio_tc_map(netdev, priority) : 0;
+}
+
+/* The index of the interface that has @address, or 0. With @ifindex, IPv6 looks only there. */
+int rust_rdma_ip_interface(const union ib_gid *address, int ifindex)
+{
+	const struct in6_addr *ip = (const void *)address;
+	struct net_device *netdev = NULL;
+
+	guard(rcu)();
+	if (ipv6_addr_v4mapped(ip))
+		netdev = __ip_dev_find(&init_net, ip->s6_addr32[3], false);
+	else if (IS_ENABLED(CONFIG_IPV6))
+		netdev = ipv6_dev_find(&init_net, ip, ifindex ? dev_get_by_index_rcu(&init_net, ifindex) : NULL);
+	return netdev ? netdev->ifindex : 0;
+}
+
+bool rust_rdma_may_bind_port(u16 port)
+{
+	return !inet_port_requires_bind_service(&init_net, port) || capable(CAP_NET_BIND_SERVICE);
+}
+
+void rust_rdma_local_port_range(int *low, int *high)
+{
+	inet_get_local_port_range(&init_net, low, high);
 }

@@ -53,7 +53,7 @@ pub(crate) fn for_mode(mode: Mode) -> Option<&'static CheckMode> {
             remote_access: Access::Write,
             delivered: Counter::TxMessages,
         },
-        Mode::Channel => return None,
+        Mode::Channel | Mode::Sockets => return None,
     })
 }
 

@@ -10,6 +10,7 @@ mod parameters;
 mod selector;
 mod settings;
 
+pub(crate) use parameters::has_sockets;
 pub(crate) use selector::Selector;
 pub(crate) use settings::{refuse, Settings};
 pub(crate) use tandem_protocol::{

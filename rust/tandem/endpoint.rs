@@ -6,6 +6,7 @@
 //! that they both read and change.
 
 mod api;
+mod internal;
 mod manual;
 mod primary;
 mod registry;
@@ -16,9 +17,10 @@ mod state;
 mod status;
 
 pub use api::Channel;
+pub(crate) use internal::{Front, Internal};
 pub(crate) use registry::{check_name, check_namespace, Registration, SysfsLayout};
 pub(crate) use remote_info::store_remote_info;
-pub(crate) use shared::Shared;
+pub(crate) use shared::{BoxedWorkload, Common, Shared};
 
 use crate::{
     channel,
@@ -29,7 +31,7 @@ use kernel::{prelude::*, str::CString, sync::Arc};
 use primary::Primary;
 use rdma_support::{chardev::Node, new_worker, sysfs::Device, worker::Worker};
 use registry::{Entry, Registry};
-use secondary::Secondary;
+use secondary::{ConnectionsDirectory, Secondary};
 
 /// A running endpoint. Fields drop in order: the worker stops before the files and the name go.
 pub(crate) struct Endpoint {
@@ -73,7 +75,8 @@ impl Endpoint {
     fn single(name: &CStr, settings: &Settings) -> Result<Self> {
         let registry = Registry::get()?;
         let mut worker = new_worker!("tandem::endpoint")?;
-        let shared = Shared::new(check_name(name)?, settings, worker.waker())?;
+        let (checked, common) = (check_name(name)?, Common::new(name, settings)?);
+        let shared = Shared::new(checked, settings, worker.waker(), common, None)?;
         let entry = Entry::new(registry.clone(), shared.clone())?;
         shared.log().result(settings);
         if !settings.is_secondary() {
@@ -100,7 +103,8 @@ impl Endpoint {
         let watch = Watch::new(registry.fabric.clone(), worker.waker())?;
         if settings.is_secondary() {
             let directory = Device::add_directory(&device, c"connections")?;
-            Secondary::spawn(&mut worker, shared, watch, directory, registry.sysfs)?;
+            let directory = ConnectionsDirectory::new(directory, registry.sysfs)?;
+            Secondary::spawn(&mut worker, shared, watch, Some(directory), None)?;
         } else {
             Primary::spawn(&mut worker, shared, watch)?;
         }

@@ -31,6 +31,7 @@ mod connection;
 mod control;
 mod endpoint;
 mod fabric;
+mod socket;
 
 pub use endpoint::Channel;
 pub use tandem_protocol::wire::MAX_MESSAGE;
@@ -38,16 +39,18 @@ pub use tandem_protocol::wire::MAX_MESSAGE;
 module! {
     type: Tandem,
     name: "ib_tandem",
-    description: "Checks and a reliable channel between two RDMA nodes",
+    description: "Checks, a reliable channel and sockets between RDMA nodes",
     license: "GPL",
 }
 
 /// Fields drop in order: the endpoints are removed before the registry that they use.
 #[pin_data]
 struct Tandem {
+    _protocol: Option<rdma_support::socket::Protocol>,
     #[pin]
     _configfs: kernel::configfs::Subsystem<control::configfs::Root>,
     _endpoint: Option<endpoint::Endpoint>,
+    _sockets: Option<socket::Sockets>,
     _registration: endpoint::Registration,
 }
 
@@ -55,9 +58,14 @@ impl kernel::InPlaceModule for Tandem {
     fn init(module: &'static ThisModule) -> impl PinInit<Self, Error> {
         pin_init::pin_init_scope(move || {
             let settings = config::Settings::from_parameters()?;
+            let has_sockets = config::has_sockets()?;
             let registration = endpoint::Registration::new::<Self>(module, control::sysfs::LAYOUT)?;
-            let endpoint = match settings {
-                Some(settings) => Some(endpoint::Endpoint::new(c"tandem0", &settings)?),
+            let sockets = has_sockets
+                .then(|| socket::Sockets::new(&settings, control::sysfs::SOCKETS_LAYOUT))
+                .transpose()?;
+            let endpoint = match settings.role {
+                Some(_) => Some(endpoint::Endpoint::new(c"tandem0", &settings)?),
+                None if has_sockets => None,
                 None => {
                     // Without an endpoint, another network namespace is only worth a log line.
                     let _ = endpoint::check_namespace(c"loading");
@@ -67,8 +75,11 @@ impl kernel::InPlaceModule for Tandem {
             };
             Ok(try_pin_init!(Self {
                 _registration: registration,
+                _sockets: sockets,
                 _endpoint: endpoint,
                 _configfs <- control::configfs::subsystem(),
+                // Last, because loading must not fail once a program can have a socket.
+                _protocol: has_sockets.then(socket::register::<Self>).transpose()?,
             }))
         })
     }

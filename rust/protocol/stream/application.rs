@@ -65,6 +65,11 @@ impl Incoming {
     pub fn slot(self) -> usize {
         self.slot.into()
     }
+
+    /// The number that its sender gave it.
+    pub fn number(self) -> u64 {
+        self.number
+    }
 }
 
 /// The owner of the streams' data. Offsets count from the start of a stream.
@@ -94,6 +99,13 @@ pub trait Application {
 
     /// The peer has opened `stream`.
     fn opened(&mut self, stream: Incoming, label: Label) -> Result<(), Violation>;
+
+    /// `len` bytes are about to arrive for the stream in `slot`, if the peer keeps the rules. Returns
+    /// whether there is memory for them.
+    #[inline(always)]
+    fn make_room(&mut self, _slot: usize, _len: usize) -> bool {
+        true
+    }
 
     /// Takes the next `len` bytes of `stream` from [`Reader::data`].
     fn received(

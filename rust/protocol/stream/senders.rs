@@ -156,6 +156,24 @@ impl<M: Memory> Senders<M> {
         self.update(stream.0, |sender| sender.end = sender.end.or(Some(end)));
     }
 
+    pub(super) fn number(&self, stream: Outgoing) -> u64 {
+        self.table[stream.slot()].number
+    }
+
+    pub(super) fn abort(&mut self, stream: Outgoing) {
+        let sender = &self.table[stream.slot()];
+        self.cut(stream.0, sender.written.saturating_sub(sender.limit));
+    }
+
+    /// Drops the last `len` bytes, which are unsent, and ends the stream.
+    fn cut(&mut self, slot: u16, len: u64) {
+        self.unsent -= len;
+        self.update(slot, |sender| {
+            sender.written -= len;
+            sender.end = sender.end.filter(|_| len == 0).or(Some(End::Abort));
+        });
+    }
+
     /// The stream that a receiver's segment names. The segment may have crossed the stream's end, and
     /// the slot may have another stream by now.
     fn find(&self, slot: u16, number: u64) -> Option<&Sender> {
@@ -175,11 +193,7 @@ impl<M: Memory> Senders<M> {
         let Some(unsent) = self.find(slot, number).map(|it| it.written - it.sent) else {
             return false;
         };
-        self.unsent -= unsent;
-        self.update(slot, |sender| {
-            sender.written = sender.sent;
-            sender.end = sender.end.filter(|_| unsent == 0).or(Some(End::Abort));
-        });
+        self.cut(slot, unsent);
         true
     }
 

@@ -40,10 +40,12 @@ pub enum Mode {
     Read = 4,
     /// Verified RDMA WRITEs to the secondary's memory.
     Write = 5,
+    /// The channel of the sockets.
+    Sockets = 7,
 }
 
 impl Mode {
-    /// Every mode.
+    /// Every mode that an endpoint can have.
     pub const ALL: &'static [Self] = &[
         Self::Ping,
         Self::Stream,
@@ -60,6 +62,7 @@ impl Mode {
             Self::Channel => "channel",
             Self::Read => "read",
             Self::Write => "write",
+            Self::Sockets => "sockets",
         }
     }
 }
@@ -203,7 +206,8 @@ impl Hello {
                 ..Refusal::new(Reason::Version, 1)
             });
         }
-        let mode = Mode::ALL.iter().find(|&&mode| mode as u8 == encoded.mode);
+        let mut modes = Mode::ALL.iter().chain(&[Mode::Sockets]);
+        let mode = modes.find(|&&mode| mode as u8 == encoded.mode);
         let hello = Self {
             mode: *mode.ok_or(Reason::UnknownMode)?,
             count: encoded.count.get(),

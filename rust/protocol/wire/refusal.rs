@@ -53,6 +53,8 @@ impl Reason {
     pub const WrongKey: Self = Self(16);
     /// Too many requests have yet to prove that they hold the key. The detail is the limit.
     pub const Crowded: Self = Self(17);
+    /// The answer to a probe: the primary still has the channel.
+    pub const StillOpen: Self = Self(18);
 
     /// Whether the two ends' keys do not match.
     pub fn is_about_keys(self) -> bool {
@@ -161,6 +163,7 @@ impl fmt::Display for Refusal {
             Reason::SecondaryHasNoKey => "the primary has a key, and the secondary has none",
             Reason::WrongKey => "the two ends do not hold the same key",
             Reason::Crowded => return write!(f, "the secondary is at its limit of {detail} unauthenticated connections"),
+            Reason::StillOpen => "the channel is still open, and its primary will connect again",
             Reason(other) => return write!(f, "reason {other} of protocol version {version}"),
         })
     }

@@ -11,9 +11,9 @@ use crate::{
         ending::Ending,
         prepare::{Prepared, QpSetup},
         session::{Session, SessionState},
-        workload::{DataPath, DataReport, Persistent, Trigger, Workload},
+        workload::{DataPath, DataReport, Persistent, Reset, Trigger, Workload},
     },
-    fabric::fault::Fault,
+    fabric::fault::{Code, Fault},
 };
 use kernel::{
     sync::{Arc, CondVarTimeoutResult},
@@ -30,10 +30,10 @@ use tandem_protocol::{
 
 /// More credits than a check gives. Each return of credits wakes a writer that waits for room, and this
 /// nearly halves their number.
-const WINDOW: usize = 26;
+pub(crate) const WINDOW: usize = 26;
 
 /// How long the removal of a primary waits for its goodbye to arrive.
-const GOODBYE_MS: u32 = 1000;
+pub(crate) const GOODBYE_MS: u32 = 1000;
 
 impl Workload for Arc<SharedChannel> {
     fn create_qp(&self, mut setup: QpSetup<'_>) -> Result<Prepared, Fault> {
@@ -76,7 +76,7 @@ impl Persistent for SharedChannel {
         state.pairing.is_paired() || state.protocol.has_users()
     }
 
-    fn reset(&self) -> u64 {
+    fn reset(&self, why: Reset) -> Option<Fault> {
         let mut state = self.state.lock();
         let lost = state.protocol.unsent().messages;
         state.is_loss_unreported |= lost != 0 && !state.protocol.has_users();
@@ -86,7 +86,10 @@ impl Persistent for SharedChannel {
         state.protocol.reset();
         self.log_drop(&mut state.protocol);
         self.wake_all();
-        lost
+        drop(state);
+        Some(Code::ChannelReset.because(format_args!(
+            "{why}; {lost} messages were never acknowledged"
+        )))
     }
 
     fn leave(&self) {

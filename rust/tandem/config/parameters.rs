@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The module parameters: one for each setting.
+//! The module parameters: one for each setting, and `sockets`.
 
-use super::Settings;
-use kernel::prelude::*;
+use super::{refuse, Settings, Shown};
+use kernel::{prelude::*, str::kstrtobool_bytes};
 
 macro_rules! declare {
     ($($index:literal $name:ident $default:literal $description:literal;)*) => {
@@ -16,10 +16,27 @@ macro_rules! declare {
 }
 tandem_protocol::with_keys!(declare);
 
+mod module_wide {
+    rdma::text_params! {
+        sockets = "off", "on: let every user open sockets over RDMA, as IP protocol 253; needs no role (default off)";
+    }
+}
+
 impl Settings {
-    /// Parses the module parameters. Returns `None` if they give no role.
-    pub(crate) fn from_parameters() -> Result<Option<Self>> {
-        let settings = Self::parse(c"tandem0", |index| PARAMETERS[index].value())?;
-        Ok(settings.role.map(|_| settings))
+    /// Parses the module parameters.
+    pub(crate) fn from_parameters() -> Result<Self> {
+        Self::parse(c"tandem0", |index| PARAMETERS[index].value())
+    }
+}
+
+/// Parses the parameter `sockets`.
+pub(crate) fn has_sockets() -> Result<bool> {
+    let text = module_wide::sockets.value()?;
+    let value = text.to_bytes().trim_ascii();
+    let why = "expected on or off";
+    match value {
+        [] => Ok(false),
+        _ => kstrtobool_bytes(value)
+            .map_err(|_| refuse(c"sockets", format_args!("sockets={}: {why}", Shown(value)))),
     }
 }

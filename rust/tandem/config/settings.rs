@@ -120,6 +120,11 @@ impl Settings {
         settings
     }
 
+    /// See [`Parsed::into_sockets`].
+    pub(crate) fn for_sockets(&self, role: Role) -> Self {
+        self.parsed.clone().into_sockets(role).into()
+    }
+
     /// The route other than `route`, if `alt_peer` is set.
     pub(crate) fn other(&self, route: Route) -> Option<Route> {
         self.alt_peer.map(|_| route.other())

@@ -2,7 +2,10 @@
 
 //! What a connection uses of its endpoint: the name, the log and the worker.
 
-use super::{log::Log, ready::ReadySet};
+use super::{
+    log::{Limits, Log},
+    ready::ReadySet,
+};
 use kernel::{
     prelude::*,
     str::CString,
@@ -17,7 +20,6 @@ use tandem_protocol::wire::hello::Name;
 #[pin_data]
 pub(crate) struct Context {
     pub(crate) name: Name,
-    #[pin]
     pub(crate) log: Log,
     pub(crate) waker: Waker,
     pub(crate) ready: ReadySet,
@@ -25,11 +27,11 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    pub(crate) fn new(name: Name, waker: Waker) -> Result<Arc<Self>> {
+    pub(crate) fn new(name: Name, waker: Waker, limits: Arc<Limits>) -> Result<Arc<Self>> {
         let text = CString::try_from_fmt(fmt!("{}", name.as_str()))?;
         let context = pin_init!(Self {
             name,
-            log <- Log::new(text),
+            log: Log { name: text, limits },
             waker,
             ready: ReadySet::new(),
             queue_pairs: Atomic::new(0),

@@ -17,6 +17,8 @@ pub(crate) enum Ending {
     Violation(Violation),
     /// A frame's seal was wrong.
     Damaged,
+    /// There was no memory for the data that arrived.
+    NoMemory,
     /// The secondary rejected our REQ.
     Refused(Refusal),
     /// We rejected the secondary's REP.
@@ -48,6 +50,7 @@ impl Ending {
             Self::Damaged => Code::Transport.because(
                 "a frame's seal is wrong: it was repeated, cut or spliced, as Soft-RoCE can do when it resends",
             ),
+            Self::NoMemory => Code::NoMemory.because("no memory for the data that arrived"),
             Self::Refused(refusal) => {
                 Code::from(refusal).because(format_args!("the secondary refused (REJ 28): {refusal}"))
             }

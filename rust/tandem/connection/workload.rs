@@ -12,14 +12,21 @@ use super::{
     stats::{Counter, Totals},
 };
 use crate::fabric::fault::Fault;
+use core::fmt;
 use kernel::{prelude::*, sync::Arc};
 use rdma::{
+    cm::Request,
     memory::Buffer,
     qp::{QueuePair, SendQueue},
     ProtectionDomain,
 };
 use rdma_support::compat::errno::EOPNOTSUPP;
-use tandem_protocol::{channel::Admission, check::Verdict, flow::Traffic, wire::hello::Hello};
+use tandem_protocol::{
+    channel::Admission,
+    check::Verdict,
+    flow::Traffic,
+    wire::{hello::Hello, Side},
+};
 
 /// The implementation of one value of `mode`. Its methods run on the endpoint's worker, and may sleep.
 pub(crate) trait Workload {
@@ -35,33 +42,75 @@ pub(crate) trait Workload {
     fn as_persistent(&self) -> Option<&dyn Persistent> {
         None
     }
+
+    /// On a secondary: may pass `request` on to another endpoint. Otherwise it gives it back.
+    fn delegate(&self, request: Request, _hello: &Hello) -> Option<Request> {
+        Some(request)
+    }
+}
+
+/// Why a [`Persistent`] workload is reset.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reset {
+    /// This end has lost its state.
+    Restarted(Side),
+    /// The primary has said goodbye.
+    Left,
+    TimedOut,
+    Requested,
+}
+
+impl fmt::Display for Reset {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Restarted(side) => write!(f, "the {} restarted or was reset", side.name()),
+            Self::Left => f.write_str("the primary was removed"),
+            Self::TimedOut => f.write_str("connect_timeout_ms has passed"),
+            Self::Requested => f.write_str("0 was written to run"),
+        }
+    }
 }
 
 /// A workload that outlives its connections, as a channel does. It has one connection at a time, and
 /// the primary reconnects when that is lost. Other workloads end with their only connection.
+///
+/// The defaults suit a workload whose every handshake ends in a refusal.
 pub(crate) trait Persistent {
     /// On a secondary: decides what to do with the REQ that carries `hello`.
     fn admit(&self, hello: &Hello) -> Admission;
 
     /// On a secondary: whether the sender of `hello` knows this end's incarnation.
-    fn is_resumed_by(&self, hello: &Hello) -> bool;
+    fn is_resumed_by(&self, _hello: &Hello) -> bool {
+        false
+    }
 
     /// On a secondary: binds the workload to the admitted primary that sent `hello`. Returns this
     /// end's incarnation.
-    fn pair(&self, hello: &Hello) -> u64;
+    fn pair(&self, _hello: &Hello) -> u64 {
+        0
+    }
 
     /// Records an established connection. Returns whether it is a reconnect: not the first
     /// connection since the last reset.
-    fn note_connection(&self) -> bool;
+    fn note_connection(&self) -> bool {
+        false
+    }
 
     /// Whether it has a peer or a user, who would notice a reset.
-    fn is_in_use(&self) -> bool;
+    fn is_in_use(&self) -> bool {
+        true
+    }
 
-    /// Starts again without a peer. Returns how many messages the peer never acknowledged.
-    fn reset(&self) -> u64;
+    /// Starts again without a peer. Returns the fault to report, if any.
+    fn reset(&self, why: Reset) -> Option<Fault>;
+
+    /// On a primary: every candidate has failed, and `fault` got furthest. Returns a fault to report.
+    fn round_failed(&self, _fault: &Fault) -> Option<Fault> {
+        None
+    }
 
     /// On a primary that is being removed: tells the secondary, if it is connected. It waits briefly.
-    fn leave(&self);
+    fn leave(&self) {}
 }
 
 /// Why [`DataPath::advance`] is called.

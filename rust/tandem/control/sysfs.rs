@@ -14,6 +14,7 @@
 //! | `stats/`           | [`stats`]    |
 //!
 //! A secondary also has the last five for each connection, under `connections/<number>/`.
+//! [`sockets`] has the files of `/sys/class/tandem/sockets/`.
 //!
 //! `Documentation/developer/architecture.rst` has the steps for adding a file.
 
@@ -23,12 +24,14 @@ mod endpoint;
 mod format;
 mod path;
 mod qp;
+mod sockets;
 mod stats;
 mod table;
 
 use crate::{
     connection::view::View,
     endpoint::{Shared, SysfsLayout},
+    socket,
 };
 use kernel::{prelude::*, sync::Arc};
 use rdma_support::sysfs::Group;
@@ -38,6 +41,12 @@ use table::Table;
 pub(crate) const LAYOUT: SysfsLayout = SysfsLayout {
     endpoint: endpoint_groups,
     connection: connection_groups,
+};
+
+/// The same for the `socket` layer.
+pub(crate) const SOCKETS_LAYOUT: socket::SysfsLayout = socket::SysfsLayout {
+    node: sockets::node_groups,
+    channel: sockets::channel_groups,
 };
 
 /// What a connection's set of directories describes.

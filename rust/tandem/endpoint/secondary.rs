@@ -14,19 +14,19 @@ mod manual;
 mod requests;
 mod table;
 
-use super::{manual::ManualQp, Shared, SysfsLayout};
+pub(super) use accepted::ConnectionsDirectory;
+pub(super) use listeners::RequestQueue;
+
+use super::{manual::ManualQp, Shared};
 use crate::{
     config::Settings,
-    connection::stats::Time,
+    connection::{stats::Time, workload::Reset},
     fabric::{clock, fault::Fault, Watch},
 };
-use accepted::{ConnectionsDirectory, Polled};
+use accepted::Polled;
 use kernel::{prelude::*, sync::Arc, time::Delta};
 use listeners::{Listeners, Obstacle};
-use rdma_support::{
-    sysfs::Directory,
-    worker::{Job, Worker},
-};
+use rdma_support::worker::{Job, Worker};
 use table::Table;
 use tandem_protocol::policy::ReconnectDeadline;
 
@@ -35,7 +35,9 @@ const RETRY_PERIOD: Delta = Delta::from_secs(1);
 
 /// Fields drop in order: no request arrives while the connections close.
 pub(super) struct Secondary {
-    listeners: Listeners,
+    /// `None` if another endpoint listens, and passes the requests on.
+    listeners: Option<Listeners>,
+    requests: RequestQueue,
     shared: Arc<Shared>,
     watch: Watch,
     /// A copy, made at each run.
@@ -43,7 +45,7 @@ pub(super) struct Secondary {
     /// When the last update of the ports met an [`Obstacle`], if it did.
     obstructed: Option<Time>,
     connections: Table,
-    directory: ConnectionsDirectory,
+    directory: Option<ConnectionsDirectory>,
     /// The number of the newest connection, for sysfs and the log.
     last_number: u64,
     /// With `connect=manual`: the queue pair that waits for `remote_info`.
@@ -68,13 +70,13 @@ impl Job for Secondary {
             self.poll(slot);
         }
         if commands.stop {
-            self.reset_persistent("0 was written to run");
+            self.reset_persistent(Reset::Requested);
         }
         if self.settings.is_manual {
             self.advance_manual(commands.stop);
         }
         if self.time_left().is_some_and(Delta::is_zero) {
-            self.reset_persistent("connect_timeout_ms has passed");
+            self.reset_persistent(Reset::TimedOut);
         }
         self.answer_requests();
 
@@ -87,23 +89,27 @@ impl Job for Secondary {
 }
 
 impl Secondary {
-    /// Makes a secondary the job of `worker`. `directory` is its `connections/`.
+    /// Makes a secondary the job of `worker`. `directory` is its `connections/`. With `requests`, it
+    /// takes those instead of listening.
     #[inline(never)]
     pub(super) fn spawn(
         worker: &mut Worker,
         shared: Arc<Shared>,
         watch: Watch,
-        directory: Directory,
-        sysfs: SysfsLayout,
+        directory: Option<ConnectionsDirectory>,
+        requests: Option<RequestQueue>,
     ) -> Result {
+        let listens = requests.is_none();
+        let requests = requests.map_or_else(|| RequestQueue::new(worker.waker()), Ok)?;
         worker.start(Self {
-            listeners: Listeners::new()?,
+            listeners: listens.then(|| Listeners::new(requests.clone())),
+            requests,
             settings: shared.status.settings(),
             shared,
             watch,
             obstructed: None,
             connections: Table::default(),
-            directory: ConnectionsDirectory::new(directory, sysfs)?,
+            directory,
             last_number: 0,
             manual_qp: None,
             deadline: ReconnectDeadline::default(),
@@ -115,9 +121,10 @@ impl Secondary {
     fn update_ports(&mut self) {
         let result = if self.settings.is_manual {
             self.renew_manual_qp().map_err(Obstacle::AllPorts)
+        } else if let Some(listeners) = &mut self.listeners {
+            listeners.update(&self.shared.context, &self.watch.fabric, &self.settings)
         } else {
-            self.listeners
-                .update(&self.shared.context, &self.watch.fabric, &self.settings)
+            Ok(())
         };
         let was_obstructed = self.obstructed.is_some();
         self.obstructed = result.is_err().then(Time::now);
@@ -129,13 +136,14 @@ impl Secondary {
     }
 
     fn poll(&mut self, slot: usize) {
-        let poll =
-            |it: &mut accepted::Accepted| it.poll(&self.shared, &self.settings, &self.directory);
+        let poll = |it: &mut accepted::Accepted| {
+            it.poll(&self.shared, &self.settings, self.directory.as_ref())
+        };
         match self.connections.poll(slot, poll) {
             None | Some(Polled::Nothing) => {}
             Some(Polled::Proven(hello)) => self.answer_proven(slot, &hello),
             Some(Polled::Close(fault)) => self.close(slot, fault),
-            Some(Polled::Left) => self.reset_persistent("the primary was removed"),
+            Some(Polled::Left) => self.reset_persistent(Reset::Left),
         }
     }
 
@@ -161,7 +169,7 @@ impl Secondary {
         }
     }
 
-    fn reset_persistent(&mut self, why: &str) {
+    fn reset_persistent(&mut self, why: Reset) {
         self.close_persistent();
         self.shared.reset_persistent(why);
         self.deadline.stop();

@@ -287,6 +287,11 @@ impl Status {
         self.inner.lock().show_fault(fault);
     }
 
+    /// Shows a fault that another endpoint has logged.
+    pub(crate) fn adopt_fault(&self, fault: Fault) {
+        self.inner.lock().fault = Some(fault);
+    }
+
     /// Shows and logs `fault`, unless any fault is already shown.
     pub(super) fn show_first_fault(&self, fault: Fault) {
         let mut inner = self.inner.lock();

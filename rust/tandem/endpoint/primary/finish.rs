@@ -4,7 +4,7 @@
 
 use super::{Primary, Step};
 use crate::{
-    connection::{stats::Counter, view::View},
+    connection::{stats::Counter, view::View, workload::Reset},
     fabric::{
         candidate::{self, Candidate},
         clock,
@@ -15,6 +15,7 @@ use crate::{
 use kernel::time::Delta;
 use rdma::Text;
 use rdma_support::random;
+use tandem_protocol::wire::Side;
 
 impl Primary {
     /// Replaces a fault that only says "no answer" or "no path" with its cause, if that is on this node.
@@ -44,9 +45,9 @@ impl Primary {
                 "the peer's port carries MTU {mtu}; retrying with that MTU"
             )),
             Next::OmitAlternate => {}
-            Next::BackOff(fault) => shared.status.show_fault(fault),
+            Next::BackOff(fault) => shared.round_failed(fault),
             Next::Reconnect(fault) => shared.status.reconnecting(fault),
-            Next::ResetChannel => shared.reset_persistent("the secondary restarted or was reset"),
+            Next::ResetChannel => shared.reset_persistent(Reset::Restarted(Side::Secondary)),
             Next::Fail(fault) => return self.fail(fault),
         }
         Step::Pause
@@ -70,8 +71,7 @@ impl Primary {
         });
         self.disconnect(step);
         if self.shared.persistent().is_some_and(|it| it.is_in_use()) {
-            self.shared
-                .reset_persistent("connect_timeout_ms has passed");
+            self.shared.reset_persistent(Reset::TimedOut);
         }
         let ms = self.settings.connect_timeout().map_or(0, Delta::as_millis);
         self.fail(fault.at(format_args!(
@@ -89,7 +89,7 @@ impl Primary {
         };
         let (was_idle, was_connected) = (matches!(step, Step::Idle), step.is_established());
         self.disconnect(step);
-        self.shared.reset_persistent("0 was written to run");
+        self.shared.reset_persistent(Reset::Requested);
         if was_idle {
             Step::Idle
         } else if self.shared.persistent().is_some() {

@@ -27,13 +27,13 @@ use tandem_protocol::{check::Verdict, policy::admission::Unproven, wire::hello::
 const LINGER: Delta = Delta::from_secs(2);
 
 /// A secondary's `connections/` in sysfs.
-pub(super) struct ConnectionsDirectory {
+pub(crate) struct ConnectionsDirectory {
     directory: Arc<Directory>,
     layout: SysfsLayout,
 }
 
 impl ConnectionsDirectory {
-    pub(super) fn new(directory: Directory, layout: SysfsLayout) -> Result<Self> {
+    pub(crate) fn new(directory: Directory, layout: SysfsLayout) -> Result<Self> {
         let directory = Arc::new(directory, GFP_KERNEL)?;
         Ok(Self { directory, layout })
     }
@@ -109,7 +109,7 @@ impl Accepted {
         &mut self,
         shared: &Shared,
         settings: &Settings,
-        directory: &ConnectionsDirectory,
+        directory: Option<&ConnectionsDirectory>,
     ) -> Polled {
         loop {
             match self.supervisor.poll() {
@@ -150,7 +150,7 @@ impl Accepted {
         }
     }
 
-    fn established(&mut self, shared: &Shared, directory: &ConnectionsDirectory) -> Result {
+    fn established(&mut self, shared: &Shared, directory: Option<&ConnectionsDirectory>) -> Result {
         let (number, view) = (self.number, &self.supervisor.view);
         let message = if self.supervisor.is_manual() {
             "first frame"
@@ -161,7 +161,7 @@ impl Accepted {
             "connection {number}: {message} received: connected"
         ));
         shared.status.add_connection(view)?;
-        self.files = Some(directory.add(number, view)?);
+        self.files = directory.map(|it| it.add(number, view)).transpose()?;
         if let Some(workload) = shared.persistent().filter(|_| self.is_persistent) {
             if workload.note_connection() {
                 shared.status.count_reconnect();

@@ -19,16 +19,31 @@ use rdma::{
 use rdma_support::worker::Waker;
 use tandem_protocol::policy::admission;
 
-type Requests = Arc<Mutex<KVec<Request>>>;
-
-/// Queues a listener's requests for the endpoint's worker.
-struct RequestQueue {
-    requests: Requests,
+/// The requests that wait for a secondary's worker.
+#[derive(Clone)]
+pub(crate) struct RequestQueue {
+    requests: Arc<Mutex<KVec<Request>>>,
     waker: Waker,
 }
 
 impl ListenHandler for RequestQueue {
     fn request(&mut self, request: Request) {
+        self.push(request);
+    }
+}
+
+impl RequestQueue {
+    pub(crate) fn new(waker: Waker) -> Result<Self> {
+        let requests = Arc::pin_init(new_mutex!(KVec::new()), GFP_KERNEL)?;
+        Ok(Self { requests, waker })
+    }
+
+    /// Removes the oldest request.
+    pub(super) fn pop(&self) -> Option<Request> {
+        self.requests.lock().remove(0).ok()
+    }
+
+    pub(crate) fn push(&self, request: Request) {
         let mut requests = self.requests.lock();
         // A request that is not queued is dropped, which rejects it.
         if admission::may_queue(requests.len()) && requests.push(request, GFP_KERNEL).is_ok() {
@@ -46,20 +61,16 @@ pub(super) enum Obstacle {
 
 pub(super) struct Listeners {
     listeners: KVec<(Device, Listener)>,
-    requests: Requests,
+    requests: RequestQueue,
 }
 
 impl Listeners {
-    pub(super) fn new() -> Result<Self> {
-        Ok(Self {
-            listeners: KVec::new(),
-            requests: Arc::pin_init(new_mutex!(KVec::new()), GFP_KERNEL)?,
-        })
-    }
-
-    /// Removes the oldest request from the queue.
-    pub(super) fn next_request(&self) -> Option<Request> {
-        self.requests.lock().remove(0).ok()
+    pub(super) fn new(requests: RequestQueue) -> Self {
+        let listeners = KVec::new();
+        Self {
+            listeners,
+            requests,
+        }
     }
 
     /// Listens on exactly the devices that `settings` allow, even if their ports are down.
@@ -100,11 +111,7 @@ impl Listeners {
             return Ok(());
         }
         let id = ServiceId::from_port(service);
-        let queue = RequestQueue {
-            requests: self.requests.clone(),
-            waker: context.waker.clone(),
-        };
-        let listener = Listener::new(device, id, queue)?;
+        let listener = Listener::new(device, id, self.requests.clone())?;
         self.listeners
             .push((device.clone(), listener), GFP_KERNEL)?;
         context.log.step(format_args!(

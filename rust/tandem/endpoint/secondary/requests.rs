@@ -7,7 +7,10 @@
 
 use super::{accepted::Accepted, Secondary};
 use crate::{
-    connection::{stats::Time, workload::Persistent},
+    connection::{
+        stats::Time,
+        workload::{Persistent, Reset},
+    },
     fabric::{
         admission, clock,
         fault::{Code, Fault},
@@ -22,6 +25,7 @@ use tandem_protocol::{
     wire::{
         hello::Hello,
         refusal::{Reason, Refusal},
+        Side,
     },
 };
 
@@ -33,10 +37,28 @@ fn reject(request: Request, refusal: Refusal) {
 impl Secondary {
     pub(super) fn answer_requests(&mut self) {
         while may_answer(self.shared.context.queue_pairs(), self.connections.len()) {
-            let Some(request) = self.listeners.next_request() else {
+            let Some(request) = self.requests.pop() else {
                 break;
             };
-            self.answer(request);
+            if let Some(request) = self.delegate(request) {
+                self.answer(request);
+            }
+        }
+    }
+
+    /// Applies the rules that are the same for every workload, and returns the hello.
+    fn judge(&self, request: &Request) -> Result<Hello, Refusal> {
+        let (path, checks) = (request.path(), self.connections.checks());
+        admission::admit(&self.settings, path, request.private_data(), checks)
+    }
+
+    /// Returns `request`, unless its workload has passed it on to another endpoint.
+    #[inline(never)]
+    fn delegate(&self, request: Request) -> Option<Request> {
+        let hello = self.judge(&request).ok();
+        match hello.and_then(|hello| Some((hello, self.shared.workload(hello.mode)?))) {
+            Some((hello, workload)) => workload.delegate(request, &hello),
+            None => Some(request),
         }
     }
 
@@ -66,8 +88,7 @@ impl Secondary {
     /// persistent workload.
     #[inline(never)]
     fn admit(&mut self, request: &Request) -> Result<(Hello, bool), Refusal> {
-        let (path, checks) = (request.path(), self.connections.checks());
-        let hello = admission::admit(&self.settings, path, request.private_data(), checks)?;
+        let (path, hello) = (request.path(), self.judge(request)?);
         let shared = self.shared.clone();
         let workload = shared.workload(hello.mode).ok_or(Reason::NoChannel)?;
         let persistent = workload.as_persistent();
@@ -94,7 +115,7 @@ impl Secondary {
     ) -> Result<u64, Refusal> {
         match persistent.admit(hello) {
             Admission::Refuse(reason) => return Err(reason.into()),
-            Admission::Reset => self.reset_persistent("the primary restarted or was reset"),
+            Admission::Reset => self.reset_persistent(Reset::Restarted(Side::Primary)),
             // The primary has given up its old connection, even if this end has not noticed yet.
             Admission::Join => self.close_persistent(),
         }

@@ -1,0 +1,200 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! What a connection has written and the peer has not acknowledged, as it goes on the wire.
+//!
+//! A stream consists of words, so bytes travel in *records*: a word with their length, the bytes, and
+//! zeros up to a whole word. On a `SOCK_SEQPACKET` socket a record is a message.
+
+use super::{buffer::Buffer, Owner, Urgency, MAX_BUFFER, MIN_BUFFER};
+use crate::{
+    flow::Traffic,
+    wire::{
+        frame::padded,
+        segment::{Writer, WORD},
+    },
+};
+
+pub(super) struct Outbox<O: Owner> {
+    buffer: Buffer<O>,
+    /// The length of the buffer without the record that is being drafted.
+    committed: usize,
+    /// Offsets in the stream. The buffer starts at `acknowledged`.
+    acknowledged: u64,
+    sent: u64,
+    /// Where the first record starts that is not wholly sent, and the same for acknowledged.
+    next_sent: Cursor,
+    next_acknowledged: Cursor,
+    /// The program's bytes in the records that are not wholly acknowledged.
+    pub(super) bytes: usize,
+    /// What the owner has granted, plus [`MIN_BUFFER`].
+    granted: usize,
+}
+
+/// Follows the records, although the start of one may have left the buffer.
+#[derive(Clone, Copy, Default)]
+struct Cursor {
+    /// The end of the current record, and its length, if it has been entered.
+    end: u64,
+    len: Option<usize>,
+}
+
+impl Cursor {
+    /// Moves to `offset`, and calls `passed` with the length of each record that ends on the way.
+    #[inline(always)]
+    fn advance(&mut self, offset: u64, word: impl Fn(u64) -> u64, mut passed: impl FnMut(usize)) {
+        while self.end <= offset {
+            self.len.take().into_iter().for_each(&mut passed);
+            if self.end == offset {
+                break;
+            }
+            let len = word(self.end) as usize;
+            (self.end, self.len) = (self.end + (WORD + padded(len)) as u64, Some(len));
+        }
+    }
+}
+
+impl<O: Owner> Outbox<O> {
+    pub(super) fn new() -> Self {
+        Self {
+            buffer: Buffer::new(),
+            committed: 0,
+            acknowledged: 0,
+            sent: 0,
+            next_sent: Cursor::default(),
+            next_acknowledged: Cursor::default(),
+            bytes: 0,
+            granted: MIN_BUFFER,
+        }
+    }
+
+    pub(super) fn clear(&mut self, owner: &mut O) {
+        owner.unreserve(self.granted - MIN_BUFFER);
+        *self = Self::new();
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.committed == 0
+    }
+
+    /// A number that grows whenever the peer acknowledges something.
+    #[inline]
+    pub(super) fn acknowledged(&self) -> u64 {
+        self.acknowledged
+    }
+
+    #[inline]
+    pub(super) fn is_in_flight(&self) -> bool {
+        self.sent != self.acknowledged
+    }
+
+    /// Whether a third of the buffer is free. `limit` is the socket's `SO_SNDBUF`.
+    #[inline]
+    pub(super) fn is_writable(&self, limit: usize) -> bool {
+        self.committed <= self.granted.min(limit) / 3 * 2
+    }
+
+    /// How many bytes may be written now. The buffer grows if that is less than `wanted`.
+    #[inline]
+    pub(super) fn room(&mut self, owner: &mut O, wanted: usize, limit: usize) -> usize {
+        let limit = limit.min(MAX_BUFFER);
+        while self.committed + wanted > self.granted && self.granted < limit {
+            let more = self.granted.min(limit - self.granted);
+            if !owner.reserve(more) {
+                break;
+            }
+            self.granted += more;
+        }
+        self.granted.min(limit).saturating_sub(self.committed)
+    }
+
+    /// Lets a message of `len` bytes exceed the [room](Self::room), since it cannot be split.
+    #[inline]
+    pub(super) fn stretch(&mut self, owner: &mut O, len: usize) -> bool {
+        let excess = (self.committed + len).saturating_sub(self.granted);
+        let is_granted = excess == 0 || owner.insist(excess);
+        self.granted += usize::from(is_granted) * excess;
+        is_granted
+    }
+
+    pub(super) fn add_page(&mut self, owner: &O, page: O::Page) -> Option<()> {
+        self.buffer.add_page(owner, page)
+    }
+
+    /// Adds up to `len` bytes to the draft of the next record, through `fill`. Returns how many, or
+    /// `None` if there is no memory for any.
+    #[inline(always)]
+    pub(super) fn draft(
+        &mut self,
+        owner: &O,
+        len: usize,
+        fill: impl FnMut(&mut [u8]) -> usize,
+    ) -> Option<usize> {
+        let prefix = if self.buffer.len() == self.committed {
+            WORD
+        } else {
+            0
+        };
+        if !self.buffer.reserve(owner, prefix + len, Urgency::Low) && self.buffer.spare() <= prefix
+        {
+            return None;
+        }
+        self.buffer.append(prefix, |word| word.len());
+        Some(self.buffer.append(len, fill))
+    }
+
+    pub(super) fn discard_draft(&mut self) {
+        self.buffer.truncate(self.committed);
+    }
+
+    /// Makes a record of the draft. Returns its size in the stream.
+    #[inline(always)]
+    pub(super) fn commit(&mut self) -> Option<u64> {
+        let len = (self.buffer.len() - self.committed).checked_sub(WORD)?;
+        // Pages have whole words, so the padding has room.
+        self.buffer.append(padded(len) - len, |padding| {
+            padding.fill(0);
+            padding.len()
+        });
+        self.buffer.set_word(self.committed, len as u64);
+        (self.committed, self.bytes) = (self.buffer.len(), self.bytes + len);
+        Some((WORD + padded(len)) as u64)
+    }
+
+    #[inline(always)]
+    pub(super) fn copy_out(&self, offset: u64, mut len: usize, out: &mut Writer<'_>) {
+        let mut offset = (offset - self.acknowledged) as usize;
+        loop {
+            let piece = self.buffer.piece(offset, len);
+            out.data(piece);
+            (offset, len) = (offset + piece.len(), len - piece.len());
+            if len == 0 || piece.is_empty() {
+                return;
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn send(&mut self, offset: u64, traffic: &mut Traffic) {
+        let word = |at| self.buffer.word((at - self.acknowledged) as usize);
+        self.next_sent.advance(offset, word, |len| {
+            traffic.tx_messages += 1;
+            traffic.tx_bytes += len as u64;
+        });
+        self.sent = offset;
+    }
+
+    #[inline(always)]
+    pub(super) fn acknowledge(&mut self, owner: &mut O, offset: u64) {
+        let word = |at| self.buffer.word((at - self.acknowledged) as usize);
+        self.next_acknowledged
+            .advance(offset, word, |len| self.bytes -= len);
+        let len = (offset - self.acknowledged) as usize;
+        self.buffer.remove(len);
+        (self.acknowledged, self.committed) = (offset, self.committed - len);
+        if self.committed == 0 && self.granted != MIN_BUFFER {
+            owner.unreserve(self.granted - MIN_BUFFER);
+            self.granted = MIN_BUFFER;
+        }
+    }
+}

@@ -1,0 +1,180 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A connection's memory, which is charged to its program's cgroup, and the node's limits on it.
+
+use kernel::{
+    alloc::flags::{GFP_ATOMIC, GFP_NOWAIT, __GFP_NOWARN},
+    prelude::*,
+    sync::atomic::{Atomic, Relaxed},
+};
+use rdma_support::{
+    compat::errno::{ECONNREFUSED, ECONNRESET, EHOSTUNREACH, ENETUNREACH, ENOBUFS},
+    memcg::{total_memory, MemoryCgroup},
+    socket::{Readiness, Sock},
+};
+use tandem_protocol::socket::{self as protocol, Events, Urgency, MAX_PER_NODE, MIN_BUFFER, PAGE};
+
+pub(super) type Page = KBox<[u8; PAGE]>;
+
+static CONNECTIONS: Atomic<usize> = Atomic::new(0);
+static RESERVED: Atomic<usize> = Atomic::new(0);
+
+/// What all connections of the node use of its limits.
+pub(crate) struct Usage {
+    pub(crate) connections: usize,
+    pub(crate) bytes: usize,
+}
+
+pub(crate) fn usage() -> Usage {
+    Usage {
+        connections: CONNECTIONS.load(Relaxed),
+        bytes: RESERVED.load(Relaxed),
+    }
+}
+
+pub(super) fn errno(error: protocol::Error) -> Error {
+    match error {
+        protocol::Error::Refused => ECONNREFUSED,
+        protocol::Error::Reset => ECONNRESET,
+        protocol::Error::BrokenPipe => EPIPE,
+        protocol::Error::TimedOut => ETIMEDOUT,
+        protocol::Error::NoNetwork => ENETUNREACH,
+        protocol::Error::NoHost => EHOSTUNREACH,
+        protocol::Error::Exhausted => ENOBUFS,
+    }
+}
+
+/// Allocates a page for the caller. It may sleep, and its cgroup may have to reclaim.
+pub(super) fn wait_for_page(cgroup: &MemoryCgroup) -> Result<Page> {
+    cgroup.charge(GFP_KERNEL, |flags| {
+        KBox::init(pin_init::init_zeroed(), flags)
+    })
+}
+
+/// It counts as one of [`MAX_PER_NODE`].
+pub(super) struct Owner {
+    cgroup: MemoryCgroup,
+    sock: Option<Sock>,
+    /// For the listing, which shows closed sockets too.
+    pub(super) uid: u32,
+    reserved: usize,
+}
+
+impl Owner {
+    /// The owner of a client's connection.
+    pub(super) fn new(cgroup: MemoryCgroup, sock: Option<Sock>, uid: u32) -> Option<Self> {
+        let before = CONNECTIONS.fetch_add(1, Relaxed);
+        let owner = Self {
+            cgroup,
+            sock,
+            uid,
+            reserved: 0,
+        };
+        (before < MAX_PER_NODE).then_some(owner)
+    }
+
+    /// The owner of a connection that waits for `accept`. No limit on descriptors bounds those, so
+    /// their first window counts against the node's limit.
+    pub(super) fn queued(cgroup: MemoryCgroup, uid: u32) -> Option<Self> {
+        let mut owner = Self::new(cgroup, None, uid)?;
+        protocol::Owner::insist(&mut owner, MIN_BUFFER).then_some(owner)
+    }
+
+    /// Gives a [queued](Self::queued) connection to the socket that has accepted it.
+    pub(super) fn attach(&mut self, cgroup: MemoryCgroup, sock: Sock, uid: u32) {
+        protocol::Owner::unreserve(self, MIN_BUFFER);
+        (self.cgroup, self.sock, self.uid) = (cgroup, Some(sock), uid);
+    }
+
+    pub(super) fn detach(&mut self) {
+        self.sock = None;
+    }
+
+    pub(super) fn inode(&self) -> u64 {
+        self.sock.as_ref().map_or(0, |sock| sock.describe().inode)
+    }
+
+    fn take(&mut self, len: usize, is_allowed: bool) -> bool {
+        if is_allowed {
+            RESERVED.add(len, Relaxed);
+            self.reserved += len;
+        }
+        is_allowed
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        protocol::Owner::unreserve(self, self.reserved);
+        CONNECTIONS.fetch_sub(1, Relaxed);
+    }
+}
+
+impl protocol::Owner for Owner {
+    type Boxed<T> = KBox<T>;
+    type Slice<T> = KVec<T>;
+    type Page = Page;
+
+    fn boxed<T>(self, make: impl FnOnce(Self) -> T) -> Option<KBox<T>> {
+        let flags = GFP_ATOMIC | __GFP_NOWARN;
+        let place = self.cgroup.charge(flags, KBox::<T>::new_uninit).ok()?;
+        Some(place.write(make(self)))
+    }
+
+    fn slice<T: Default>(&self, len: usize) -> Option<KVec<T>> {
+        let allocate = |flags| KVec::with_capacity(len, flags);
+        let flags = GFP_ATOMIC | __GFP_NOWARN;
+        let mut slice = self.cgroup.charge(flags, allocate).ok()?;
+        (0..len).try_for_each(|_| slice.push_within_capacity(T::default()).ok())?;
+        Some(slice)
+    }
+
+    fn page(&self, urgency: Urgency) -> Option<Page> {
+        let flags = match urgency {
+            Urgency::Low => GFP_NOWAIT,
+            // This may take the cgroup over its limit, by at most the windows.
+            Urgency::High => GFP_ATOMIC | __GFP_NOWARN,
+        };
+        let allocate = |flags| KBox::init(pin_init::init_zeroed(), flags);
+        self.cgroup.charge(flags, allocate).ok()
+    }
+
+    /// Buffers grow within an eighth of the memory, and each only to an eighth of what is left of
+    /// that. So sockets that are stuck always leave the others as much as each of them has.
+    fn reserve(&mut self, len: usize) -> bool {
+        let left = (total_memory() / 8).saturating_sub(RESERVED.load(Relaxed));
+        self.take(len, self.reserved + len <= left / 8)
+    }
+
+    fn insist(&mut self, len: usize) -> bool {
+        self.take(len, RESERVED.load(Relaxed) + len <= total_memory() / 4)
+    }
+
+    #[inline]
+    fn unreserve(&mut self, len: usize) {
+        if len != 0 {
+            RESERVED.fetch_sub(len, Relaxed);
+            self.reserved -= len;
+        }
+    }
+
+    #[inline]
+    fn is_attached(&self) -> bool {
+        self.sock.is_some()
+    }
+
+    #[inline]
+    fn wake(&self, events: Events) {
+        if let Some(sock) = &self.sock {
+            sock.wake(match events {
+                Events::READABLE => Readiness::READABLE,
+                Events::WRITABLE => Readiness::WRITABLE,
+                _ => Readiness::default(),
+            });
+        }
+    }
+
+    fn fail(&self, error: protocol::Error) {
+        self.sock.iter().for_each(|it| it.set_error(errno(error)));
+    }
+}
