@@ -61,6 +61,16 @@ class Control:
     """To destroy all of a client's objects."""
 
 
+@dataclass(frozen=True)
+class Held:
+    """What open connections take at each end."""
+
+    queue_pairs: float
+    """For all of them."""
+    kib: float
+    """For one."""
+
+
 def compile_c(source: str, output: Path, *options: str) -> None:
     command = ["gcc", "-O2", "-Wall", "-Werror", *options, "-o", str(output), str(SOURCES / source)]
     if subprocess.run(command, check=False).returncode:
@@ -148,6 +158,30 @@ class Bench:
 
     def rds(self, work: Work) -> Run:
         return self._exchange("rds", work, self._address, SECOND_ADDRESS)
+
+    def sockets(self, work: Work) -> Run:
+        """Call it within `sockets_on`. In the mode `open`, a message is a connection."""
+        return self._exchange("sockets", work, self._address)
+
+    def _queue_pairs(self) -> int:
+        return self.node.run(["rdma", "resource", "show", "qp"]).output.count("type RC")
+
+    def sockets_on(self) -> contextlib.AbstractContextManager[None]:
+        # RDS keeps its connections.
+        self._other_queue_pairs = self._queue_pairs()
+        return self._loaded("ib_tandem", sockets="on")
+
+    @contextlib.contextmanager
+    def holding(self, kind: str, connections: int) -> Iterator[Held]:
+        """Another process keeps that many `idle` or `stopped` connections, on the channel that `sockets` uses."""
+        job = self.node.start([str(self._folder / "driver"), "hold", kind, str(connections), self._address])
+        self.node.wait_until(lambda: job.output.endswith("}\n") or not job.running, f"the {kind} sockets", 1800)
+        if not job.running:
+            raise LabError(f"driver hold failed: {job.output}")
+        yield Held((self._queue_pairs() - self._other_queue_pairs) / 2, json.loads(job.output)["kib"] / connections / 2)
+        job.kill()
+        job.wait(check=False)
+        self.node.wait_until(lambda: len(self.node.read("/proc/net/tandem").splitlines()) == 1, "the sockets to go")
 
     def _exchange(self, kind: str, work: Work, *ends: str) -> Run:
         result, profile = self._drive(work.size, kind, work.mode, work.size, work.count, *ends)

@@ -7,12 +7,15 @@
  *	load MODULE PARAMETERS
  *	check ENDPOINT
  *	channel|rds ping|stream SIZE COUNT ONE_END OTHER_END
+ *	sockets ping|stream|open SIZE COUNT ADDRESS
+ *	hold idle|stopped COUNT ADDRESS
  *	watch SECONDARIES MESSAGES PRIMARY...
  */
 
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <err.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <glob.h>
 #include <linux/rds.h>
@@ -26,6 +29,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -40,6 +44,7 @@
 #define MAX_SIZE	(1 << 20)
 #define RDS_PORT	7472
 #define RDS_BUFFER	(4 << 20)
+#define IPPROTO_TANDEM	253
 #define WARM_UP		50
 
 static long must(long result, const char *what)
@@ -234,14 +239,14 @@ static void watch(const char *secondary, uint64_t messages, char **primaries, in
 		expect_pass(*primary);
 }
 
-static int open_channel(const char *here, const char *there)
+static int open_channel(const char *here)
 {
 	return must(open(here, O_RDWR), here);
 }
 
-static struct sockaddr_in rds_address(const char *text)
+static struct sockaddr_in ipv4_address(const char *text, uint16_t port)
 {
-	struct sockaddr_in address = { AF_INET, htons(RDS_PORT) };
+	struct sockaddr_in address = { AF_INET, htons(port) };
 
 	if (!inet_aton(text, &address.sin_addr))
 		errx(1, "%s is not an IPv4 address", text);
@@ -250,7 +255,7 @@ static struct sockaddr_in rds_address(const char *text)
 
 static int open_rds(const char *here, const char *there)
 {
-	struct sockaddr_in local = rds_address(here), remote = rds_address(there);
+	struct sockaddr_in local = ipv4_address(here, RDS_PORT), remote = ipv4_address(there, RDS_PORT);
 	int rds = must(socket(AF_RDS, SOCK_SEQPACKET, 0), "an RDS socket");
 	int transport = RDS_TRANS_IB, buffer = RDS_BUFFER;
 
@@ -265,6 +270,8 @@ static int open_rds(const char *here, const char *there)
 static _Alignas(4096) char message[MAX_SIZE];
 /* RDS refuses write(). */
 static bool use_socket_calls;
+/* A stream socket does not keep messages apart. */
+static bool is_byte_stream;
 
 static void put(int fd, uint32_t size, uint64_t number)
 {
@@ -275,7 +282,8 @@ static void put(int fd, uint32_t size, uint64_t number)
 
 static void get(int fd, uint32_t size, uint64_t number)
 {
-	long len = use_socket_calls ? recv(fd, message, MAX_SIZE, 0) : read(fd, message, MAX_SIZE);
+	long len = is_byte_stream ? recv(fd, message, size, MSG_WAITALL) :
+		   use_socket_calls ? recv(fd, message, MAX_SIZE, 0) : read(fd, message, MAX_SIZE);
 
 	if (must(len, "receiving") != size || !verify(message, size, number))
 		errx(1, "message %lu is wrong", number);
@@ -295,25 +303,115 @@ static void talk(int fd, bool leads, bool echoes, uint32_t size, uint64_t count)
 		back(fd, 1, count);
 }
 
+static int listener;
+static struct sockaddr_in listener_address;
+
+static int open_socket(void)
+{
+	return must(socket(AF_INET, SOCK_STREAM, IPPROTO_TANDEM), "a Tandem socket");
+}
+
+static void start_listening(const char *address)
+{
+	listener_address = ipv4_address(address, 0);
+	listener = open_socket();
+	must(bind(listener, (struct sockaddr *)&listener_address, sizeof(listener_address)), address);
+	must(listen(listener, SOMAXCONN), "listen");
+	must(getsockname(listener, (struct sockaddr *)&listener_address, &(socklen_t){ sizeof(listener_address) }),
+	     "getsockname");
+	use_socket_calls = is_byte_stream = true;
+}
+
+static int connect_to_listener(void)
+{
+	int fd = open_socket();
+
+	must(connect(fd, (struct sockaddr *)&listener_address, sizeof(listener_address)), "connect");
+	return fd;
+}
+
+static int accept_one(void)
+{
+	return must(accept(listener, NULL, NULL), "accept");
+}
+
+/* The server closes each connection when it has read its end. Then one byte goes back over `fd`. */
+static void open_and_close(int fd, bool leads, uint64_t count)
+{
+	for (uint64_t number = 0; number < count; number++) {
+		int end = leads ? connect_to_listener() : accept_one();
+
+		if (!leads && must(recv(end, message, 1, 0), "receiving"))
+			errx(1, "connection %lu carried data", number);
+		close(end);
+	}
+	(leads ? get : put)(fd, 1, count);
+}
+
+/* Sends until the socket has had no room for 100 ms. */
+static void fill(int fd)
+{
+	while (must(poll(&(struct pollfd){ fd, POLLOUT }, 1, 100), "poll"))
+		while (send(fd, message, MAX_SIZE, MSG_DONTWAIT) > 0)
+			;
+	if (errno != EAGAIN)
+		err(1, "sending");
+}
+
+/*
+ * Opens connections, prints the memory that their two ends take, and keeps them until it is killed. An
+ * idle one has carried 64 bytes each way. A stopped one has full buffers, because nobody reads it.
+ */
+static void hold(bool stopped, long count, const char *address)
+{
+	struct rlimit files = { 2 * count + 100, 2 * count + 100 };
+	long before = 0;
+
+	must(setrlimit(RLIMIT_NOFILE, &files), "setrlimit");
+	start_listening(address);
+	/* Connection 0 only makes the channel. */
+	for (long number = 0; number <= count; number++) {
+		int client = connect_to_listener(), server = accept_one();
+
+		put(client, 64, number);
+		get(server, 64, number);
+		put(server, 64, number);
+		get(client, 64, number);
+		if (!number)
+			before = free_kib();
+		else if (stopped)
+			fill(client);
+	}
+	printf("\"kib\": %ld}\n", before - free_kib());
+	fflush(stdout);
+	pause();
+}
+
 static void child_ended(int signal, siginfo_t *child, void *context)
 {
 	if (child->si_status)
 		_exit(1);
 }
 
-/* Two processes, which do the same whatever `open_end` opens. */
-static void exchange(int (*open_end)(const char *, const char *), char **words)
+static void work(int fd, bool leads, const char *mode, uint32_t size, uint64_t count)
+{
+	if (!strcmp(mode, "open"))
+		open_and_close(fd, leads, count);
+	else
+		talk(fd, leads, !strcmp(mode, "ping"), size, count);
+}
+
+/* Two processes, which do the same whatever the two ends are. */
+static void exchange(int one_end, int other_end, char **words)
 {
 	struct sigaction on_end = { .sa_sigaction = child_ended, .sa_flags = SA_SIGINFO | SA_RESTART };
 	uint64_t size = strtoull(words[1], NULL, 10), count = strtoull(words[2], NULL, 10);
-	bool echoes = !strcmp(words[0], "ping"), leads;
-	int ends[2], fd;
+	int ends[] = { one_end, other_end }, fd;
+	const char *mode = words[0];
+	bool leads;
 
-	if ((!echoes && strcmp(words[0], "stream")) || !size || size > MAX_SIZE)
-		errx(2, "expected ping or stream, and a size of 1 to %d", MAX_SIZE);
-	ends[0] = open_end(words[3], words[4]);
-	ends[1] = open_end(words[4], words[3]);
-	use_socket_calls = open_end == open_rds;
+	if ((strcmp(mode, "ping") && strcmp(mode, "stream") && strcmp(mode, "open")) || !size || size > MAX_SIZE)
+		errx(2, "expected ping, stream or open, and a size of 1 to %d", MAX_SIZE);
 	sigaction(SIGCHLD, &on_end, NULL);
 	leads = must(fork(), "fork");
 	fd = ends[!leads];
@@ -322,10 +420,10 @@ static void exchange(int (*open_end)(const char *, const char *), char **words)
 		prctl(PR_SET_PDEATHSIG, SIGKILL);
 
 	/* This connects, and faults the pages in. */
-	talk(fd, leads, echoes, size, WARM_UP);
+	work(fd, leads, mode, size, WARM_UP);
 	if (leads)
 		start();
-	talk(fd, leads, echoes, size, count);
+	work(fd, leads, mode, size, count);
 	if (leads)
 		stop();
 	/* So that the child's exit is not counted. */
@@ -333,6 +431,30 @@ static void exchange(int (*open_end)(const char *, const char *), char **words)
 	if (!leads)
 		_exit(0);
 	wait(NULL);
+}
+
+static void over_channel(char **words)
+{
+	int first = open_channel(words[3]);
+
+	exchange(first, open_channel(words[4]), words);
+}
+
+static void over_rds(char **words)
+{
+	int first = open_rds(words[3], words[4]);
+
+	use_socket_calls = true;
+	exchange(first, open_rds(words[4], words[3]), words);
+}
+
+static void over_sockets(char **words)
+{
+	int client;
+
+	start_listening(words[3]);
+	client = connect_to_listener();
+	exchange(client, accept_one(), words);
 }
 
 int main(int argc, char **argv)
@@ -348,9 +470,13 @@ int main(int argc, char **argv)
 	else if (!strcmp(command, "check") && argc == 3)
 		check(argv[2]);
 	else if (!strcmp(command, "channel") && argc == 7)
-		exchange(open_channel, argv + 2);
+		over_channel(argv + 2);
 	else if (!strcmp(command, "rds") && argc == 7)
-		exchange(open_rds, argv + 2);
+		over_rds(argv + 2);
+	else if (!strcmp(command, "sockets") && argc == 6)
+		over_sockets(argv + 2);
+	else if (!strcmp(command, "hold") && argc == 5)
+		hold(!strcmp(argv[2], "stopped"), atol(argv[3]), argv[4]);
 	else if (!strcmp(command, "watch") && argc > 4)
 		watch(argv[2], strtoull(argv[3], NULL, 10), argv + 4, argc - 4);
 	else

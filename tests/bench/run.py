@@ -36,6 +36,21 @@ MOST_MEMORY_GROWTH = 1.02
 IDLE_QPS = (0, 1024, 4096)
 MOST_IDLE_GROWTH = 1.2
 """Of a connect and close, and of the revocation of one QP, from the fewest idle QPs to the most."""
+SOCKET_WORK = {
+    "ping 64 B": Work("ping", 64, 2000),
+    "stream 64 B": Work("stream", 64, 30000),
+    "stream 64 KiB": Work("stream", 64 * KIB, 500),
+    "open and close": Work("open", 1, 1000),
+}
+IDLE_SOCKETS = 10_000
+STOPPED_READERS = 16
+SOCKET_TARGETS = {
+    "QPs at each end": 1,
+    "KiB for an idle socket at each end": 16,
+    "ping beside idle sockets, to alone": 1.1,
+    "ping beside stopped readers, to alone": 1.02,
+    "open and close, to ping": 3,
+}
 
 
 @dataclass(frozen=True)
@@ -147,6 +162,28 @@ class Report:
         growth = per_qp[-1] / per_qp[0]
         print(f"Revoking a QP, last to first {self._verdict('idle revoke', growth, MOST_IDLE_GROWTH)}")
 
+    def _socket_cost(self, name: str, work: Work) -> float:
+        cost = self._bench.cost(self._bench.sockets, work, self._runs)
+        self._keep_profile(f"sockets {name}", cost.profile)
+        self.results.setdefault("sockets", {})[name] = cost.instructions
+        print(f"{name:<38}{cost.instructions:>12,.0f}", flush=True)
+        return cost.instructions
+
+    def sockets(self, works: dict[str, Work] = SOCKET_WORK, idle: int = IDLE_SOCKETS) -> None:
+        print(f"\n{'sockets':<38}{'instructions':>12}")
+        ping = works["ping 64 B"]
+        with self._bench.sockets_on():
+            alone = {name: self._socket_cost(name, work) for name, work in works.items()}
+            with self._bench.holding("stopped", STOPPED_READERS):
+                beside_stopped = self._socket_cost(f"ping beside {STOPPED_READERS} stopped readers", ping)
+            with self._bench.holding("idle", idle) as held:
+                beside_idle = self._socket_cost(f"ping beside {idle} idle sockets", ping)
+        ratios = [cost / alone["ping 64 B"] for cost in (beside_idle, beside_stopped, alone["open and close"])]
+        print(f"\n{'':<38}{'figure':>7}{'target':>7}")
+        for (name, target), figure in zip(SOCKET_TARGETS.items(), [held.queue_pairs, held.kib, *ratios], strict=True):
+            self.results["sockets"][name] = figure
+            print(f"{name:<38}{self._verdict(f'sockets: {name}', figure, target)}")
+
     def plot(self, sizes: tuple[int, ...] = SIZES, volume: int = 8 << 20, most: int = 5000) -> None:
         """Each peer streams about `volume` bytes at each size, in at most `most` messages."""
         print(f"\n{'stream, bytes':<14}" + "".join(f"{peer:>10}" for peer in PEERS))
@@ -171,7 +208,7 @@ def main() -> None:
     only = " ".join(parser.parse_args().only.lower().split())
     names = {f"{row.ours} {row.title}": row for row in ROWS}
     rows = [row for name, row in names.items() if only in name.lower()]
-    others = {"scaling": Report.scale, "idle": Report.idle, "plot": Report.plot}
+    others = {"scaling": Report.scale, "idle": Report.idle, "sockets": Report.sockets, "plot": Report.plot}
     parts = [part for name, part in others.items() if only in name]
     if not rows and not parts:
         raise LabError(f"no part of the benchmark is called {only!r}; they are: {', '.join([*names, *others])}")

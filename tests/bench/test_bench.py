@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 from bench import Bench, Work
-from run import ROWS, Report
+from run import ROWS, SOCKET_WORK, Report
 
 from tandem_lab.config import CHECKOUT
 
@@ -19,6 +19,7 @@ def test_every_part_of_the_benchmark_runs(modules):
         report.compare([replace(ROWS[-3], work=Work("ping", 64, 100))])
         report.scale(connections=(2,), messages=200)
         report.idle(counts=(0, 64, 256))
+        report.sockets({name: replace(work, count=100) for name, work in SOCKET_WORK.items()}, idle=200)
         report.plot(sizes=(64,), most=20)
         report.save()
         echo = bench.cost(bench.library, Work("ping", 64, 200))
@@ -38,5 +39,7 @@ def test_every_part_of_the_benchmark_runs(modules):
     assert results["scaling"][0]["early_kib"] > 0
     assert [name for name in report.missed if name.startswith("idle")] == []
     assert results["idle"][-1]["revoke"] > results["idle"][0]["revoke"]
+    assert results["sockets"]["QPs at each end"] == 1
+    assert results["sockets"]["open and close"] > results["sockets"]["ping 64 B"] / 2
     assert "tandem::" in (folder / "channel-ping-64-B.txt").read_text()
     assert "RDS" in (folder / "sizes.svg").read_text()
