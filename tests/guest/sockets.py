@@ -17,13 +17,16 @@ from tandem_lab.users import as_user as as_user
 from tandem_lab.waiting import in_parallel
 
 PROTOCOL = 253
+PEER_TIMEOUT_MS = 20_000
+"""Long enough for a busy host. But rmmod may wait this long for a peer, so it is shorter than the harness's waits."""
 TABLE = "/proc/net/tandem"
 HEADER = "Type State Recv-Q Send-Q Local Peer UID Inode Channel"
 
 
 def load(*nodes: Node, **settings: object) -> None:
-    """Load the module with sockets=on. As for an endpoint, `peer_timeout_ms` is long unless it is given."""
-    in_parallel(lambda node: node.insmod("ib_tandem", **with_defaults({"sockets": "on"} | settings)), nodes)
+    """Load the module with sockets=on. A setting of None selects the module's own default."""
+    settings = with_defaults({"sockets": "on", "peer_timeout_ms": PEER_TIMEOUT_MS} | settings)
+    in_parallel(lambda node: node.insmod("ib_tandem", **settings), nodes)
 
 
 def address(node: Node) -> str:

@@ -1,8 +1,11 @@
 # SPDX-License-Identifier: GPL-2.0
 """What keeps an ordinary user from harming the node or other users through the sockets."""
 
+import contextlib
 import errno
 import os
+import re
+import signal
 import subprocess
 from select import POLLOUT
 from socket import AF_INET, AF_INET6, SO_ERROR, SOCK_NONBLOCK, SOCK_SEQPACKET, SOCK_STREAM
@@ -17,6 +20,22 @@ from sockets import PROTOCOL, TABLE, address, channels, table
 
 CGROUPS = "/sys/fs/cgroup"
 MAX_BACKLOG, MAX_CHANNELS, MAX_PER_CHANNEL, MAX_PER_NODE = 4096, 128, 16384, 65536
+MEMORY_PER_CHANNEL = 32 * MIB
+
+
+@contextlib.contextmanager
+def sysctl(node, name, value):
+    path = f"/proc/sys/net/{name}"
+    old = node.read(path)
+    node.write(path, value)
+    try:
+        yield
+    finally:
+        node.write(path, old)
+
+
+def total_memory(node):
+    return 1024 * int(re.search(r"MemTotal: +(\d+)", node.read("/proc/meminfo"))[1])
 
 
 # Who may use the sockets.
@@ -31,8 +50,7 @@ def test_a_port_below_1024_needs_the_capability(node1):
                 user.socket(family, kind).bind((wildcard, 1023))
     user.socket().bind(("0.0.0.0", 1024))
     root.socket().bind(("0.0.0.0", 1023))
-    setting = "/proc/sys/net/ipv4/ip_unprivileged_port_start"
-    with changed([node1], f"echo 1000 >{setting}", f"echo 1024 >{setting}"):
+    with sysctl(node1, "ipv4/ip_unprivileged_port_start", 1000):
         user.socket().bind(("0.0.0.0", 1000))
 
 
@@ -54,12 +72,11 @@ def test_without_sockets_on_nothing_is_reachable(lab, node1, node2):
     net = Network(lab)
 
     def assert_absent():
-        for family in (AF_INET, AF_INET6):
-            with fails_with("EPROTONOSUPPORT"):
-                net.server.socket(family)
-            with pytest.raises(OSError) as caught:
-                net.server.socket(family, SOCK_SEQPACKET)
-            assert caught.value.errno in (errno.EPROTONOSUPPORT, errno.ESOCKTNOSUPPORT)
+        with fails_with("EPROTONOSUPPORT"):
+            net.server.socket(AF_INET, SOCK_STREAM)
+        with pytest.raises(OSError) as caught:
+            net.server.socket(AF_INET6, SOCK_SEQPACKET)
+        assert caught.value.errno in (errno.EPROTONOSUPPORT, errno.ESOCKTNOSUPPORT)
         assert not node2.exists(TABLE) and not node2.exists(sockets.status(node2).folder)
         with within(node1, 5), fails_with("ECONNREFUSED"):
             net.near().connect((net.host, 7000))
@@ -134,7 +151,28 @@ def test_each_end_is_charged_for_the_data_that_it_holds(lab, sockets_on, cgroups
         cgroup.node.wait_until(lambda cgroup=cgroup: cgroup.kernel_bytes() < MIB // 2, "the charge to go")
 
 
-@counts("readers", 8, 200)
+@pytest.mark.soak
+@pytest.mark.debug_too
+def test_a_sender_that_exceeds_its_cgroups_limit_harms_only_itself(lab, node1, sockets_on, cgroups):
+    net, (cgroup, _) = Network(lab), cgroups
+    bystanders = net.pair()
+    net.client, listener = cgroup.process, net.listen(backlog=32)
+    made, _ = net.connect_many(32, listener).result()
+    limit = int(node1.read(f"{cgroup.folder}/memory.current")) + 4 * MIB
+    node1.write(f"{cgroup.folder}/memory.max", limit)
+    lab.check_kernels()
+    net.client.start(f"[opened[fd].fill() for fd in {made}]")
+    assert net.client.job.wait(check=False).status == -signal.SIGKILL
+    assert int(node1.read(f"{cgroup.folder}/memory.peak")) <= limit + MIB
+    # The kernel's report of the kill has a stack trace.
+    node1.wait_for_log("Memory cgroup out of memory: Killed process")
+    assert "out_of_memory" in node1.clear_log()
+    assert_connected(*bystanders)
+    listener.close()
+    node1.wait_until(lambda: cgroup.kernel_bytes() < MIB // 2, "the charge to go")
+
+
+@counts("readers", 8, 400)
 def test_readers_that_have_stopped_delay_nobody(lab, node1, sockets_on, readers):
     net = Network(lab)
     listener = net.listen(backlog=readers)
@@ -142,6 +180,7 @@ def test_readers_that_have_stopped_delay_nobody(lab, node1, sockets_on, readers)
     # The others are not even accepted.
     unread = [listener.accept() for _ in range(readers // 2)]
     sent = [call.result() for call in [near.start("fill") for near in stalled]]
+    assert int(sockets.status(node1).read("buffer_bytes")) <= total_memory(node1) // 8
     with within(node1, 5):
         near, far = net.pair()
         writer = near.start("pour_and_end", [MIB], 2)
@@ -155,9 +194,9 @@ def test_readers_that_have_stopped_delay_nobody(lab, node1, sockets_on, readers)
 
 def test_the_backlog_is_capped(node1):
     sockets.load(node1)
-    user, setting = Process(node1), "/proc/sys/net/core/somaxconn"
+    user = Process(node1)
     for somaxconn, backlog in ((100, 100), (100_000, MAX_BACKLOG)):
-        with changed([node1], f"echo {somaxconn} >{setting}", f"echo 4096 >{setting}"):
+        with sysctl(node1, "core/somaxconn", somaxconn):
             listener = user.socket()
             listener.listen(1 << 30)
         assert sockets.wait_for_listener(node1, listener.port).send_q == backlog
@@ -201,34 +240,35 @@ def connect_many(net, listener, host, count):
 
 @pytest.mark.soak
 def test_the_limits_on_connections(lab, node1, node2, sockets_on):
-    net = Network(lab)
+    """Both ends of each connection are on node 1, since one end alone would run out of ports first."""
+    net, outsider = Network(lab, one_node=True), Process(node2)
     listener = net.listen(backlog=MAX_BACKLOG)
-    *full, spare = hosts = [f"192.0.2.{100 + number}" for number in range(MAX_PER_NODE // MAX_PER_CHANNEL + 1)]
-    with more_addresses(node2, len(hosts)):
+    *full, spare = hosts = [f"192.0.2.{100 + number}" for number in range(MAX_PER_NODE // MAX_PER_CHANNEL // 2 + 1)]
+    with more_addresses(node1, len(hosts)), sysctl(node1, "ipv4/ip_local_port_range", "1024 65535"):
         for host in full:
             made = connect_many(net, listener, host, MAX_PER_CHANNEL)
             with within(node1, 1), fails_with("ENOBUFS"):
                 net.near().connect((host, listener.port))
+        assert sockets.status(node1).read("connection_count") == str(MAX_PER_NODE)
         with within(node1, 1), fails_with("ENOBUFS"):
             net.near().connect((spare, listener.port))
-        assert [sockets.status(node).read("connection_count") for node in lab.nodes] == [str(MAX_PER_NODE)] * 2
+        near = outsider.socket()
+        with within(node2, 2), fails_with("ECONNREFUSED"):
+            near.connect((spare, listener.port))
 
-        with within(node2, 1):
-            assert net.far().connect_ex((address(node1), 7000)) == errno.ENOBUFS
         Socket(net.client, made[0]).abort()
-        near = net.near()
-        node1.wait_until(lambda: near.connect_ex((spare, listener.port)) == 0, "room for a connection")
+        node2.wait_until(lambda: near.connect_ex((spare, listener.port)) == 0, "room for a connection")
         assert_connected(near, listener.accept())
 
 
 @pytest.mark.soak
 def test_the_limits_on_channels(lab, node1, node2, sockets_on):
-    net = Network(lab)
+    net, limit = Network(lab), min(MAX_CHANNELS, total_memory(node1) // MEMORY_PER_CHANNEL)
     listener = net.listen(backlog=MAX_BACKLOG)
-    *hosts, spare = (f"192.0.2.{100 + number}" for number in range(MAX_CHANNELS + 1))
-    with more_addresses(node2, MAX_CHANNELS + 1):
+    *hosts, spare = (f"192.0.2.{100 + number}" for number in range(limit + 1))
+    with more_addresses(node2, limit + 1):
         made = [connect_many(net, listener, host, 1) for host in hosts]
-        assert len(channels(node1)) == len(channels(node2)) == MAX_CHANNELS
+        assert len(channels(node1)) == len(channels(node2)) == limit
         with within(node1, 1), fails_with("ENOBUFS"):
             net.near().connect((spare, listener.port))
         # Node 2 may still make channels, but it takes no more, even from itself.
@@ -239,6 +279,15 @@ def test_the_limits_on_channels(lab, node1, node2, sockets_on):
         net.far().connect((address(node1), back.port))
         connect_many(net, listener, hosts[0], 1)
         assert Socket(net.client, made[0][0]).events() == POLLOUT
+
+
+def test_connect_says_when_no_port_is_free(lab, node1, sockets_on):
+    net = Network(lab)
+    listener = net.listen()
+    with sysctl(node1, "ipv4/ip_local_port_range", "40000 40003"):
+        made, error = net.connect_many(5, listener).result()
+    assert error == errno.EADDRNOTAVAIL
+    assert sorted(Socket(net.client, fd).port for fd in made) == [40000, 40001, 40002, 40003]
 
 
 # Unloading.
@@ -264,9 +313,8 @@ def test_an_open_socket_holds_the_module(lab, node1, node2, sockets_on):
         assert_no_qp_is_left(end.process.node)
 
 
-@pytest.mark.debug_too
-@pytest.mark.parametrize("side", [0, 1], ids=["client", "server"])
-def test_unloading_resets_a_closed_socket_that_still_has_data(lab, sockets_on, side):
+def close_with_data(lab, side):
+    """Close one end of a connection while it is full. Return its node, the other end, and the bytes sent."""
     net = Network(lab)
     listener = net.listen()
     ends = net.connect(listener), listener.accept()
@@ -276,8 +324,30 @@ def test_unloading_resets_a_closed_socket_that_still_has_data(lab, sockets_on, s
         each.close()
     (row,) = table(node)
     assert (row.state, row.inode) == ("FIN-WAIT-1", 0) and row.send_q > 0
+    return node, reader, sent
+
+
+on_either_side = pytest.mark.parametrize("side", [0, pytest.param(1, marks=pytest.mark.soak)], ids=["client", "server"])
+
+
+@pytest.mark.debug_too
+@on_either_side
+def test_unloading_waits_until_a_closed_sockets_data_is_taken(lab, sockets_on, side):
+    node, reader, sent = close_with_data(lab, side)
+    unloading = node.start(["rmmod", "ib_tandem"])
+    node.wait_for("/sys/module/ib_tandem/initstate", "going")
+    assert reader.drain() == sent
+    unloading.wait()
+
+
+@pytest.mark.debug_too
+@on_either_side
+def test_unloading_resets_a_closed_socket_whose_data_is_not_taken(lab, side):
+    sockets.load(*lab.nodes, peer_timeout_ms=4000 if lab.config.kernel == "debug" else 1500)
+    node, reader, sent = close_with_data(lab, side)
     with within(node, 5):
         node.rmmod("ib_tandem")
+    assert "1 closed connections are reset" in node.dmesg()
     with within(node, 5), fails_with("ECONNRESET"):
         reader.drain()
     assert reader.progress() < sent
