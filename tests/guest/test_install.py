@@ -13,7 +13,7 @@ from endpoint import LONG_TIMEOUT_MS, Endpoint
 
 pytestmark = pytest.mark.soak
 
-BUILD_TOOLS = "bc bindgen bison flex kmod libssl-dev make rust-src rustc rustfmt xz-utils"
+BUILD_TOOLS = "bc bindgen bison flex gcc kmod libssl-dev make rust-src rustc rustfmt xz-utils"
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def root(modules):
 def use(root, lab):
     """Each node runs only what is installed in the root."""
     primary, secondary = lab.nodes
-    options = f"options ib_tandem role=secondary service=99 peer_timeout_ms={LONG_TIMEOUT_MS}\n"
+    options = f"options ib_tandem role=secondary service=99 sockets=on peer_timeout_ms={LONG_TIMEOUT_MS}\n"
     (root.path / "etc/modprobe.d/own.conf").write_text(options)
     root.build_the_sample(root.release)
     for node in lab.nodes:
@@ -36,6 +36,9 @@ def use(root, lab):
         check = f"tandem check 192.0.2.2 --service 99 --size 64k --count 10 --timeout {LONG_TIMEOUT_MS // 1000} --json"
         assert json.loads(primary.run(root.command(check)).output)["result"] == "pass"
         assert Endpoint(secondary).stat("rx_bytes") == 20 << 16
+        listening = "import socket; s = socket.create_server(('', 7000)); print(*open('/proc/net/tandem'))"
+        job = secondary.run(root.command(f'setpriv --reuid nobody tandem run python3 -c "{listening}"'))
+        assert "0.0.0.0:7000" in job.output
         primary.run(root.command("tandem doctor; insmod /srv/echo/my_echo.ko peer=192.0.2.2"))
         primary.wait_for_log("my_echo: all 3 words came back")
     finally:
