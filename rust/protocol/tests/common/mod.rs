@@ -5,6 +5,8 @@
 // Each test and fuzz target uses only some of the helpers.
 #![allow(dead_code)]
 
+pub mod owner;
+pub mod pair;
 pub mod sender;
 pub mod settings;
 

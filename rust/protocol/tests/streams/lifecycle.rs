@@ -7,7 +7,10 @@ use crate::{
     sockets::Sockets,
     CONFIG,
 };
-use tandem_protocol::stream::{Config, End, Goodbye};
+use tandem_protocol::{
+    flow::{Demand, Payload},
+    stream::{Config, End, Goodbye},
+};
 
 const ONE_SLOT: Config = Config {
     streams: 1,
@@ -57,6 +60,52 @@ fn a_stop_aborts_a_stream_that_has_more_to_send() {
     assert_eq!((receiver.received, receiver.end), (64, Some(End::Abort)));
     assert_eq!(pair.nodes[0].sockets.sending[id].stopped, Some(16));
     assert_eq!(pair.nodes[0].streams.free(), 1);
+}
+
+#[test]
+fn an_abort_sends_what_the_window_allows_and_keeps_only_a_whole_streams_clean_end() {
+    for is_started in [false, true] {
+        for (len, is_ended, end) in [
+            (0, false, End::Abort),
+            (64, false, End::Abort),
+            (64, true, End::Clean),
+            (72, true, End::Abort),
+            (1000, false, End::Abort),
+        ] {
+            let mut pair = Pair::new(ONE_SLOT);
+            let id = pair.nodes[0].open(None);
+            pair.nodes[0].write(id, len);
+            if is_ended {
+                pair.nodes[0].end(id, End::Clean);
+            }
+            if is_started {
+                pair.settle();
+            }
+            let node = &mut pair.nodes[0];
+            node.streams.abort(node.sockets.sending[id].stream);
+            pair.finish();
+            assert_eq!(pair.nodes[1].read(id, usize::MAX), len.min(64));
+            assert_eq!(pair.nodes[1].sockets.receiving[id].end, Some(end));
+            assert_eq!(pair.nodes[0].streams.free(), 1);
+            assert_eq!(pair.nodes[0].demand(), Demand::Idle);
+        }
+    }
+}
+
+#[test]
+fn data_that_finds_no_memory_comes_again_on_the_next_connection() {
+    // The failure falls on the first, a middle and the last piece of a frame.
+    for pieces in 0..12 {
+        let mut pair = Pair::new(CONFIG);
+        pair.nodes[1].sockets.shortage_in = Some(pieces);
+        let ids = [(); 4].map(|()| pair.nodes[0].send(3000));
+        pair.settle();
+        assert_eq!(pair.shortages, 1);
+        let node = &mut pair.nodes[1];
+        for id in ids {
+            assert!(node.read(id, usize::MAX) == 3000 && node.close(id));
+        }
+    }
 }
 
 /// Checks that the second stream has exactly its first window, and is not stopped.

@@ -48,6 +48,8 @@ pub struct Sockets {
     pub held: u64,
     pub most_held: u64,
     pub is_waiting: bool,
+    /// How many more pieces of data there is memory for, before one finds none.
+    pub shortage_in: Option<usize>,
     /// The ID and length of each piece of data, in the order of arrival.
     pub arrivals: Vec<(usize, usize)>,
 }
@@ -64,6 +66,7 @@ impl Sockets {
             held: 0,
             most_held: 0,
             is_waiting: false,
+            shortage_in: None,
             arrivals: Vec::new(),
         }
     }
@@ -133,6 +136,12 @@ impl Application for Sockets {
         self.open += 1;
         self.hold(OPEN_COST);
         Ok(())
+    }
+
+    fn make_room(&mut self, _: usize, _: usize) -> bool {
+        let left = self.shortage_in;
+        self.shortage_in = left.and_then(|it| it.checked_sub(1));
+        left != Some(0)
     }
 
     fn received(
