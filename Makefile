@@ -51,7 +51,7 @@ test-release: ## The last release's samples on today's library, and checks betwe
 	@$(pytest) --last-release --kernel stock
 
 soak: ## The long tests; K=name selects, and K=simulation runs only the host's million faults
-	@case "$$K" in "" | simulation) scripts/in-root cargo test -p tandem_protocol --test device --test streams -- --ignored --nocapture; esac
+	@case "$$K" in "" | simulation) scripts/in-root cargo test -p tandem_protocol --test device --test sockets --test streams -- --ignored --nocapture; esac
 	@[ "$$K" = simulation ] || $(pytest) --soak --kernel stock
 	@[ "$$K" = simulation ] || $(pytest) --soak --kernel debug
 

@@ -135,9 +135,14 @@ impl<O: Owner> Buffer<O> {
         let len = len.min(self.len);
         self.len -= len;
         self.start = if self.len == 0 { 0 } else { self.start + len };
-        if self.start >= PAGE || (self.len == 0 && self.count > 1) {
+        if self.start >= PAGE || (self.len == 0 && (self.count > 1 || self.has_large_index())) {
             self.free_pages();
         }
+    }
+
+    #[inline(always)]
+    fn has_large_index(&self) -> bool {
+        self.slots.as_ref().is_some_and(|it| it.len() > KEPT_SLOTS)
     }
 
     #[inline(never)]
@@ -151,7 +156,7 @@ impl<O: Owner> Buffer<O> {
         }
         (self.first, self.count) = (self.first + unused, self.count - unused);
         self.start %= PAGE;
-        if self.len == 0 && self.slots.as_ref().is_some_and(|it| it.len() > KEPT_SLOTS) {
+        if self.len == 0 && self.has_large_index() {
             *self = Self::new();
         }
     }

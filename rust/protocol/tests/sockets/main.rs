@@ -1,0 +1,15 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! The sockets' connections, driven as the kernel drives them.
+//!
+//! Only `Pair::finish` and `expire` stand for timers, so elsewhere a missing window, acknowledgement or
+//! wake-up shows as a deadlock. The tests in `hostile` have a peer that breaks the rules.
+
+mod addresses;
+#[path = "../common/mod.rs"]
+mod common;
+mod crowd;
+mod data;
+mod lifecycle;
+mod node;
+mod program;
