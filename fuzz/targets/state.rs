@@ -28,9 +28,10 @@ impl Dice for Choices<'_> {
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (dice, steps) = (&mut Choices(bytes.iter()), bytes.len() / 4);
-    match dice.roll(3) {
+    match dice.roll(4) {
         0 => _ = attack::channel(dice, steps),
         1 => _ = attack::check(dice, steps),
+        2 => _ = attack::sockets(dice, steps),
         _ => {
             let workload = dice.pick(&WORKLOADS);
             let mut simulation = Simulation::new(dice, workload, SMALL_BUFFER, 20);

@@ -19,6 +19,13 @@ fn almost_valid_segments_do_no_harm_to_a_channel() {
 }
 
 #[test]
+fn almost_valid_segments_do_no_harm_to_sockets() {
+    let attack = |seed| attack::sockets(&mut Seed(seed), 3000);
+    let read: usize = (0..100).map(attack).sum();
+    assert!(read > 2000, "{read}");
+}
+
+#[test]
 fn almost_valid_records_do_no_harm_to_a_check() {
     let verified: u64 = (0..3000)
         .map(|seed| attack::check(&mut Seed(seed), 50))

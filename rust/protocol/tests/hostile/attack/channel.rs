@@ -2,20 +2,19 @@
 
 //! The attack on a channel, while its users go on with their calls.
 
-use super::{near, FaultyLink};
+use super::{near, opened_in, FaultyLink, PACKET};
 use crate::common::{hello, Dice, Heap};
 use tandem_protocol::{
     channel::{Access, Channel, Exit, FileId, Next},
     stream::OPEN_COST,
     wire::{
-        frame::{self, padded},
+        frame::padded,
         hello::{Hello, Mode},
         segment::{self, End, Segment, LONGEST, WORD},
     },
 };
 
 const BUFFER: usize = 2304;
-const PACKET: usize = 256;
 
 /// What the faulty peer knows of the streams, so that most of its segments are valid.
 #[derive(Default)]
@@ -35,24 +34,8 @@ struct Forger {
 
 impl Forger {
     fn take(&mut self, frame: &[u8]) {
-        let (header, records) = frame::parse(frame).unwrap();
-        let mut segments = segment::Reader::new(records.content(), PACKET).unwrap();
-        let mut sequence = header.sequence.get();
-        while let Some(segment) = segments.segment().unwrap() {
-            sequence += 1;
-            match segment {
-                Segment::Open {
-                    slot,
-                    number,
-                    label,
-                } => self.incoming = (slot, number, label[1]),
-                Segment::Data { len, .. } => {
-                    segments.data(&mut vec![0; len]);
-                    sequence += (len / WORD - 1) as u64;
-                }
-                _ => {}
-            }
-            self.received = sequence;
+        for (slot, number, label) in opened_in(frame, &mut self.received) {
+            self.incoming = (slot, number, label[1]);
         }
     }
 

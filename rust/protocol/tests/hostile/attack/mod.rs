@@ -5,9 +5,11 @@
 
 mod channel;
 mod check;
+mod sockets;
 
 pub use channel::channel;
 pub use check::check;
+pub use sockets::sockets;
 
 use crate::common::{sender::Sender, Dice};
 use tandem_protocol::{
@@ -15,8 +17,11 @@ use tandem_protocol::{
     wire::{
         frame::{self, Header, Writer, ACKNOWLEDGE_NOW, FREE},
         hello::Hello,
+        segment::{self, Label, Segment, WORD},
     },
 };
+
+const PACKET: usize = 256;
 
 /// Usually returns `right`, sometimes a value close to it, and rarely one that is far off.
 fn near(dice: &mut impl Dice, right: u64) -> u64 {
@@ -25,6 +30,30 @@ fn near(dice: &mut impl Dice, right: u64) -> u64 {
         61 | 62 => right.wrapping_add(dice.roll(17) as u64).wrapping_sub(8),
         _ => right,
     }
+}
+
+/// The slot, number and label of each stream that `frame` opens. Moves `received` past its segments.
+fn opened_in(frame: &[u8], received: &mut u64) -> Vec<(u16, u64, Label)> {
+    let (header, records) = frame::parse(frame).unwrap();
+    let mut segments = segment::Reader::new(records.content(), PACKET).unwrap();
+    let (mut sequence, mut opened) = (header.sequence.get(), Vec::new());
+    while let Some(segment) = segments.segment().unwrap() {
+        sequence += 1;
+        match segment {
+            Segment::Open {
+                slot,
+                number,
+                label,
+            } => opened.push((slot, number, label)),
+            Segment::Data { len, .. } => {
+                segments.data(&mut vec![0; len]);
+                sequence += (len / WORD - 1) as u64;
+            }
+            _ => {}
+        }
+        *received = sequence;
+    }
+    opened
 }
 
 /// The faulty peer's side of a connection.
