@@ -7,6 +7,8 @@ The addresses are the node's own. A round starts with new sockets and ends at it
 round is one more than that of the last, so one round can be repeated alone. The last line counts the calls' outcomes.
 
 The calls stay away from what differs by design: TIME_WAIT, full windows and backlogs, and connecting to oneself.
+They also avoid two accidents of TCP. It applies a shutdown that failed to the socket's next connection, and it copies
+a listener's options at the handshake instead of at accept.
 """
 
 import _signal
@@ -241,6 +243,7 @@ class Round:
         self._names = (f"s{number}" for number in range(1000))
         self._connects = 0
         self._destinations: dict[str, str] = {}
+        self._shut_in_vain: set[str] = set()
         self._spent_ports: set[Port] = set()
         """TCP may hold these in TIME_WAIT."""
         self.trace: list[str] = []
@@ -323,18 +326,21 @@ class Round:
         ports = [port for port in range(PORTS_PER_ROUND) if port not in self._spent_ports] * 3
         self._call("bind", name, self._pick(*hosts), self._pick("any", "any", "privileged", *ports), *self._length())
 
+    def _is_spent(self, name: str) -> bool:
+        return name in self._shut_in_vain or self._seen[name]["getsockname"][1] in self._spent_ports
+
     def _connect(self, name: str) -> None:
         own_port = self._seen[name]["getsockname"][1]
         listeners = [other for other, seen in self._seen.items() if seen["state"] == "LISTEN"]
         port = self._pick(*listeners * 6, *range(PORTS_PER_ROUND))
         is_own = own_port == (self._seen[port]["getsockname"][1] if port in listeners else port) != "ephemeral"
         may_start = self._seen[name]["state"] == "CLOSE"
-        if self._connects < MOST_CONNECTS and not (may_start and (is_own or own_port in self._spent_ports)):
+        if self._connects < MOST_CONNECTS and not (may_start and (is_own or self._is_spent(name))):
             self._connects += 1
             self._call("connect", name, self._destination(name), port, *self._length())
 
     def _listen(self, name: str) -> None:
-        if self._seen[name]["getsockname"][1] not in self._spent_ports:
+        if not self._is_spent(name):
             self._call("listen", name, self._pick(16, 128, 1 << 20))
 
     def _accept(self, name: str) -> None:
@@ -360,11 +366,20 @@ class Round:
         else:
             self._call("recv", name, self._sizes(), self._some("DONTWAIT", "PEEK", "WAITALL", "TRUNC"))
 
+    def _shutdown(self, name: str) -> None:
+        if self._seen[name]["state"] == "CLOSE":
+            self._shut_in_vain.add(name)
+        self._call("shutdown", name, self._pick(*["SHUT_WR"] * 4, "SHUT_RD", "SHUT_RDWR", "neither"))
+
+    def _configure(self, call: str, name: str, *arguments: object) -> None:
+        if self._seen[name]["state"] != "LISTEN" or not self._seen[name]["poll"]:
+            self._call(call, name, *arguments)
+
     def _step(self) -> None:
         if not self._seen or (len(self._seen) < MOST_SOCKETS - 1 and self._chance.random() < 0.08):
             self._new_socket()
             return
-        name, pick, call = self._pick(*self._seen), self._pick, self._call
+        name, pick, call, configure = self._pick(*self._seen), self._pick, self._call, self._configure
         now = self._seen[name]["state"]
         is_fresh = now == "CLOSE" and "RDHUP" not in self._seen[name]["poll"]
         carries = not is_fresh and now != "LISTEN"
@@ -377,13 +392,13 @@ class Round:
             self._send: 14 if carries else 2,
             self._recv: 14 if carries else 2,
             lambda name: call(pick("send_from_null", "recv_into_null"), name): 1,
-            lambda name: call("shutdown", name, pick(*["SHUT_WR"] * 4, "SHUT_RD", "SHUT_RDWR", "neither")): 4,
+            self._shutdown: 1 if is_fresh else 4,
             lambda name: call("close", name): 3,
             lambda name: call("disconnect", name): 0.5,
-            lambda name: call("linger", name, *pick((1, 0), (1, 0), (1, 5), (0, 0))): 2,
+            lambda name: configure("linger", name, *pick((1, 0), (1, 0), (1, 5), (0, 0))): 2,
             lambda name: call("setblocking", name, pick(False, False, True)): 5 if is_fresh else 1,
-            lambda name: call("setsockopt", name, pick(*OPTIONS), pick(0, 1, 1, 100, -1)): 2,
-            lambda name: call("setsockopt", name, "SO_REUSEADDR", 1): 4 if is_fresh else 0,
+            lambda name: configure("setsockopt", name, pick(*OPTIONS), pick(0, 1, 1, 100, -1)): 2,
+            lambda name: configure("setsockopt", name, "SO_REUSEADDR", 1): 4 if is_fresh else 0,
             lambda name: call("getsockopt", name, pick("SO_ACCEPTCONN", "SO_TYPE", *OPTIONS)): 2,
             lambda name: call("getsockopt", name, "SO_ERROR"): 2,
         }
