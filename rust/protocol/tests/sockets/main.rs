@@ -3,7 +3,7 @@
 //! The sockets' connections, driven as the kernel drives them.
 //!
 //! Only `Pair::finish` and `expire` stand for timers, so elsewhere a missing window, acknowledgement or
-//! wake-up shows as a deadlock. The tests in `hostile` have a peer that breaks the rules.
+//! wake-up shows as a deadlock. The tests in `hostile` add a peer that breaks the rules at random.
 
 mod addresses;
 #[path = "../common/mod.rs"]
@@ -13,3 +13,4 @@ mod data;
 mod lifecycle;
 mod node;
 mod program;
+mod violations;

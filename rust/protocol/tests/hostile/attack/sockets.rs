@@ -33,6 +33,8 @@ struct Forger {
     /// The slot and number of the last few streams that it has got.
     incoming: [(u16, u64); 4],
     number: u64,
+    /// It sends only the longest records, in full frames.
+    is_greedy: bool,
     /// For each of its slots that is open: what is left of the record.
     left: [Option<usize>; 4],
 }
@@ -64,7 +66,7 @@ impl Forger {
                 let end = dice.pick(&[End::Clean, End::Clean, End::Abort, End::Continued]);
                 Segment::End { slot: ours, end }
             }
-            (_, Some(left)) => return add_data(dice, out, ours, left),
+            (_, Some(left)) => return add_data(dice, out, ours, left, self.is_greedy),
             (_, left) => {
                 (*left, self.number) = (Some(0), self.number + 1);
                 // A request of each kind, an answer, and neither.
@@ -80,14 +82,29 @@ impl Forger {
     }
 }
 
-fn add_data(dice: &mut impl Dice, out: &mut segment::Writer<'_>, slot: u16, left: &mut usize) {
-    let most = dice.pick(&[WORD, 64, 400, FRAME]).min(out.room() - WORD);
+fn add_data(
+    dice: &mut impl Dice,
+    out: &mut segment::Writer<'_>,
+    slot: u16,
+    left: &mut usize,
+    is_greedy: bool,
+) {
+    let most = if is_greedy {
+        FRAME
+    } else {
+        dice.pick(&[WORD, 64, 400, FRAME])
+    };
+    let most = most.min(out.room() - WORD);
     let mut words = Vec::new();
     while words.len() < most && (*left != 0 || words.is_empty() || dice.roll(3) != 0) {
         let mut word = u64::MAX;
         if *left == 0 {
             let longest = dice.pick(&[9, 9, 9, 300, 300, 300, 20_000, MAX_MESSAGE + 1]);
-            let len = dice.between(0, longest);
+            let len = if is_greedy {
+                MAX_MESSAGE
+            } else {
+                dice.between(0, longest)
+            };
             (word, *left) = (near(dice, len as u64), WORD + padded(len));
         }
         *left -= WORD;
@@ -142,6 +159,7 @@ pub fn sockets(dice: &mut impl Dice, steps: usize) -> usize {
         reserve,
         insist,
     });
+    forger.is_greedy = dice.roll(4) == 3;
     end.streams().unwrap().connect(FRAME, PACKET);
     for _ in 0..steps {
         for frame in link.drain(&mut end) {
