@@ -7,9 +7,9 @@ from collections import namedtuple
 
 from endpoint import LONG_TIMEOUT_MS
 
-PING, STREAM, OLD_CHANNEL, WRITE, CHANNEL = 1, 2, 3, 5, 6
+PING, STREAM, OLD_CHANNEL, WRITE, CHANNEL, SOCKETS = 1, 2, 3, 5, 6, 7
 DATA, CORRUPT = 1, 3
-OPEN, BYTES, END = 1, 2, 3
+OPEN, BYTES, END, STOP = 1, 2, 3, 5
 OTHER_VERSION = 2
 HELLO = struct.Struct("<4sHBBQQQQIIIH2x32s")
 FIELDS = "magic version mode has_key node incarnation resumes count size frame_size timeout_ms window name"

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A test peer on Tandem's default service. It sends the bytes given in its parameters, and logs
+//! A test peer. It sends the bytes given in its parameters, and logs
 //! the bytes that it receives.
 
 #![forbid(unsafe_code)]
@@ -26,6 +26,7 @@ module! {
 
 rdma::text_params! {
     peer = "", "The address to connect to (default: listen)";
+    service = "7470", "The service number";
     hello = "", "The private data of the REQ or REP, in hexadecimal";
     refusal = "", "Reject each REQ with this private data, in hexadecimal";
     frames = "", "Comma-separated frames in hexadecimal; the next is sent whenever a frame arrives";
@@ -34,9 +35,12 @@ rdma::text_params! {
     attempts = "", "Connect this many times while loading, and drop each connection once it is answered";
 }
 
-const SERVICE: ServiceId = ServiceId::from_port(7470);
 const BUFFER_SIZE: usize = 256;
 const ATTEMPTS_AT_ONCE: usize = 16;
+
+fn service_id() -> Result<ServiceId> {
+    Ok(ServiceId::from_port(service.parse()?.ok_or(EINVAL)?))
+}
 
 fn from_hex(text: &str) -> Result<KVec<u8>> {
     let mut bytes = KVec::new();
@@ -167,7 +171,7 @@ fn flood(port: &Port, count: usize) -> Result {
         for _ in (first..count).take(ATTEMPTS_AT_ONCE) {
             let qp = QueuePair::new(&pd, path.port(), qp::Config::new(1, 4, BUFFER_SIZE), Silent)?;
             connections.push(
-                Connection::connect(qp, path, SERVICE, private_data)?,
+                Connection::connect(qp, path, service_id()?, private_data)?,
                 GFP_KERNEL,
             )?;
         }
@@ -179,7 +183,7 @@ fn flood(port: &Port, count: usize) -> Result {
 
 fn start(device: &Device) -> Result<AnyHandle> {
     let Some(server) = peer.parse::<Address>()? else {
-        let listener = Listener::new(device, SERVICE, Server(None))?;
+        let listener = Listener::new(device, service_id()?, Server(None))?;
         return Ok(KBox::new(listener, GFP_KERNEL)?);
     };
     let port = device.port(1).ok_or(ENODEV)?;
@@ -187,7 +191,7 @@ fn start(device: &Device) -> Result<AnyHandle> {
     let private_data = from_hex(hello.value()?.to_str()?)?;
 
     let qp = Script::queue_pair(&port, true)?;
-    let connection = Connection::connect(qp, &path, SERVICE, &private_data)?;
+    let connection = Connection::connect(qp, &path, service_id()?, &private_data)?;
     Ok(KBox::new(connection, GFP_KERNEL)?)
 }
 

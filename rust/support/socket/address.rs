@@ -19,8 +19,8 @@ fn family(bytes: &[u8]) -> Result<u32> {
 }
 
 /// Whether the family is `AF_UNSPEC`, with which `connect` disconnects.
-pub fn is_unspecified(bytes: &[u8]) -> bool {
-    family(bytes) == Ok(sys::AF_UNSPEC)
+pub fn is_unspecified(bytes: &[u8]) -> Result<bool> {
+    Ok(family(bytes)? == sys::AF_UNSPEC)
 }
 
 /// Parses the address for a socket of one family. Fails with `EINVAL` if it is too short, and with

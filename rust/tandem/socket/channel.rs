@@ -111,8 +111,8 @@ pub(crate) struct SocketChannel {
     /// The other end's address, for people.
     pub(crate) peer: Text<64>,
     pub(super) destination: Destination,
-    /// On a secondary: the primary is on this node.
-    is_local: bool,
+    /// The other end is on this node.
+    pub(super) is_local: bool,
     ports: Arc<Ports>,
     timers: Waker,
 }

@@ -50,9 +50,12 @@ use tandem_protocol::{
 
 pub(super) static NODE: Global<Node> = Global::empty();
 
+/// How long unloading waits for the data of closed sockets.
+const DELIVERY: Delta = Delta::from_secs(5);
+
 /// The most channels of each side. One takes 4 MiB, so a small machine allows fewer.
 fn max_channels() -> usize {
-    (total_memory() >> 25).clamp(2, 128)
+    (total_memory() >> 25).clamp(8, 128)
 }
 
 /// The functions that list the sysfs files. They are passed in, because `control` is a higher layer.
@@ -66,9 +69,13 @@ pub(crate) struct SysfsLayout {
 
 /// What only one side of a channel has.
 pub(super) enum Origin {
-    /// The address of the clients that have not chosen one. During an outage there may be no route to
-    /// ask.
-    Outgoing(Ipv6Addr),
+    Outgoing {
+        /// The address of the clients that have not chosen one. During an outage there may be no route
+        /// to ask.
+        source: Ipv6Addr,
+        /// Whose `connect` has made it.
+        uid: u32,
+    },
     /// The primary's incarnation and GID.
     Incoming(u64, rdma::Gid),
 }
@@ -111,6 +118,23 @@ impl Channels {
     fn of(&self, side: Side) -> impl Iterator<Item = &Entry> + Clone {
         let entries = self.entries.iter().map(|entry| &**entry);
         entries.filter(move |entry| entry.channel.side == side)
+    }
+
+    /// The limit, if any, that keeps user `uid` from making a channel. Any user can think of addresses
+    /// of this node, and of addresses that nobody has. Those must not use up the channels of all.
+    fn limit_reached(&self, uid: u32, is_local: bool) -> Option<(usize, &'static str)> {
+        let (all, most) = (|| self.of(Side::Primary), max_channels());
+        let is_own =
+            |it: &Entry| matches!(it.origin, Origin::Outgoing { uid: own, .. } if own == uid);
+        let unfinished = all().filter(|it| is_own(it) && !it.is_paired()).count();
+        let local = all().filter(|it| is_local && it.channel.is_local).count();
+        let limits = [
+            (all().count(), most, "channels"),
+            (local, most / 4, "channels to this node itself"),
+            (unfinished, most / 4 * 3, "unfinished channels of one user"),
+        ];
+        let reached = limits.into_iter().find(|(count, limit, _)| count >= limit);
+        reached.map(|(_, limit, what)| (limit, what))
     }
 
     fn has_primary(&self, incarnation: u64) -> bool {
@@ -164,15 +188,16 @@ impl Node {
         self.channels.lock().directory = Some(directory);
     }
 
-    /// Waits for up to `peer_timeout_ms` until the peers have what was written to closed sockets.
+    /// Waits for up to [`DELIVERY`] until the peers have what was written to closed sockets.
     pub(super) fn deliver(&self) {
-        let undelivered = |it: &KBox<Entry>| it.channel.state.lock().connections.undelivered();
+        let undelivered = |it: &KBox<Entry>| {
+            let state = it.channel.state.lock();
+            // A peer that has unloaded its module will take no more.
+            usize::from(state.absent_since.is_none()) * state.connections.undelivered()
+        };
         let count = || -> usize { self.channels.lock().entries.iter().map(undelivered).sum() };
         let start = Time::now();
-        while count() != 0 && start.elapsed() < self.settings.peer_timeout() {
-            if task::is_interrupted() {
-                break;
-            }
+        while count() != 0 && start.elapsed() < DELIVERY && !task::is_interrupted() {
             task::nap(Delta::from_millis(10));
         }
         if let count @ 1.. = count() {
@@ -275,18 +300,24 @@ impl Node {
 /// Clients.
 impl Node {
     #[inline(never)]
-    fn add_outgoing(&self, channels: &mut Channels, destination: Destination) -> Result<usize> {
+    fn add_outgoing(
+        &self,
+        channels: &mut Channels,
+        destination: Destination,
+        uid: u32,
+    ) -> Result<usize> {
         let Destination { address, scope } = destination;
-        let (ip, limit) = (address.to_canonical(), max_channels());
+        let ip = address.to_canonical();
         let peer = match scope {
             0 => Text::new(ip),
             _ => Text::new(format_args!("{ip}%{scope}")),
         };
-        if channels.of(Side::Primary).count() >= limit {
-            self.warn(
-                Code::NoMemory,
-                format_args!("{peer}: this node is at its limit of {limit} channels"),
-            );
+        let is_local = ip::interface_of(address, scope).is_some();
+        if let Some((limit, what)) = channels.limit_reached(uid, is_local) {
+            let why = Text::<128>::new(format_args!(
+                "{peer}: the limit of {limit} {what} is reached"
+            ));
+            self.warn(Code::NoMemory, why);
             return Err(ENOBUFS);
         }
         let Some(source) = ip::source_towards(address, scope) else {
@@ -298,9 +329,9 @@ impl Node {
             side: Side::Primary,
             peer,
             destination,
-            is_local: false,
+            is_local,
         };
-        self.add(channels, &plan, &settings, Origin::Outgoing(source))
+        self.add(channels, &plan, &settings, Origin::Outgoing { source, uid })
     }
 
     /// Sends `request` to `destination`, on a new channel if need be. If the client has no address, it
@@ -320,11 +351,11 @@ impl Node {
         };
         let index = match channels.entries.iter().position(leads_there) {
             Some(index) => index,
-            None => self.add_outgoing(&mut channels, destination)?,
+            None => self.add_outgoing(&mut channels, destination, owner.uid)?,
         };
         let entry = &channels.entries[index];
         let is_unnamed = request.client.ip().to_canonical().is_unspecified();
-        if let (&Origin::Outgoing(source), true) = (&entry.origin, is_unnamed) {
+        if let (&Origin::Outgoing { source, .. }, true) = (&entry.origin, is_unnamed) {
             let scope = u32::from(source.is_unicast_link_local()) * destination.scope;
             request.client = SocketAddrV6::new(source, request.client.port(), 0, scope);
         }

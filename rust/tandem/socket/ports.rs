@@ -145,6 +145,13 @@ impl Binding {
         Ok(())
     }
 
+    /// Claims `address` instead: the one that a wildcard has become for a connection, or back.
+    pub(super) fn move_to(&self, address: Ipv6Addr) {
+        if let Some(entry) = self.ports.table.lock().entries.get_mut(&self.key) {
+            entry.claim.address = address;
+        }
+    }
+
     pub(super) fn stop_listening(&self) {
         if let Some(entry) = self.ports.table.lock().entries.get_mut(&self.key) {
             (entry.claim.is_listening, entry.listener) = (false, None);

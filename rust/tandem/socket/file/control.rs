@@ -17,8 +17,8 @@ use kernel::{
 };
 use rdma_support::{
     compat::errno::{
-        EADDRINUSE, EADDRNOTAVAIL, EALREADY, ECONNABORTED, ECONNRESET, EINPROGRESS, EISCONN,
-        ENETUNREACH, ENOBUFS, ENOTCONN,
+        EADDRINUSE, EADDRNOTAVAIL, EAFNOSUPPORT, EALREADY, ECONNABORTED, ECONNRESET, EINPROGRESS,
+        EISCONN, ENETUNREACH, ENOBUFS, ENOTCONN,
     },
     socket::{address, ip, Readiness, Wait},
 };
@@ -47,8 +47,16 @@ impl Control {
         }
     }
 
-    pub(super) fn is_bound(&self) -> bool {
+    /// As in TCP, a port that `bind` has not named is given up when the connection is over.
+    pub(super) fn is_bound(&mut self, file: &File) -> bool {
+        if file.state() == Some(State::Closed) {
+            self.release_port();
+        }
         self.binding.is_some()
+    }
+
+    fn release_port(&mut self) {
+        self.binding.take_if(|_| self.bound.port() == 0);
     }
 
     fn claim(&self, file: &File, name: SocketAddrV6) -> Claim {
@@ -93,7 +101,10 @@ impl Control {
         file.set_phase(Phase::Unconnected([false; 2]));
         self.is_connecting = false;
         self.name.set_ip(*self.bound.ip());
-        self.binding.take_if(|_| self.bound.port() == 0);
+        self.release_port();
+        self.binding
+            .iter()
+            .for_each(|it| it.move_to(*self.bound.ip()));
         file.sock.wake(Readiness::default());
     }
 }
@@ -125,7 +136,9 @@ fn is_wildcard(name: SocketAddrV6) -> bool {
 
 pub(super) fn bind(file: &File, address: &[u8]) -> Result {
     let name = parse(file, address)?;
-    if !is_wildcard(name) && ip::interface_of(*name.ip(), name.scope_id()).is_none() {
+    let is_foreign = !is_wildcard(name) && ip::interface_of(*name.ip(), name.scope_id()).is_none();
+    // IPv4 makes this check first, and IPv6 last.
+    if is_foreign && !file.is_ipv6 {
         return Err(EADDRNOTAVAIL);
     }
     if name.port() != 0 && !ip::may_bind(name.port()) {
@@ -133,8 +146,12 @@ pub(super) fn bind(file: &File, address: &[u8]) -> Result {
     }
     let mut control = file.control.lock();
     let is_excluded = file.is_ipv6 && is_ipv4(name) && control.options.is_ipv6_only();
-    if control.is_bound() || is_excluded || !matches!(file.phase(), Phase::Unconnected(_)) {
+    let has_peer = file.state().is_some_and(|it| it != State::Closed);
+    if control.is_bound(file) || is_excluded || has_peer {
         return Err(EINVAL);
+    }
+    if is_foreign {
+        return Err(EADDRNOTAVAIL);
     }
     control.bind(file, name).map(drop)
 }
@@ -209,6 +226,9 @@ fn start(file: &File, control: &mut Control, address: &[u8]) -> Result<Arc<Handl
     let own = control.bound;
     let is_excluded = file.is_ipv6 && is_ipv4(server) && control.options.is_ipv6_only();
     let is_mixed = is_ipv4(own) != is_ipv4(server) && *own.ip() != wildcard(true);
+    if is_mixed && is_ipv4(own) {
+        return Err(EAFNOSUPPORT);
+    }
     if !is_unicast(*server.ip()) || is_excluded || is_mixed {
         return Err(ENETUNREACH);
     }
@@ -236,6 +256,7 @@ fn start(file: &File, control: &mut Control, address: &[u8]) -> Result<Arc<Handl
     let (handle, name) = file.node.connect(destination, request, owner, timeout)?;
     let handle: Arc<Handle> = place.write(handle).into();
     (control.name, control.is_connecting) = (name, true);
+    control.binding.iter().for_each(|it| it.move_to(*name.ip()));
     file.set_phase(Phase::Connected(handle.clone()));
     // A poller may have seen the unconnected socket since the answer came.
     file.sock.wake(Readiness::default());
@@ -244,7 +265,7 @@ fn start(file: &File, control: &mut Control, address: &[u8]) -> Result<Arc<Handl
 
 pub(super) fn connect(file: &File, address: &[u8], mut wait: Wait<'_>) -> Result {
     let mut control = file.control.lock();
-    if address::is_unspecified(address) {
+    if address::is_unspecified(address)? {
         let had_peer = file.state().is_some_and(|it| it != State::Closed);
         control.disconnect(file);
         if had_peer {
@@ -256,9 +277,9 @@ pub(super) fn connect(file: &File, address: &[u8], mut wait: Wait<'_>) -> Result
         Phase::Connected(handle) if control.is_connecting => (handle, EALREADY),
         Phase::Connected(_) | Phase::Listening(_) => return Err(EISCONN),
         Phase::Unconnected(_) => {
+            let was_bound = control.binding.is_some();
             let handle = start(file, &mut control, address).inspect_err(|_| {
-                let is_automatic = control.bound.port() == 0;
-                control.binding.take_if(|_| is_automatic);
+                control.binding.take_if(|_| !was_bound);
             })?;
             if !wait.may_sleep() {
                 return Err(EINPROGRESS);
@@ -276,9 +297,9 @@ pub(super) fn connect(file: &File, address: &[u8], mut wait: Wait<'_>) -> Result
         return Err(EPIPE);
     }
     control.is_connecting = false;
-    // A connection that was made and has been reset since is reported by the next call, as in TCP
-    // when the reset comes a moment later.
-    if handle.lock().get(&handle)?.was_answered() {
+    // If a reset has followed the answer before this call woke up, the data before it stays readable.
+    let has_waited = pending == EINPROGRESS && handle.lock().get(&handle)?.was_answered();
+    if has_waited || file.state() != Some(State::Closed) {
         return Ok(());
     }
     let error = file.sock.take_error().err().unwrap_or(ECONNABORTED);

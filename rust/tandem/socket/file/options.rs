@@ -9,7 +9,7 @@ use super::{File, Phase};
 use core::ops::RangeInclusive;
 use kernel::prelude::*;
 use rdma_support::{
-    compat::errno::ENOPROTOOPT,
+    compat::errno::{ENOPROTOOPT, EOPNOTSUPP},
     socket::{options::*, OPTION_SIZE},
 };
 use tandem_protocol::socket::State;
@@ -87,11 +87,13 @@ pub(super) fn set(file: &File, level: i32, name: i32, value: &[u8]) -> Result {
         _ => return Err(EINVAL),
     };
     let (range, mut control) = (&STORED[index].3, file.control.lock());
-    if !range.contains(&value) || (index == V6ONLY && control.is_bound()) {
+    if !range.contains(&value) || (index == V6ONLY && control.is_bound(file)) {
         return Err(EINVAL);
     }
     control.options.0[index] = if *range == FLAG {
         (value != 0).into()
+    } else if value == -1 {
+        STORED[index].2
     } else {
         value
     };
@@ -120,6 +122,7 @@ pub(super) fn get(
             }]);
             INFO_SIZE
         }
+        _ if !file.is_ipv6 && !matches!(level, SOL_TCP | SOL_IP) => return Err(EOPNOTSUPP),
         // OpenSSH and others refuse a client whose packets have IP options.
         (SOL_IP, IP_OPTIONS) => 0,
         _ => put(&file.control.lock().options.0[find(file, level, name)?].to_ne_bytes()),
