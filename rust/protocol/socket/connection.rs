@@ -325,7 +325,8 @@ impl<O: Owner> Connection<O> {
                 }
                 _ => {}
             }
-            if self.takes_data() {
+            // Also if it takes no data: a writer that waits for the window would never be reset.
+            if self.phase == Phase::Open {
                 self.grant(streams);
             }
         }

@@ -138,6 +138,18 @@ fn a_reset_gives_tcps_error_and_leaves_what_has_arrived() {
 }
 
 #[test]
+fn a_writer_that_waits_for_the_window_of_a_socket_that_is_shut_both_ways_is_reset() {
+    let mut pair = Pair::new();
+    let [a, b] = pair.establish(Stream);
+    pair.write(&a, &[0; 2 * MIN_BUFFER]);
+    pair.settle();
+    pair.at(&b).shut_down(b.id, true, true);
+    pair.read(&b, ALL);
+    pair.settle();
+    assert_eq!(pair.status(&a), (Closed, Some(BrokenPipe)));
+}
+
+#[test]
 fn a_closed_socket_delivers_its_data_unless_the_node_is_out_of_memory() {
     for (insist, outcome) in [(0, (CloseWait, None)), (100, (Closed, Some(Reset)))] {
         let mut pair = Pair::new();
