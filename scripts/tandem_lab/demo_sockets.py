@@ -71,8 +71,8 @@ def disturb(lab: Lab, benchmark: Benchmark) -> None:
     benchmark.wait_for_replies()
     for node in lab.nodes:
         print(f"==> Removing the RDMA device of {node}", flush=True)
-        lab.fabric.stop_managers(node)
         lab.fabric.remove_device(node)
+        lab.fabric.stop_managers(node)
         benchmark.wait_for_outage()
         print("==> Adding it again", flush=True)
         lab.fabric.restore_device(node)

@@ -55,9 +55,10 @@ def test_data_and_listeners_survive_the_removal_of_either_device(lab, node1, soc
     listener = traffic.network.listen()
     for node in lab.nodes * rounds:
         traffic.wait_for_progress()
-        lab.fabric.stop_managers(node)
         with within(node, 5):
             lab.fabric.remove_device(node)
+        # Not earlier, since IPoIB would wait for the subnet manager as it leaves its multicast groups.
+        lab.fabric.stop_managers(node)
         sockets.status(node).wait_for_state("waiting")
         wait_for_outage(node1)
         lab.fabric.restore_device(node)
@@ -297,7 +298,7 @@ def test_only_a_holder_of_the_key_connects(lab, node1, node2, keyrings):
 @pytest.mark.lab(cables=2)
 @pytest.mark.parametrize(("confined", "error"), [(0, "EHOSTUNREACH"), (1, "ECONNREFUSED")], ids=["client", "server"])
 def test_device_confines_the_sockets_to_one_port(lab, node2, confined, error):
-    sockets.load(lab.nodes[confined], device=lab.fabric.port(1))
+    load_impatient(lab, lab.nodes[confined], device=lab.fabric.port(1))
     sockets.load(lab.nodes[1 - confined])
     net = Network(lab)
     listener, near = net.listen(), net.near()

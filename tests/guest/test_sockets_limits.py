@@ -21,6 +21,8 @@ from sockets import PROTOCOL, TABLE, address, channels, table
 CGROUPS = "/sys/fs/cgroup"
 MAX_BACKLOG, MAX_CHANNELS, MAX_PER_CHANNEL, MAX_PER_NODE = 4096, 128, 16384, 65536
 MEMORY_PER_CHANNEL = 32 * MIB
+FIRST_BUFFER = 16 << 10
+"""`buffer_bytes` counts only the growth beyond this."""
 
 
 @contextlib.contextmanager
@@ -127,6 +129,8 @@ def cgroups(lab):
 @pytest.mark.debug_too
 def test_each_end_is_charged_for_the_data_that_it_holds(lab, sockets_on, cgroups):
     net = Network(lab)
+    # The channel itself is charged to the process that makes it.
+    net.pair()
     sender, receiver = cgroups
     net.client, net.server = sender.process, receiver.process
     pairs = [net.pair() for _ in range(3)]
@@ -141,7 +145,7 @@ def test_each_end_is_charged_for_the_data_that_it_holds(lab, sockets_on, cgroups
     assert MIB < unread <= 3 * MIB and MIB < unsent < 4 * MIB
     for cgroup, held in ((sender, unsent), (receiver, unread)):
         cgroup.node.wait_until(lambda cgroup=cgroup, held=held: cgroup.kernel_bytes() >= held, f"a charge of {held}")
-        assert int(sockets.status(cgroup.node).read("buffer_bytes")) >= held
+        assert int(sockets.status(cgroup.node).read("buffer_bytes")) >= held - len(pairs) * FIRST_BUFFER
 
     for (near, far), total in zip(pairs, sent, strict=True):
         near.close()
