@@ -101,7 +101,7 @@ impl<M: Memory, O: Owner> Connections<M, O> {
         self.switch.counts.undelivered
     }
 
-    /// Whether a connection has a `TCP_USER_TIMEOUT`, so that [`Self::expire`] is urgent.
+    /// Whether a connection has a `TCP_USER_TIMEOUT`, so that [`Self::tick`] is urgent.
     pub fn has_timeouts(&self) -> bool {
         self.switch.counts.timed != 0
     }

@@ -244,7 +244,7 @@ impl<M: Memory> Streams<M> {
         let (connection, can_send) = (&self.connection, self.can_send());
         let is_ready = if can_send {
             !connection.is_batching
-                || self.senders.unsent().min(self.credit()) >= connection.frame_size as u64
+                || self.senders.sendable().min(self.credit()) >= connection.frame_size as u64
                 || self.log.has_unsent()
         } else {
             // While more can be sent, the peer acknowledges anyway when it returns the credits.

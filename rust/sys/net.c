@@ -201,7 +201,7 @@ int rust_rdma_ip_interface(const union ib_gid *address, int ifindex)
 	guard(rcu)();
 	if (ipv6_addr_v4mapped(ip))
 		netdev = __ip_dev_find(&init_net, ip->s6_addr32[3], false);
-	else if (IS_ENABLED(CONFIG_IPV6))
+	else if (IS_ENABLED(CONFIG_IPV6) && ipv6_mod_enabled())
 		netdev = ipv6_dev_find(&init_net, ip, ifindex ? dev_get_by_index_rcu(&init_net, ifindex) : NULL);
 	return netdev ? netdev->ifindex : 0;
 }

@@ -79,6 +79,7 @@ static int listen(struct socket *sock, int backlog)
 static void inherit(struct sock *sk, struct sock *listener)
 {
 	sk->sk_protocol = listener->sk_protocol;
+	sk->sk_destruct = listener->sk_destruct;
 	sk->sk_sndbuf = READ_ONCE(listener->sk_sndbuf);
 	sk->sk_rcvbuf = READ_ONCE(listener->sk_rcvbuf);
 	sk->sk_sndtimeo = READ_ONCE(listener->sk_sndtimeo);
@@ -106,6 +107,8 @@ static int accept(struct socket *sock, struct socket *new, struct proto_accept_a
 		return -ENOMEM;
 	sock_init_data(new, sk);
 	inherit(sk, listener);
+	security_sk_clone(listener, sk);
+	security_sock_graft(sk, new);
 	return rust->create(sk, &rust_sk(sk)->data) ?:
 		       rust->accept(data(sock), data(new), listener, sock_rcvtimeo(listener, arg->flags & O_NONBLOCK));
 }
@@ -265,7 +268,10 @@ void rust_rdma_protocol_unregister(void)
 			inet6_unregister_protosw(&switches[1][i]);
 	}
 	remove_proc_entry(protocol.name, init_net.proc_net);
-	/* inet_create() uses the slab after it has left RCU, and before it has a reference to the module. */
+	/*
+	 * inet_create() uses the slab after it has left RCU, and before it has a reference to the module. This
+	 * waits for a task that was preempted there. Nothing can wait for one that sleeps in the allocation.
+	 */
 	synchronize_rcu_tasks();
 #ifdef CONFIG_MODULE_UNLOAD
 	/* Each sock has such a reference. While there may be one, the rest must stay. */

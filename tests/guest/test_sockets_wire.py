@@ -4,25 +4,15 @@
 import re
 import struct
 from ipaddress import IPv6Address
+from pathlib import Path
 
 import pytest
 import sockets
-from scripted import BYTES, END, OPEN, SOCKETS, STOP, hello, play, refusal, segments
+from scripted import BYTES, END, HELLO, OPEN, SOCKETS, STOP, Hello, hello, play, refusal, segments
 
 pytestmark = pytest.mark.debug_too
 
-SERVER = """
-import socket
-listener = socket.socket(socket.AF_INET6, socket.SOCK_STREAM, 253)
-listener.bind(("::", 7000))
-listener.listen()
-while True:
-    connection, peer = listener.accept()
-    try:
-        print("got", peer[:2], connection.recv(100, socket.MSG_WAITALL), flush=True)
-    except ConnectionResetError:
-        print("reset", peer[:2], flush=True)
-"""
+SERVER = Path(__file__).parent / "programs/socket_reporter.py"
 CLIENT, OWN, LOOPBACK = "::ffff:192.0.2.1", "::ffff:192.0.2.2", "::ffff:127.0.0.1"
 ROOM = 1 << 20
 
@@ -73,18 +63,16 @@ def test_a_bad_length_resets_its_connection_and_not_the_channel(node1, node2, se
 
 def test_requests_that_lie_are_refused(node1, node2, server):
     lies = {
-        "for a loopback address": (LOOPBACK, request()),
-        "for an address of another node": ("::ffff:192.0.2.9", request()),
-        "from a loopback address": (OWN, request(LOOPBACK)),
-        "from the server's own address": (OWN, request(OWN)),
-        "from another family": (OWN, request("2001:db8::1")),
-        "from a group": (OWN, request("::ffff:224.0.0.1")),
-        "of an unknown type": (OWN, request(kind=2)),
-        "with data before the answer": (OWN, (*request(), (BYTES, 3, 8), 0)),
-        "that answers nothing": (OWN, ((OPEN, 3, 0), 9, 2, 2**64 - 1, 1)),
+        "from a loopback address": request(LOOPBACK),
+        "from the server's own address": request(OWN),
+        "from another family": request("2001:db8::1"),
+        "from a group": request("::ffff:224.0.0.1"),
+        "of an unknown type": request(kind=2),
+        "with data before the answer": (*request(), (BYTES, 3, 8), 0),
+        "that answers nothing": ((OPEN, 3, 0), 9, 2, 2**64 - 1, 1),
     }
-    for number, (what, (to, content)) in enumerate(lies.items(), 1):
-        peer = connect(node1, segments(*content, limit=ROOM), to=to, incarnation=number)
+    for number, (what, content) in enumerate(lies.items(), 1):
+        peer = connect(node1, segments(*content, limit=ROOM), incarnation=number)
         assert first_segments(peer) == words((STOP, 3, 0), 9, 0), what
     assert server.output == ""
     assert node2.read(f"{sockets.status(node2).folder}/connection_count") == "0"
@@ -92,7 +80,17 @@ def test_requests_that_lie_are_refused(node1, node2, server):
 
 def test_requests_for_no_channel_are_rejected(node1, node2, server):
     cases = [({"name": b"tandem0"}, 3), ({"resumes": 5}, 11), ({"resumes": 5, "count": 1}, 11), ({"mode": 1}, 9)]
+    cases += [({"to": address}, 19) for address in (LOOPBACK, "::1", "::ffff:192.0.2.9")]
     for changes, reason in cases:
         (private_data,) = connect(node1, **changes).heard("REJ")
         assert private_data.startswith(refusal(1, reason)), changes
     assert sockets.channels(node2) == []
+
+
+def test_a_peer_cannot_pose_as_this_node_with_an_incarnation_that_it_was_sent(node1, node2, server):
+    listener = play(node1, service=7469, hello=hello(mode=SOCKETS, count=0, size=0), refusal=refusal(1, 8).hex())
+    node2.start(["python3", "-ISc", "import socket\nwhile 1: socket.socket(2, 1, 253).connect_ex(('192.0.2.1', 1))"])
+    (private_data,) = listener.heard("REQ")
+    incarnation = Hello(*HELLO.unpack_from(private_data)).incarnation
+    (answer,) = connect(node1, to=LOOPBACK, incarnation=incarnation).heard("REJ")
+    assert answer.startswith(refusal(1, 19))

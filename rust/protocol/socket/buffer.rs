@@ -5,8 +5,10 @@
 use super::{Owner, Urgency, PAGE};
 use crate::wire::segment::WORD;
 
-/// An empty buffer keeps an index of at most this many pages.
+/// A trimmed, empty buffer keeps an index of at most this many pages.
 const KEPT_SLOTS: usize = 64;
+/// The most room that a buffer keeps for more data, until it is trimmed.
+const MOST_SPARE: usize = 256 << 10;
 
 pub(super) struct Buffer<O: Owner> {
     /// A ring, whose length is a power of two. The `count` slots from `first` on have pages.
@@ -129,34 +131,52 @@ impl<O: Owner> Buffer<O> {
         self.remove(0);
     }
 
-    /// Removes the first `len` bytes. One page stays, so that small messages allocate nothing.
+    /// Removes the first `len` bytes.
     #[inline(always)]
     pub(super) fn remove(&mut self, len: usize) {
         let len = len.min(self.len);
         self.len -= len;
         self.start = if self.len == 0 { 0 } else { self.start + len };
-        if self.start >= PAGE || (self.len == 0 && (self.count > 1 || self.has_large_index())) {
-            self.free_pages();
+        if self.start >= PAGE || self.spare() > MOST_SPARE {
+            self.recycle();
         }
     }
 
-    #[inline(always)]
-    fn has_large_index(&self) -> bool {
-        self.slots.as_ref().is_some_and(|it| it.len() > KEPT_SLOTS)
-    }
-
+    /// Moves the pages before the start to the end, since a new page costs more than filling it.
     #[inline(never)]
-    fn free_pages(&mut self) {
-        let unused = match self.len {
-            0 => self.count - 1,
-            _ => self.start / PAGE,
-        };
-        for index in 0..unused {
-            drop(self.slot(index).and_then(Option::take));
+    fn recycle(&mut self) {
+        for _ in 0..self.start / PAGE {
+            let page = self.slot(0).and_then(Option::take);
+            self.first += 1;
+            if let Some(last) = self.slot(self.count - 1) {
+                *last = page;
+            }
         }
-        (self.first, self.count) = (self.first + unused, self.count - unused);
         self.start %= PAGE;
-        if self.len == 0 && self.has_large_index() {
+        self.free_spare(MOST_SPARE);
+    }
+
+    fn free_spare(&mut self, kept: usize) {
+        while self.spare() > kept {
+            self.count -= 1;
+            drop(self.slot(self.count).and_then(Option::take));
+        }
+    }
+
+    fn has_large_index(&self) -> bool {
+        self.len == 0 && self.slots.as_ref().is_some_and(|it| it.len() > KEPT_SLOTS)
+    }
+
+    /// Whether [`Self::trim`] would free anything.
+    #[inline]
+    pub(super) fn has_excess(&self) -> bool {
+        self.spare() > PAGE || self.has_large_index()
+    }
+
+    /// Frees the spare pages. One stays, so that small messages allocate nothing.
+    pub(super) fn trim(&mut self) {
+        self.free_spare(PAGE);
+        if self.has_large_index() {
             *self = Self::new();
         }
     }

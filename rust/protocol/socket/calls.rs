@@ -109,7 +109,8 @@ impl<M: Memory, O: Owner> Connections<M, O> {
     /// Whether `poll` reports room. If not, the owner is woken when there is.
     #[inline]
     pub fn poll_room(&mut self, id: Id, limit: usize) -> bool {
-        let is_writable = self.get(id).is_none_or(|it| it.outbox.is_writable(limit));
+        let connection = self.switch.table.get_mut(id);
+        let is_writable = connection.is_none_or(|it| it.outbox.make_writable(&mut it.owner, limit));
         if !is_writable {
             self.change(id, |it| it.full_at = Some(limit));
         }
@@ -154,7 +155,7 @@ impl<M: Memory, O: Owner> Connections<M, O> {
 
     /// Drops the draft, if there is one.
     pub fn discard_draft(&mut self, id: Id) {
-        self.change(id, |it| it.outbox.discard_draft());
+        self.change(id, |it| it.outbox.discard_draft(&mut it.owner));
     }
 
     /// Removes `len` bytes that were read, or the whole next message. `limit` is `SO_RCVBUF`.
@@ -202,8 +203,10 @@ impl<M: Memory, O: Owner> Connections<M, O> {
     /// [Ends](Self::end) the connection, and gives up `id`. What was written is still delivered,
     /// unless the node is out of memory for sockets.
     pub fn release(&mut self, id: Id) {
+        // The end comes first, so that it stays clean if the abort below loses nothing.
+        self.end(id, false);
         self.change(id, |it| {
-            it.close(false);
+            it.outbox.shrink(&mut it.owner);
             // No limit on descriptors bounds what closed connections hold.
             if !it.outbox.is_empty() && !it.owner.insist(MIN_BUFFER) {
                 it.abort();
@@ -217,14 +220,20 @@ impl<M: Memory, O: Owner> Connections<M, O> {
         self.change(id, |it| it.timeout_ms = ms);
     }
 
-    /// Ends the connection if its time is up. Call this for each, every so often. `now_ms` is from any
-    /// monotonic clock, and `is_connected` describes the channel.
-    pub fn expire(&mut self, id: Id, now_ms: u64, is_connected: bool) {
-        if self
-            .get(id)
-            .is_some_and(|it| it.timeout_ms != 0 || it.is_released)
-        {
-            self.change(id, |it| it.expire(now_ms, is_connected));
+    /// Ends the connection if its time is up, frees its spare pages, and asks again for memory that it
+    /// was refused. Call this for each, every so often. `now_ms` is from any monotonic clock, and
+    /// `is_connected` describes the channel.
+    pub fn tick(&mut self, id: Id, now_ms: u64, is_connected: bool) {
+        let has_work = |it: &Connection<O>| {
+            let has_excess = it.inbox.has_excess() || it.outbox.has_excess();
+            has_excess || it.timeout_ms != 0 || it.is_released || it.inbox.is_denied
+        };
+        if self.get(id).is_some_and(has_work) {
+            self.change(id, |it| {
+                it.inbox.trim();
+                it.outbox.trim(&mut it.owner);
+                it.expire(now_ms, is_connected);
+            });
         }
     }
 }

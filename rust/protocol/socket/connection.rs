@@ -10,6 +10,8 @@ use crate::{
 
 /// How long a closed connection whose data has all arrived waits for the peer's end.
 const FIN_TIMEOUT_MS: u64 = 60_000;
+/// How long a closed connection waits for a peer that is there but takes no data.
+const ORPHAN_TIMEOUT_MS: u64 = 15 * 60_000;
 
 /// The state that a TCP connection would be in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -148,7 +150,7 @@ impl<O: Owner> Connection<O> {
 
     /// The bytes that were written, and that the peer has not acknowledged.
     pub fn unacknowledged(&self) -> usize {
-        usize::from(self.phase != Phase::Aborted) * self.outbox.bytes
+        usize::from(self.phase != Phase::Aborted) * self.outbox.bytes()
     }
 
     /// The length of the next message, or the number of bytes, if there is anything to read.
@@ -271,6 +273,7 @@ impl<O: Owner> Connection<O> {
             State::Closed => return,
             State::FinWait2 if self.is_released => FIN_TIMEOUT_MS,
             _ if is_stuck && self.timeout_ms != 0 => self.timeout_ms.into(),
+            _ if is_stuck && self.is_released && is_connected => ORPHAN_TIMEOUT_MS,
             _ => return self.stuck = None,
         };
         let acknowledged = self.outbox.acknowledged();
@@ -306,7 +309,7 @@ impl<O: Owner> Connection<O> {
         let Some(incoming) = self.incoming else {
             return;
         };
-        if let Some(len) = self.inbox.take_grant(|| self.owner.is_attached()) {
+        if let Some(len) = self.inbox.take_grant(&mut self.owner) {
             streams.grant(incoming, len);
         }
     }

@@ -28,6 +28,10 @@ pub(super) struct Inbox<O: Owner> {
     left: usize,
     /// The most that the buffer normally holds: what the owner has granted, plus [`MIN_BUFFER`].
     window: usize,
+    /// What the owner has granted beyond the window, for a read that needs more.
+    extra: usize,
+    /// The owner has refused that, so it must be asked again later.
+    pub(super) is_denied: bool,
     /// How many more bytes the sender has been allowed.
     room: usize,
     /// The reader waits for this many bytes.
@@ -53,6 +57,8 @@ impl<O: Owner> Inbox<O> {
             record: 0,
             left: 0,
             window: MIN_BUFFER,
+            extra: 0,
+            is_denied: false,
             room: MIN_BUFFER,
             wanted: 0,
         }
@@ -60,7 +66,7 @@ impl<O: Owner> Inbox<O> {
 
     /// Frees all, since nobody will read it.
     pub(super) fn clear(&mut self, owner: &mut O) {
-        owner.unreserve(self.window - MIN_BUFFER);
+        owner.unreserve(self.window - MIN_BUFFER + core::mem::take(&mut self.extra));
         (self.buffer, self.window) = (Buffer::new(), MIN_BUFFER);
         (self.whole, self.bytes) = (0, 0);
     }
@@ -68,6 +74,15 @@ impl<O: Owner> Inbox<O> {
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.buffer.len() == 0
+    }
+
+    #[inline]
+    pub(super) fn has_excess(&self) -> bool {
+        self.buffer.has_excess()
+    }
+
+    pub(super) fn trim(&mut self) {
+        self.buffer.trim();
     }
 
     pub(super) fn is_inside_record(&self) -> bool {
@@ -171,12 +186,27 @@ impl<O: Owner> Inbox<O> {
         };
         self.buffer.remove(size);
         (self.whole, self.bytes) = (self.whole - size, self.bytes - bytes);
+        if self.extra != 0 {
+            self.cover(owner, self.buffer.len() + self.room);
+        }
+    }
+
+    /// Makes `extra` what `len` bytes need beyond the window. Returns whether the owner allows that.
+    #[cold]
+    fn cover(&mut self, owner: &mut O, len: usize) -> bool {
+        let extra = len.saturating_sub(self.window);
+        if extra > self.extra && !owner.insist(extra - self.extra) {
+            return false;
+        }
+        owner.unreserve(self.extra.saturating_sub(extra));
+        self.extra = extra;
+        true
     }
 
     /// By how much to move the window now. A program that waits for more than the window holds gets
-    /// room for that, but only if it `is_attached`: a peer alone cannot make the buffer grow.
+    /// room for that, but a connection that waits for `accept` does not.
     #[inline(always)]
-    pub(super) fn take_grant(&mut self, is_attached: impl Fn() -> bool) -> Option<u64> {
+    pub(super) fn take_grant(&mut self, owner: &mut O) -> Option<u64> {
         if self.room > self.window / 2 && self.left == 0 {
             return None;
         }
@@ -185,14 +215,16 @@ impl<O: Owner> Inbox<O> {
             (true, _) => 0,
             (false, _) => self.wanted.min(MAX_MESSAGE),
         };
-        let is_starved = self.buffer.len() < needed && is_attached();
+        let is_starved = self.buffer.len() < needed && owner.is_attached();
         let window = self
             .window
             .max(usize::from(is_starved) * (needed + 2 * STEP));
         let free = window.saturating_sub(self.buffer.len() + self.room);
         let is_due = free >= window / 2
             || (self.room < STEP && (free >= window / 4 || (is_starved && free != 0)));
-        self.room += usize::from(is_due) * free;
-        is_due.then_some(free as u64)
+        self.is_denied = is_due && window > self.window && !self.cover(owner, window);
+        let is_granted = is_due && !self.is_denied;
+        self.room += usize::from(is_granted) * free;
+        is_granted.then_some(free as u64)
     }
 }

@@ -25,7 +25,7 @@ pub(super) struct Outbox<O: Owner> {
     next_sent: Cursor,
     next_acknowledged: Cursor,
     /// The program's bytes in the records that are not wholly acknowledged.
-    pub(super) bytes: usize,
+    bytes: usize,
     /// What the owner has granted, plus [`MIN_BUFFER`].
     granted: usize,
 }
@@ -77,6 +77,13 @@ impl<O: Owner> Outbox<O> {
         self.committed == 0
     }
 
+    /// The program's bytes that the peer has not acknowledged.
+    pub(super) fn bytes(&self) -> usize {
+        let Cursor { end, len } = self.next_acknowledged;
+        let arrived = len.map(|len| len.min(padded(len) - (end - self.acknowledged) as usize));
+        self.bytes - arrived.unwrap_or(0)
+    }
+
     /// A number that grows whenever the peer acknowledges something.
     #[inline]
     pub(super) fn acknowledged(&self) -> u64 {
@@ -92,6 +99,15 @@ impl<O: Owner> Outbox<O> {
     #[inline]
     pub(super) fn is_writable(&self, limit: usize) -> bool {
         self.committed <= self.granted.min(limit) / 3 * 2
+    }
+
+    /// As [`Self::is_writable`], but the buffer grows if that helps.
+    #[inline]
+    pub(super) fn make_writable(&mut self, owner: &mut O, limit: usize) -> bool {
+        self.is_writable(limit) || {
+            self.room(owner, self.committed / 2 + WORD, limit);
+            self.is_writable(limit)
+        }
     }
 
     /// How many bytes may be written now. The buffer grows if that is less than `wanted`.
@@ -143,8 +159,32 @@ impl<O: Owner> Outbox<O> {
         Some(self.buffer.append(len, fill))
     }
 
-    pub(super) fn discard_draft(&mut self) {
+    pub(super) fn discard_draft(&mut self, owner: &mut O) {
         self.buffer.truncate(self.committed);
+        self.shrink(owner);
+    }
+
+    /// Whether [`Self::trim`] would do anything.
+    #[inline]
+    pub(super) fn has_excess(&self) -> bool {
+        self.buffer.has_excess() || (self.buffer.len() == 0 && self.granted != MIN_BUFFER)
+    }
+
+    /// Frees the spare pages. An empty buffer also gives back what it was granted.
+    pub(super) fn trim(&mut self, owner: &mut O) {
+        match self.buffer.len() {
+            0 => self.shrink(owner),
+            _ => self.buffer.trim(),
+        }
+    }
+
+    /// Gives back the spare pages, and all that is granted and not used.
+    #[cold]
+    pub(super) fn shrink(&mut self, owner: &mut O) {
+        self.buffer.trim();
+        let needed = self.buffer.len().clamp(MIN_BUFFER, self.granted);
+        owner.unreserve(self.granted - needed);
+        self.granted = needed;
     }
 
     /// Makes a record of the draft. Returns its size in the stream.
@@ -185,16 +225,12 @@ impl<O: Owner> Outbox<O> {
     }
 
     #[inline(always)]
-    pub(super) fn acknowledge(&mut self, owner: &mut O, offset: u64) {
+    pub(super) fn acknowledge(&mut self, offset: u64) {
         let word = |at| self.buffer.word((at - self.acknowledged) as usize);
         self.next_acknowledged
             .advance(offset, word, |len| self.bytes -= len);
         let len = (offset - self.acknowledged) as usize;
         self.buffer.remove(len);
         (self.acknowledged, self.committed) = (offset, self.committed - len);
-        if self.committed == 0 && self.granted != MIN_BUFFER {
-            owner.unreserve(self.granted - MIN_BUFFER);
-            self.granted = MIN_BUFFER;
-        }
     }
 }

@@ -216,7 +216,7 @@ impl<M: Memory, O: Owner> Application for Switch<M, O> {
     #[inline(always)]
     fn acknowledged(&mut self, stream: Outgoing, offset: u64) {
         if let Some(connection) = self.touch(self.sender(stream.slot())) {
-            connection.outbox.acknowledge(&mut connection.owner, offset);
+            connection.outbox.acknowledge(offset);
         }
     }
 

@@ -41,6 +41,11 @@ impl Sender {
     }
 
     #[inline]
+    fn beyond_window(&self) -> u64 {
+        self.written.saturating_sub(self.limit)
+    }
+
+    #[inline]
     fn has_work(&self) -> bool {
         match self.phase {
             Phase::Open => {
@@ -71,6 +76,8 @@ pub(super) struct Senders<M: Memory> {
     last_number: u64,
     /// The bytes of all streams that were written but not sent.
     unsent: u64,
+    /// Those of them that wait for a window.
+    held: u64,
     /// What all streams so far have taken of the receiver's room.
     charged: u64,
 }
@@ -88,6 +95,7 @@ impl<M: Memory> Senders<M> {
             window: whole_words(config.window),
             last_number: 0,
             unsent: 0,
+            held: 0,
             charged: 0,
         };
         senders.clear();
@@ -97,7 +105,7 @@ impl<M: Memory> Senders<M> {
     pub(super) fn clear(&mut self) {
         self.free.clear();
         self.ready.clear();
-        (self.unsent, self.charged) = (0, 0);
+        (self.unsent, self.held, self.charged) = (0, 0, 0);
         (0..self.table.len()).for_each(|slot| self.release(slot as u16));
     }
 
@@ -116,6 +124,12 @@ impl<M: Memory> Senders<M> {
         self.unsent
     }
 
+    /// The unsent bytes that the streams' windows allow.
+    #[inline]
+    pub(super) fn sendable(&self) -> u64 {
+        self.unsent - self.held
+    }
+
     #[inline]
     pub(super) fn charged(&self) -> u64 {
         self.charged
@@ -125,7 +139,9 @@ impl<M: Memory> Senders<M> {
     #[inline(always)]
     fn update(&mut self, slot: u16, change: impl FnOnce(&mut Sender)) {
         let sender = &mut self.table[usize::from(slot)];
+        self.held -= sender.beyond_window();
         change(sender);
+        self.held += sender.beyond_window();
         if !sender.is_ready && sender.has_work() {
             sender.is_ready = true;
             self.ready.push(slot);
@@ -161,8 +177,7 @@ impl<M: Memory> Senders<M> {
     }
 
     pub(super) fn abort(&mut self, stream: Outgoing) {
-        let sender = &self.table[stream.slot()];
-        self.cut(stream.0, sender.written.saturating_sub(sender.limit));
+        self.cut(stream.0, self.table[stream.slot()].beyond_window());
     }
 
     /// Drops the last `len` bytes, which are unsent, and ends the stream.

@@ -55,6 +55,8 @@ impl Reason {
     pub const Crowded: Self = Self(17);
     /// The answer to a probe: the primary still has the channel.
     pub const StillOpen: Self = Self(18);
+    /// A channel of the sockets is for an address that the request's port does not have.
+    pub const ForeignAddress: Self = Self(19);
 
     /// Whether the two ends' keys do not match.
     pub fn is_about_keys(self) -> bool {
@@ -164,6 +166,7 @@ impl fmt::Display for Refusal {
             Reason::WrongKey => "the two ends do not hold the same key",
             Reason::Crowded => return write!(f, "the secondary is at its limit of {detail} unauthenticated connections"),
             Reason::StillOpen => "the channel is still open, and its primary will connect again",
+            Reason::ForeignAddress => "the address is not one of the port at which the request has arrived",
             Reason(other) => return write!(f, "reason {other} of protocol version {version}"),
         })
     }

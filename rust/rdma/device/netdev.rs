@@ -48,6 +48,12 @@ impl Netdev {
         }
     }
 
+    /// Its index, as in an IPv6 scope.
+    #[doc(alias = "ifindex")]
+    pub fn index(&self) -> u32 {
+        self.ifindex as u32
+    }
+
     /// The partition of an IPoIB interface.
     pub fn pkey(&self) -> Option<PKey> {
         self.ipoib.map(|(_, pkey)| pkey)

@@ -64,7 +64,7 @@ pub(super) fn is_unicast(address: Ipv6Addr) -> bool {
 pub(super) struct Destination {
     /// The servers' address. An IPv4 address is mapped.
     pub(super) address: Ipv6Addr,
-    /// On a primary: the interface through which it must go, or 0.
+    /// The interface through which it goes, or 0 if that is left to the address.
     pub(super) scope: u32,
 }
 
@@ -130,10 +130,10 @@ impl SocketChannel {
     pub(super) fn new(
         number: u64,
         plan: &Plan,
+        connections: Connections,
         ports: Arc<Ports>,
         timers: Waker,
     ) -> Result<Arc<Self>> {
-        let connections = Connections::new().ok_or(ENOMEM)?;
         let state = init!(State {
             connections,
             pairing: Pairing::new(random::next_u64()),
@@ -157,7 +157,7 @@ impl SocketChannel {
             ports,
             timers,
         });
-        Arc::pin_init(channel, GFP_KERNEL_ACCOUNT)
+        Arc::pin_init(channel, GFP_KERNEL)
     }
 
     pub(crate) fn is_connected(&self) -> bool {
@@ -183,17 +183,14 @@ impl SocketChannel {
     }
 
     /// The interface on which `request` has arrived, if its addresses are credible. Only this node may
-    /// speak for its own addresses, or reach what listens on a loopback address.
+    /// speak for its own addresses.
     fn check(&self, request: &Request) -> Option<u32> {
         let (client, server) = (*request.client.ip(), self.destination.address);
         let is_credible = self.side == Side::Secondary
             && is_unicast(client)
             && client.to_ipv4_mapped().is_some() == server.to_ipv4_mapped().is_some()
-            && (self.is_local
-                || !(is_loopback(server)
-                    || is_loopback(client)
-                    || ip::interface_of(client, 0).is_some()));
-        ip::interface_of(server, 0).filter(|_| is_credible)
+            && (self.is_local || ip::interface_of(client, 0).is_none() && !is_loopback(client));
+        ip::interface_of(server, self.destination.scope).filter(|_| is_credible)
     }
 
     /// Passes the requests of the last frame to their listeners.

@@ -1,13 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! What all sockets of this node share: the ports, the listeners, and the channels with their endpoints.
+//!
+//! [`clients`] makes the channels that `connect` needs, and [`servers`] those that peers ask for.
+
+mod clients;
+mod servers;
 
 use super::{
-    channel::{is_loopback, Destination, Handle, Plan, SocketChannel},
+    channel::{Connections, Plan, SocketChannel},
     listener::Listener,
-    owner::Owner,
     ports::Ports,
-    probe::Probe,
     workload::ChannelWorkload,
     NAME,
 };
@@ -15,12 +18,9 @@ use crate::{
     config::{Role, Settings},
     connection::{log::Log, stats::Time},
     endpoint::{BoxedWorkload, Common, Internal, Shared},
-    fabric::{clock, fault::Code},
+    fabric::fault::Code,
 };
-use core::{
-    fmt::Display,
-    net::{Ipv6Addr, SocketAddrV6},
-};
+use core::{fmt::Display, net::Ipv6Addr};
 use kernel::{
     new_mutex,
     prelude::*,
@@ -28,25 +28,15 @@ use kernel::{
     sync::{Arc, Mutex},
     time::Delta,
 };
-use rdma::{cm, Path, Text};
 use rdma_support::{
-    compat::errno::{ENETUNREACH, ENOBUFS},
+    compat::errno::ENETUNREACH,
     global::Global,
     memcg::total_memory,
-    socket::ip,
     sysfs::{Directory, Group},
     task,
     worker::Waker,
 };
-use tandem_protocol::{
-    policy::admission::{make_room, Unproven, MAX_UNPROVEN},
-    socket::{address_of, Error as Failure, Request},
-    wire::{
-        hello::Hello,
-        refusal::{Reason, Refusal},
-        Side,
-    },
-};
+use tandem_protocol::{socket::Error as Failure, wire::Side};
 
 pub(super) static NODE: Global<Node> = Global::empty();
 
@@ -101,10 +91,6 @@ impl Entry {
     fn is_paired(&self) -> bool {
         self.channel.state.lock().pairing.is_paired()
     }
-
-    fn has_incarnation(&self, incarnation: u64) -> bool {
-        self.channel.state.lock().pairing.incarnation() == incarnation
-    }
 }
 
 pub(super) struct Channels {
@@ -118,28 +104,6 @@ impl Channels {
     fn of(&self, side: Side) -> impl Iterator<Item = &Entry> + Clone {
         let entries = self.entries.iter().map(|entry| &**entry);
         entries.filter(move |entry| entry.channel.side == side)
-    }
-
-    /// The limit, if any, that keeps user `uid` from making a channel. Any user can think of addresses
-    /// of this node, and of addresses that nobody has. Those must not use up the channels of all.
-    fn limit_reached(&self, uid: u32, is_local: bool) -> Option<(usize, &'static str)> {
-        let (all, most) = (|| self.of(Side::Primary), max_channels());
-        let is_own =
-            |it: &Entry| matches!(it.origin, Origin::Outgoing { uid: own, .. } if own == uid);
-        let unfinished = all().filter(|it| is_own(it) && !it.is_paired()).count();
-        let local = all().filter(|it| is_local && it.channel.is_local).count();
-        let limits = [
-            (all().count(), most, "channels"),
-            (local, most / 4, "channels to this node itself"),
-            (unfinished, most / 4 * 3, "unfinished channels of one user"),
-        ];
-        let reached = limits.into_iter().find(|(count, limit, _)| count >= limit);
-        reached.map(|(_, limit, what)| (limit, what))
-    }
-
-    fn has_primary(&self, incarnation: u64) -> bool {
-        self.of(Side::Primary)
-            .any(|it| it.has_incarnation(incarnation))
     }
 }
 
@@ -247,6 +211,7 @@ impl Node {
         &self,
         channels: &mut Channels,
         plan: &Plan,
+        connections: Connections,
         settings: &Settings,
         origin: Origin,
     ) -> Result<usize> {
@@ -255,7 +220,13 @@ impl Node {
         let place = KBox::<Entry>::new_uninit(GFP_KERNEL)?;
         channels.last_number += 1;
         let (number, now) = (channels.last_number, Time::now());
-        let channel = SocketChannel::new(number, plan, self.ports.clone(), self.timers.clone())?;
+        let channel = SocketChannel::new(
+            number,
+            plan,
+            connections,
+            self.ports.clone(),
+            self.timers.clone(),
+        )?;
         let workload = ChannelWorkload {
             channel: channel.clone(),
             peer_timeout: settings.peer_timeout(),
@@ -275,173 +246,5 @@ impl Node {
         }))?;
         self.timers.wake();
         Ok(channels.entries.len() - 1)
-    }
-
-    /// Starts to ask the primary at the far end of `path` whether it still has `channel`.
-    #[inline(never)]
-    pub(super) fn probe(&self, channel: &Arc<SocketChannel>, path: &Path) -> Result<Internal> {
-        let (gid, netdev) = (path.dgid(), path.source().netdev);
-        let is_link_local = Ipv6Addr::from(gid.0).is_unicast_link_local();
-        let peer = match netdev.filter(|_| is_link_local) {
-            Some(netdev) => Text::<64>::new(format_args!("{gid}%{netdev}")),
-            None => Text::new(gid),
-        };
-        let mut settings = self.primary(Some(&peer))?;
-        settings.set(NAME, "connect_timeout_ms", b"0")?;
-        settings.path.pkey = netdev.is_none().then(|| path.pkey());
-        let probe = Probe {
-            channel: channel.clone(),
-            peer_timeout: settings.peer_timeout(),
-        };
-        self.start(channel.number, &settings, KBox::new(probe, GFP_KERNEL)?)
-    }
-}
-
-/// Clients.
-impl Node {
-    #[inline(never)]
-    fn add_outgoing(
-        &self,
-        channels: &mut Channels,
-        destination: Destination,
-        uid: u32,
-    ) -> Result<usize> {
-        let Destination { address, scope } = destination;
-        let ip = address.to_canonical();
-        let peer = match scope {
-            0 => Text::new(ip),
-            _ => Text::new(format_args!("{ip}%{scope}")),
-        };
-        let is_local = ip::interface_of(address, scope).is_some();
-        if let Some((limit, what)) = channels.limit_reached(uid, is_local) {
-            let why = Text::<128>::new(format_args!(
-                "{peer}: the limit of {limit} {what} is reached"
-            ));
-            self.warn(Code::NoMemory, why);
-            return Err(ENOBUFS);
-        }
-        let Some(source) = ip::source_towards(address, scope) else {
-            self.warn(Code::NoPath, format_args!("no route to {peer}"));
-            return Err(ENETUNREACH);
-        };
-        let settings = self.primary(Some(&*peer).filter(|_| !is_loopback(address)))?;
-        let plan = Plan {
-            side: Side::Primary,
-            peer,
-            destination,
-            is_local,
-        };
-        self.add(channels, &plan, &settings, Origin::Outgoing { source, uid })
-    }
-
-    /// Sends `request` to `destination`, on a new channel if need be. If the client has no address, it
-    /// gets one. Returns the connection and the client's name.
-    pub(super) fn connect(
-        &self,
-        destination: Destination,
-        mut request: Request,
-        owner: Owner,
-        timeout_ms: u32,
-    ) -> Result<(Handle, SocketAddrV6)> {
-        let mut channels = self.channels.lock();
-        let leads_there = |it: &KBox<Entry>| {
-            it.channel.side == Side::Primary
-                && it.channel.destination == destination
-                && it.is_open()
-        };
-        let index = match channels.entries.iter().position(leads_there) {
-            Some(index) => index,
-            None => self.add_outgoing(&mut channels, destination, owner.uid)?,
-        };
-        let entry = &channels.entries[index];
-        let is_unnamed = request.client.ip().to_canonical().is_unspecified();
-        if let (&Origin::Outgoing { source, .. }, true) = (&entry.origin, is_unnamed) {
-            let scope = u32::from(source.is_unicast_link_local()) * destination.scope;
-            request.client = SocketAddrV6::new(source, request.client.port(), 0, scope);
-        }
-        // The list stays locked until the channel has the request, or the timers could find it idle.
-        let channel = entry.channel.clone();
-        let mut state = channel.state.lock();
-        let id = state.connections.connect(owner, request);
-        let failure = state.closed_with.map_or(ENOBUFS, super::owner::errno);
-        state.was_used = true;
-        id.inspect(|&id| state.connections.set_timeout(id, timeout_ms));
-        drop(state);
-        drop(channels);
-        SocketChannel::unlock_and_send(channel.state.lock());
-        Ok((Handle::new(channel, id.ok_or(failure)?), request.client))
-    }
-}
-
-/// Servers.
-impl Node {
-    /// Whether a channel of this node is a primary with `incarnation`.
-    pub(super) fn has_primary(&self, incarnation: u64) -> bool {
-        self.channels.lock().has_primary(incarnation)
-    }
-
-    /// Passes `request` to its channel's endpoint, which it makes if the channel is new. Returns a
-    /// request that wants to resume a channel that is gone.
-    #[inline(never)]
-    pub(super) fn hand_over(&self, request: cm::Request, hello: &Hello) -> Option<cm::Request> {
-        let mut channels = self.channels.lock();
-        let is_its_own = |it: &KBox<Entry>| {
-            matches!(it.origin, Origin::Incoming(theirs, _) if theirs == hello.incarnation)
-                && it.is_open()
-        };
-        let index = match channels.entries.iter().position(is_its_own) {
-            Some(index) => Ok(index),
-            None if hello.resumes != 0 => return Some(request),
-            None => self.add_incoming(&mut channels, request.path().dgid(), hello),
-        };
-        match index {
-            Ok(index) => channels.entries[index].endpoint.hand_over(request),
-            Err(refusal) => {
-                let from = request.path().dgid();
-                self.warn(
-                    Code::Rejected,
-                    format_args!("refused a REQ from {from}: {refusal}"),
-                );
-                // If the REJ cannot be sent, the primary has gone or will try again.
-                let _ = request.reject(&refusal.encode());
-            }
-        }
-        None
-    }
-
-    #[inline(never)]
-    fn add_incoming(
-        &self,
-        channels: &mut Channels,
-        from: rdma::Gid,
-        hello: &Hello,
-    ) -> Result<usize, Refusal> {
-        let address = address_of(&hello.identity.name).ok_or(Reason::Malformed)?;
-        let (all, limit) = (|| channels.of(Side::Secondary), max_channels());
-        // Until a primary has proved that it holds the key, its channel counts against a small limit.
-        let paired = all().filter(|it| it.is_paired()).count();
-        if paired >= limit || all().count() >= limit + 2 * MAX_UNPROVEN {
-            return Err(Refusal::new(Reason::Full, limit as u32));
-        }
-        let unproven = channels.entries.iter().enumerate();
-        let unproven = unproven.filter_map(|(slot, it)| match it.origin {
-            Origin::Incoming(_, peer) if it.is_open() && !it.is_paired() => {
-                let age = clock::duration(it.created.elapsed());
-                Some(Unproven { slot, age, peer })
-            }
-            _ => None,
-        });
-        if let Some(slot) = make_room(unproven, from, false)? {
-            channels.entries[slot].channel.close(Failure::Reset);
-        }
-        let plan = Plan {
-            side: Side::Secondary,
-            peer: Text::new(from),
-            destination: Destination { address, scope: 0 },
-            is_local: channels.has_primary(hello.incarnation),
-        };
-        let origin = Origin::Incoming(hello.incarnation, from);
-        let added = self.add(channels, &plan, &self.settings, origin);
-        Ok(added.or(Err(Reason::Resources))?)
     }
 }

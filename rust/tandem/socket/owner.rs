@@ -16,8 +16,43 @@ use tandem_protocol::socket::{self as protocol, Events, Urgency, MAX_PER_NODE, M
 
 pub(super) type Page = KBox<[u8; PAGE]>;
 
-static CONNECTIONS: Atomic<usize> = Atomic::new(0);
-static RESERVED: Atomic<usize> = Atomic::new(0);
+/// An amount that all users share. One user other than root may have three quarters of its limit.
+struct Quota {
+    total: Atomic<usize>,
+    /// By the remainder of the UID. Users who meet in one place share their three quarters.
+    users: [Atomic<usize>; 251],
+}
+
+impl Quota {
+    const fn new() -> Self {
+        Self {
+            total: Atomic::new(0),
+            users: [const { Atomic::new(0) }; 251],
+        }
+    }
+
+    fn of(&self, uid: u32) -> &Atomic<usize> {
+        &self.users[uid as usize % self.users.len()]
+    }
+
+    fn take(&self, uid: u32, amount: usize, limit: usize) -> bool {
+        let total = self.total.fetch_add(amount, Relaxed) + amount;
+        let own = self.of(uid).fetch_add(amount, Relaxed) + amount;
+        let fits = total <= limit && (uid == 0 || own <= limit / 4 * 3);
+        if !fits {
+            self.give_back(uid, amount);
+        }
+        fits
+    }
+
+    fn give_back(&self, uid: u32, amount: usize) {
+        self.total.fetch_sub(amount, Relaxed);
+        self.of(uid).fetch_sub(amount, Relaxed);
+    }
+}
+
+static CONNECTIONS: Quota = Quota::new();
+static RESERVED: Quota = Quota::new();
 
 /// What all connections of the node use of its limits.
 pub(crate) struct Usage {
@@ -27,8 +62,8 @@ pub(crate) struct Usage {
 
 pub(crate) fn usage() -> Usage {
     Usage {
-        connections: CONNECTIONS.load(Relaxed),
-        bytes: RESERVED.load(Relaxed),
+        connections: CONNECTIONS.total.load(Relaxed),
+        bytes: RESERVED.total.load(Relaxed),
     }
 }
 
@@ -57,20 +92,21 @@ pub(super) struct Owner {
     sock: Option<Sock>,
     /// For the listing, which shows closed sockets too.
     pub(super) uid: u32,
+    /// The user whose quota it takes. That is the listener's, also after `accept`.
+    payer: u32,
     reserved: usize,
 }
 
 impl Owner {
     /// The owner of a client's connection.
     pub(super) fn new(cgroup: MemoryCgroup, sock: Option<Sock>, uid: u32) -> Option<Self> {
-        let before = CONNECTIONS.fetch_add(1, Relaxed);
-        let owner = Self {
+        CONNECTIONS.take(uid, 1, MAX_PER_NODE).then(|| Self {
             cgroup,
             sock,
             uid,
+            payer: uid,
             reserved: 0,
-        };
-        (before < MAX_PER_NODE).then_some(owner)
+        })
     }
 
     /// The owner of a connection that waits for `accept`. No limit on descriptors bounds those, so
@@ -93,20 +129,12 @@ impl Owner {
     pub(super) fn inode(&self) -> u64 {
         self.sock.as_ref().map_or(0, |sock| sock.describe().inode)
     }
-
-    fn take(&mut self, len: usize, is_allowed: bool) -> bool {
-        if is_allowed {
-            RESERVED.add(len, Relaxed);
-            self.reserved += len;
-        }
-        is_allowed
-    }
 }
 
 impl Drop for Owner {
     fn drop(&mut self) {
         protocol::Owner::unreserve(self, self.reserved);
-        CONNECTIONS.fetch_sub(1, Relaxed);
+        CONNECTIONS.give_back(self.payer, 1);
     }
 }
 
@@ -142,18 +170,20 @@ impl protocol::Owner for Owner {
     /// Buffers grow within an eighth of the memory, and each only to an eighth of what is left of
     /// that. So sockets that are stuck always leave the others as much as each of them has.
     fn reserve(&mut self, len: usize) -> bool {
-        let left = (total_memory() / 8).saturating_sub(RESERVED.load(Relaxed));
-        self.take(len, self.reserved + len <= left / 8)
+        let left = (total_memory() / 8).saturating_sub(usage().bytes);
+        self.reserved + len <= left / 8 && self.insist(len)
     }
 
     fn insist(&mut self, len: usize) -> bool {
-        self.take(len, RESERVED.load(Relaxed) + len <= total_memory() / 4)
+        let is_granted = RESERVED.take(self.payer, len, total_memory() / 4);
+        self.reserved += usize::from(is_granted) * len;
+        is_granted
     }
 
     #[inline]
     fn unreserve(&mut self, len: usize) {
         if len != 0 {
-            RESERVED.fetch_sub(len, Relaxed);
+            RESERVED.give_back(self.payer, len);
             self.reserved -= len;
         }
     }

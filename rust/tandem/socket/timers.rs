@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The job that watches the clock for all sockets. It ends connections and requests whose time is up,
-//! starts probes, and removes the channels that are closed or idle. Without channels it does not run.
+//! frees spare pages, starts probes, and removes the channels that are closed or idle. Without channels it does not run.
 
 use super::{
     channel::SocketChannel,
@@ -54,7 +54,7 @@ impl Job for Timers {
             self.start_probe(entry);
             drop(channels);
             drop(finished_probe);
-            period = Some(self.expire(&channel).min(period.unwrap_or(PERIOD)));
+            period = Some(self.tick(&channel).min(period.unwrap_or(PERIOD)));
             index += 1;
         }
     }
@@ -117,8 +117,8 @@ impl Timers {
         }
     }
 
-    /// Ends the connections whose time is up. Returns when to look again.
-    fn expire(&self, channel: &SocketChannel) -> Delta {
+    /// Lets each connection see the time. Returns when to do so again.
+    fn tick(&self, channel: &SocketChannel) -> Delta {
         let (now, mut state) = (
             self.start.elapsed().as_millis() as u64,
             channel.state.lock(),
@@ -129,7 +129,7 @@ impl Timers {
                 state = channel.state.lock();
             }
             let is_connected = state.qp.is_some();
-            state.connections.expire(id, now, is_connected);
+            state.connections.tick(id, now, is_connected);
         }
         let is_urgent = state.connections.has_timeouts();
         SocketChannel::unlock_and_send(state);

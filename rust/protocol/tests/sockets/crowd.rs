@@ -154,7 +154,7 @@ impl Crowd {
         for node in &mut self.pair.nodes {
             let it = &mut node.connections;
             it.ids()
-                .for_each(|id| it.expire(id, self.now_ms, choice < 22));
+                .for_each(|id| it.tick(id, self.now_ms, choice < 22));
             it.streams().unwrap().acknowledge_soon();
         }
     }
@@ -175,10 +175,14 @@ impl Crowd {
         self.check();
     }
 
-    /// Runs until every program sleeps or is done, without a timer.
+    /// Runs until every program sleeps or is done. Only memory that was refused needs a timer.
     fn run_out(&mut self) {
         let mut is_busy = true;
         while is_busy {
+            let is_short = self.pair.nodes[0].shortage.odds.get().insist != 0;
+            (0..16)
+                .filter(|_| is_short)
+                .for_each(|_| self.pair.tick(self.now_ms));
             is_busy = self.pair.flush(0) | self.pair.flush(1);
             self.check();
             for index in 0..self.programs.len() {
@@ -207,6 +211,7 @@ impl Crowd {
         }
         self.run_out();
         self.pair.finish();
+        self.pair.tick(self.now_ms);
         for Program { socket, .. } in &self.programs {
             if self.pair.get(socket).state() != State::Closed {
                 assert_eq!(self.pair.get(socket).unacknowledged(), 0);

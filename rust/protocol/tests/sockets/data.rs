@@ -48,6 +48,7 @@ fn a_message_of_any_size_arrives_whole_even_if_no_buffer_may_grow() {
             assert!(pair.get(&b).is_readable(ALL) && pair.get(&b).unread() == len);
             assert!(pair.read(&b, ALL) == Some(bytes(len)) && pair.get(&b).peek().is_none());
             pair.finish();
+            pair.tick(0);
             assert_eq!(a.account.reserved.get(), 0);
         }
     }
@@ -112,6 +113,7 @@ fn a_socket_is_small_again_after_bulk_data_however_that_was_read() {
         pair.finish();
         assert_eq!(pair.read(&b, len - last).unwrap().len(), len - last);
         pair.read(&b, last);
+        pair.tick(0);
         a.assert_is_small();
         b.assert_is_small();
     }
@@ -168,4 +170,69 @@ fn a_small_message_and_its_reply_take_one_frame_each() {
             pair.frames
         );
     }
+}
+
+#[test]
+fn small_writes_share_frames_also_beside_a_stopped_reader() {
+    let frames = |has_stopped| {
+        let mut pair = Pair::new();
+        let ([stopped, _], [a, _]) = (pair.establish(Kind::Stream), pair.establish(Kind::Stream));
+        if has_stopped {
+            fill(&mut pair, &stopped);
+        }
+        pair.reconnect(Path::USUAL);
+        pair.settle();
+        pair.frames = [0; 2];
+        for _ in 0..20 {
+            // Each write sends what is due, and a send completes only after several.
+            for _ in 0..8 {
+                pair.write(&a, &bytes(64));
+                while pair.send(0) {}
+            }
+            pair.flush(0);
+            pair.flush(1);
+        }
+        pair.frames
+    };
+    assert_eq!(frames(true), frames(false));
+}
+
+#[test]
+fn a_message_beyond_the_window_is_reserved_at_its_receiver_or_waits() {
+    let mut pair = Pair::new();
+    let [a, b] = pair.establish(Kind::SeqPacket);
+    pair.write(&a, &bytes(MAX_MESSAGE));
+    pair.set_odds(Odds {
+        insist: 100,
+        ..NO_GROWTH
+    });
+    pair.finish();
+    assert_eq!(b.account.pages.get(), MIN_BUFFER / PAGE);
+
+    pair.set_odds(NO_GROWTH);
+    pair.tick(0);
+    pair.finish();
+    assert!(b.account.reserved.get() >= MAX_MESSAGE - MIN_BUFFER);
+    assert!(pair.read(&b, ALL) == Some(bytes(MAX_MESSAGE)));
+    assert_eq!(b.account.reserved.get(), 0);
+}
+
+#[test]
+fn a_message_that_is_given_up_keeps_nothing_reserved() {
+    let mut pair = Pair::new();
+    let [a, _] = pair.establish(Kind::SeqPacket);
+    assert_eq!(pair.room(&a, MAX_MESSAGE, BUFFER), Ok(Some(MAX_MESSAGE)));
+    assert_ne!(a.account.reserved.get(), 0);
+    pair.at(&a).discard_draft(a.id);
+    assert_eq!(a.account.reserved.get(), 0);
+}
+
+#[test]
+fn a_writer_that_polls_first_can_fill_its_whole_buffer() {
+    let mut pair = Pair::new();
+    let ([a, _], mut written) = (pair.establish(Kind::Stream), 0);
+    while pair.at(&a).poll_room(a.id, BUFFER) {
+        written += pair.write(&a, &bytes(1000)).unwrap();
+    }
+    assert!(written > BUFFER / 2, "{written}");
 }

@@ -246,7 +246,7 @@ fn expiry(
     (0..100_000).step_by(100).find(|&now| {
         between(pair, now);
         pair.settle();
-        pair.at(socket).expire(socket.id, now, is_connected);
+        pair.at(socket).tick(socket.id, now, is_connected);
         pair.get(socket).state() == Closed
     })
 }
@@ -292,7 +292,7 @@ fn only_a_closed_socket_stops_waiting_for_its_peers_end() {
     assert_eq!(expiry(&mut pair, &a, false, |_, _| ()), None);
     pair.close(&a);
     for (now, orphans) in [(200_000, 1), (259_999, 1), (260_000, 0)] {
-        pair.at(&a).expire(a.id, now, true);
+        pair.at(&a).tick(a.id, now, true);
         assert_eq!(pair.at(&a).orphans(), orphans);
     }
     pair.settle();

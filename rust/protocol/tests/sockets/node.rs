@@ -138,6 +138,15 @@ impl Pair {
         self.nodes.iter().for_each(|it| it.shortage.odds.set(odds));
     }
 
+    /// Lets every connection see the time, as the kernel's timer does.
+    pub fn tick(&mut self, now_ms: u64) {
+        for Node { connections, .. } in &mut self.nodes {
+            connections
+                .ids()
+                .for_each(|id| connections.tick(id, now_ms, true));
+        }
+    }
+
     pub fn at(&mut self, socket: &Socket) -> &mut Connections {
         &mut self.nodes[socket.side].connections
     }
