@@ -47,6 +47,9 @@ pub struct PathOptions {
     pub max_mtu: Option<Mtu>,
     /// Restricts the path to this interface's VLAN on RoCE, or to its partition on InfiniBand.
     pub netdev: Option<Netdev>,
+    /// With `netdev`: the peer is an IP address on that interface. On InfiniBand, a link-local
+    /// address is otherwise taken for a GID with the default prefix.
+    pub is_ip: bool,
     /// The service that the path is for. A subnet manager's QoS policy can match on it.
     pub service: Option<ServiceId>,
     /// Uses a GRH even if the local port needs none. Without the CM, set this if the peer's port

@@ -177,6 +177,7 @@ impl PathQuery {
         let resolver = match (resolver, self.options.netdev) {
             // All IPoIB interfaces of a port have the same GIDs.
             (Resolver::Ip(_), Some(netdev)) => Resolver::Ip(netdev.ifindex),
+            (_, Some(netdev)) if self.options.is_ip => Resolver::Ip(netdev.ifindex),
             _ => resolver,
         };
         match (resolver, self.peer) {

@@ -12,7 +12,7 @@ use crate::{
 };
 use core::net::SocketAddrV6;
 use kernel::{prelude::*, sync::MutexGuard};
-use rdma::Text;
+use rdma::{Netdev, Text};
 use rdma_support::{
     compat::errno::{ENETUNREACH, ENOBUFS},
     socket::ip,
@@ -71,9 +71,10 @@ impl Node {
             (destination, destination.address.to_canonical());
         let plan = Plan {
             side: Side::Primary,
-            peer: match scope {
-                0 => Text::new(ip),
-                _ => Text::new(format_args!("{ip}%{scope}")),
+            // By name, because an IPoIB interface has another index when its adapter comes back.
+            peer: match Netdev::find(&Text::<16>::new(scope)).filter(|_| scope != 0) {
+                Some(netdev) => Text::new(format_args!("{ip}%{netdev}")),
+                None => Text::new(ip),
             },
             destination,
             is_local: ip::interface_of(address, scope).is_some(),
@@ -81,11 +82,15 @@ impl Node {
         self.check_limits(&channels, &plan, uid)?;
         // The caller's cgroup may throttle it for the tables, which must not hold up others.
         drop(channels);
-        let Some(source) = ip::source_towards(address, scope) else {
+        // The route to an own link-local address is through the loopback interface.
+        let own = Some(address).filter(|it| plan.is_local && it.is_unicast_link_local());
+        let Some(source) = own.or_else(|| ip::source_towards(address, scope)) else {
             self.warn(Code::NoPath, format_args!("no route to {}", plan.peer));
             return Err(ENETUNREACH);
         };
-        let settings = self.primary(Some(&*plan.peer).filter(|_| !is_loopback(address)))?;
+        let is_routed = own.is_none() && !is_loopback(address);
+        let mut settings = self.primary(is_routed.then_some(&*plan.peer))?;
+        settings.path.is_ip = true;
         let connections = Connections::new().ok_or(ENOMEM)?;
         let mut channels = self.channels.lock();
         if let Some(index) = channels.leading_to(destination) {
