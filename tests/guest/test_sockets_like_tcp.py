@@ -11,7 +11,7 @@ from sockets import address, address6
 
 PROGRAM = Path(__file__).parent / "programs/like_tcp.py"
 SEED = int(os.environ.get("TANDEM_SEED", "1"))
-PATIENCE = 5
+PATIENCE = 3
 """The seconds in which a call must have had its effect at the other end."""
 COMMON_OUTCOMES = {
     "accept:EAGAIN",

@@ -7,8 +7,12 @@ The addresses are the node's own. A round starts with new sockets and ends at it
 round is one more than that of the last, so one round can be repeated alone. The last line counts the calls' outcomes.
 
 The calls stay away from what differs by design: TIME_WAIT, full windows and backlogs, and connecting to oneself.
-They also avoid two accidents of TCP. It applies a shutdown that failed to the socket's next connection, and it copies
-a listener's options at the handshake instead of at accept.
+They also avoid these accidents of TCP:
+
+- It applies a shutdown that failed to the socket's next connection.
+- It copies a listener's options at the handshake instead of at accept.
+- A bind that finds its port in use erases the address of the socket's last connection.
+- A receive of 0 bytes that times out gives 0 instead of EAGAIN.
 """
 
 import _signal
@@ -324,6 +328,8 @@ class Round:
     def _bind(self, name: str) -> None:
         hosts = [self._wildcard(name), self._host(name)] * 5 + [NOT_LOCAL[self._tcp.sockets[name].family]]
         ports = [port for port in range(PORTS_PER_ROUND) if port not in self._spent_ports] * 3
+        if self._seen[name]["state"] == "CLOSE" and self._seen[name]["getsockname"][0] != self._wildcard(name):
+            ports = []
         self._call("bind", name, self._pick(*hosts), self._pick("any", "any", "privileged", *ports), *self._length())
 
     def _is_spent(self, name: str) -> bool:
@@ -361,10 +367,11 @@ class Round:
             self._call("send", name, start, sizes, self._some("DONTWAIT", "NOSIGNAL"))
 
     def _recv(self, name: str) -> None:
+        sizes, how = self._sizes(), self._some("DONTWAIT", "PEEK", "WAITALL", "TRUNC")
         if self._chance.random() < 0.2:
-            self._call("read", name, sum(self._sizes()))
+            self._call("read", name, sum(sizes))
         else:
-            self._call("recv", name, self._sizes(), self._some("DONTWAIT", "PEEK", "WAITALL", "TRUNC"))
+            self._call("recv", name, sizes, how if sum(sizes) or "DONTWAIT" in how else f"DONTWAIT {how}")
 
     def _shutdown(self, name: str) -> None:
         if self._seen[name]["state"] == "CLOSE":
