@@ -49,6 +49,7 @@ SOCKET_TARGETS = {
     "KiB for an idle socket at each end": 16,
     "ping beside idle sockets, to alone": 1.1,
     "ping beside stopped readers, to alone": 1.02,
+    "stream beside stopped readers, to alone": 1.02,
     "open and close, to ping": 3,
 }
 
@@ -166,23 +167,26 @@ class Report:
         cost = self._bench.cost(self._bench.sockets, work, self._runs)
         self._keep_profile(f"sockets {name}", cost.profile)
         self.results.setdefault("sockets", {})[name] = cost.instructions
-        print(f"{name:<38}{cost.instructions:>12,.0f}", flush=True)
+        print(f"{name:<40}{cost.instructions:>12,.0f}", flush=True)
         return cost.instructions
 
     def sockets(self, works: dict[str, Work] = SOCKET_WORK, idle: int = IDLE_SOCKETS) -> None:
-        print(f"\n{'sockets':<38}{'instructions':>12}")
-        ping = works["ping 64 B"]
+        print(f"\n{'sockets':<40}{'instructions':>12}")
         with self._bench.sockets_on():
             alone = {name: self._socket_cost(name, work) for name, work in works.items()}
-            with self._bench.holding("stopped", STOPPED_READERS):
-                beside_stopped = self._socket_cost(f"ping beside {STOPPED_READERS} stopped readers", ping)
+
+            def growth(name: str, others: str) -> float:
+                return self._socket_cost(f"{name} beside {others}", works[name]) / alone[name]
+
             with self._bench.holding("idle", idle) as held:
-                beside_idle = self._socket_cost(f"ping beside {idle} idle sockets", ping)
-        ratios = [cost / alone["ping 64 B"] for cost in (beside_idle, beside_stopped, alone["open and close"])]
-        print(f"\n{'':<38}{'figure':>7}{'target':>7}")
+                ratios = [growth("ping 64 B", f"{idle} idle sockets")]
+            with self._bench.holding("stopped", STOPPED_READERS):
+                ratios += [growth(name, f"{STOPPED_READERS} stopped readers") for name in ("ping 64 B", "stream 64 B")]
+        ratios.append(alone["open and close"] / alone["ping 64 B"])
+        print(f"\n{'':<40}{'figure':>7}{'target':>7}")
         for (name, target), figure in zip(SOCKET_TARGETS.items(), [held.queue_pairs, held.kib, *ratios], strict=True):
             self.results["sockets"][name] = figure
-            print(f"{name:<38}{self._verdict(f'sockets: {name}', figure, target)}")
+            print(f"{name:<40}{self._verdict(f'sockets: {name}', figure, target)}")
 
     def plot(self, sizes: tuple[int, ...] = SIZES, volume: int = 8 << 20, most: int = 5000) -> None:
         """Each peer streams about `volume` bytes at each size, in at most `most` messages."""
