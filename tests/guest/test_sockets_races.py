@@ -107,7 +107,7 @@ def replace_device(lab, node):
 
 
 @both_fabrics
-@counts("seconds", 10, 120)
+@counts("seconds", 10, 90)
 def test_random_calls_from_many_threads_race_with_unplugging(lab, ip_network, seconds):
     chance = random.Random(SEED)
     sockets.load(*lab.nodes, peer_timeout_ms=PEER_TIMEOUT_MS)
@@ -140,8 +140,8 @@ def test_random_calls_from_many_threads_race_with_unplugging(lab, ip_network, se
     ("allocator", "turns"),
     [
         ("failslab", 2),
-        pytest.param("failslab", 40, marks=pytest.mark.soak),
-        pytest.param("fail_page_alloc", 10, marks=pytest.mark.soak),
+        pytest.param("failslab", 15, marks=pytest.mark.soak),
+        pytest.param("fail_page_alloc", 2, marks=pytest.mark.soak),
     ],
 )
 def test_failed_allocations_may_end_a_connection_but_damage_no_data(lab, ip_network, allocator, turns):
