@@ -32,6 +32,8 @@ pub(super) struct Control {
     binding: Option<Arc<Binding>>,
     /// No `connect` has reported the outcome of the connection's request yet.
     is_connecting: bool,
+    /// Its connection has not been seen to end, and has `binding` until then.
+    has_peer: bool,
     pub(super) options: Options,
 }
 
@@ -43,19 +45,21 @@ impl Control {
             bound: name,
             binding: None,
             is_connecting: false,
+            has_peer: false,
             options: Options::new(is_ipv6_only),
         }
     }
 
     /// As in TCP, a port that `bind` has not named is given up when the connection is over.
     pub(super) fn is_bound(&mut self, file: &File) -> bool {
-        if file.state() == Some(State::Closed) {
+        if self.has_peer && file.state() == Some(State::Closed) {
             self.release_port();
         }
         self.binding.is_some()
     }
 
     fn release_port(&mut self) {
+        self.has_peer = false;
         self.binding.take_if(|_| self.bound.port() == 0);
     }
 
@@ -146,8 +150,7 @@ pub(super) fn bind(file: &File, address: &[u8]) -> Result {
     }
     let mut control = file.control.lock();
     let is_excluded = file.is_ipv6 && is_ipv4(name) && control.options.is_ipv6_only();
-    let has_peer = file.state().is_some_and(|it| it != State::Closed);
-    if control.is_bound(file) || is_excluded || has_peer {
+    if control.is_bound(file) || is_excluded || control.has_peer {
         return Err(EINVAL);
     }
     if is_foreign {
@@ -178,6 +181,8 @@ pub(super) fn listen(file: &File, backlog: usize) -> Result {
     listeners.push_within_capacity(listener.clone())?;
     file.set_phase(Phase::Listening(listener));
     file.sock.set_listening(true);
+    // The error of an earlier connection does not concern a listener.
+    let _ = file.sock.take_error();
     Ok(())
 }
 
@@ -208,7 +213,7 @@ pub(super) fn accept(file: &File, new: &File, mut wait: Wait<'_>) -> Result {
         connections.get(id).map(|it| it.request)
     });
     let mut control = new.control.lock();
-    (control.binding, control.options) = (binding, options);
+    (control.binding, control.options, control.has_peer) = (binding, options, true);
     control.name = handle.channel.server(&request.ok_or(ECONNABORTED)?);
     new.set_phase(Phase::Connected(handle));
     Ok(())
@@ -255,7 +260,7 @@ fn start(file: &File, control: &mut Control, address: &[u8]) -> Result<Arc<Handl
     let timeout = control.options.user_timeout();
     let (handle, name) = file.node.connect(destination, request, owner, timeout)?;
     let handle: Arc<Handle> = place.write(handle).into();
-    (control.name, control.is_connecting) = (name, true);
+    (control.name, control.is_connecting, control.has_peer) = (name, true, true);
     control.binding.iter().for_each(|it| it.move_to(*name.ip()));
     file.set_phase(Phase::Connected(handle.clone()));
     // A poller may have seen the unconnected socket since the answer came.
