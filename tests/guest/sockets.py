@@ -18,7 +18,7 @@ from tandem_lab.waiting import in_parallel
 
 PROTOCOL = 253
 PEER_TIMEOUT_MS = 20_000
-"""Long enough for a busy host. But rmmod may wait this long for a peer, so it is shorter than the harness's waits."""
+"""Long enough for a busy host. Some errors take this long to come, so it is shorter than the harness's waits."""
 TABLE = "/proc/net/tandem"
 HEADER = "Type State Recv-Q Send-Q Local Peer UID Inode Channel"
 

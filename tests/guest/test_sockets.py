@@ -629,8 +629,7 @@ def test_the_buffer_sizes_bound_what_is_on_its_way(net):
     sent = near.fill()
     assert 32768 <= sent <= 3 * 65536
     assert near.events() == 0
-    # The send queue may count all of a send of which a part has arrived.
-    assert sent <= near.ioctl(TIOCOUTQ) + far.ioctl(FIONREAD) < sent + 30_000
+    net.client.node.wait_until(lambda: near.ioctl(TIOCOUTQ) + far.ioctl(FIONREAD) == sent, "the queues to add up")
     near.set(SO_SNDBUF, 200_000)
     assert near.events() == POLLOUT
     more = near.fill()

@@ -31,6 +31,7 @@ def wait_for_outage(node):
 
 
 @pytest.mark.debug_too
+@pytest.mark.debug_soak
 @counts("pulls", 1, 10)
 @on_both_fabrics
 def test_data_survives_a_pulled_cable(lab, node1, ip_network, pulls):
@@ -179,7 +180,8 @@ def test_a_rebooted_peer_resets_its_clients_and_servers(lab, node1, node2, ip_ne
 
 
 @pytest.mark.debug_too
-@pytest.mark.parametrize("then", ["reloaded", pytest.param("unloaded", marks=pytest.mark.debug_soak)])
+@pytest.mark.debug_soak
+@pytest.mark.parametrize("then", ["reloaded", pytest.param("unloaded", marks=pytest.mark.soak)])
 @both_fabrics
 def test_a_peer_without_its_state_resets_its_clients_and_servers(lab, node1, node2, ip_network, then):
     load_impatient(lab)

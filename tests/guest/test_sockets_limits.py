@@ -21,6 +21,8 @@ from sockets import PROTOCOL, TABLE, address, channels, table
 CGROUPS = "/sys/fs/cgroup"
 MAX_BACKLOG, MAX_CHANNELS, MAX_PER_CHANNEL, MAX_PER_NODE = 4096, 128, 16384, 65536
 MEMORY_PER_CHANNEL = 32 * MIB
+DELIVERY_SECONDS = 5
+"""How long rmmod waits for peers to take the data of closed sockets."""
 FIRST_BUFFER = 16 << 10
 """`buffer_bytes` counts only the growth beyond this."""
 
@@ -57,6 +59,7 @@ def test_a_port_below_1024_needs_the_capability(node1):
 
 
 @pytest.mark.debug_too
+@pytest.mark.debug_soak
 def test_another_network_namespace_gets_an_error(node1):
     sockets.load(node1)
     root = Process(node1, user=0)
@@ -138,11 +141,16 @@ def test_each_end_is_charged_for_the_data_that_it_holds(lab, sockets_on, cgroups
     for near, far in pairs:
         writer = near.start("pour", [MIB], 2)
         assert far.drain(2 * MIB) == writer.result()
-    filling = [near.start("fill") for near, _ in pairs]
-    sent = [call.result() for call in filling]
+
+    def fill():
+        return [call.result() for call in [near.start("fill") for near, _ in pairs]]
+
+    # On a slow node, one `fill` may end while data is still on its way.
+    sender.node.wait_until(lambda: fill() and sum(far.ioctl(FIONREAD) for _, far in pairs) > MIB, "full buffers")
+    sent = fill()
     unread = sum(far.ioctl(FIONREAD) for _, far in pairs)
     unsent = sum(sent) - 6 * MIB - unread
-    assert MIB < unread <= 3 * MIB and MIB < unsent < 4 * MIB
+    assert unread <= 3 * MIB and MIB < unsent < 4 * MIB
     for cgroup, held in ((sender, unsent), (receiver, unread)):
         cgroup.node.wait_until(lambda cgroup=cgroup, held=held: cgroup.kernel_bytes() >= held, f"a charge of {held}")
         assert int(sockets.status(cgroup.node).read("buffer_bytes")) >= held - len(pairs) * FIRST_BUFFER
@@ -207,6 +215,7 @@ def test_the_backlog_is_capped(node1):
 
 
 @pytest.mark.debug_too
+@pytest.mark.debug_soak
 def test_requests_beyond_the_backlog_wait_only_for_a_listener_that_accepts(lab, node1, node2, sockets_on):
     net = Network(lab)
     listener = net.listen(backlog=2)
@@ -247,12 +256,17 @@ def test_the_limits_on_connections(lab, node1, node2, sockets_on):
     """Both ends of each connection are on node 1, since one end alone would run out of ports first."""
     net, outsider = Network(lab, one_node=True), Process(node2)
     listener = net.listen(backlog=MAX_BACKLOG)
-    *full, spare = hosts = [f"192.0.2.{100 + number}" for number in range(MAX_PER_NODE // MAX_PER_CHANNEL // 2 + 1)]
+    first, second, spare = hosts = [f"192.0.2.{100 + number}" for number in range(3)]
+    # An ordinary user gets three quarters of the node's connections, and root the rest.
+    users_pairs = MAX_PER_NODE * 3 // 4 // 2
     with more_addresses(node1, len(hosts)), sysctl(node1, "ipv4/ip_local_port_range", "1024 65535"):
-        for host in full:
-            made = connect_many(net, listener, host, MAX_PER_CHANNEL)
+        for host, count in ((first, MAX_PER_CHANNEL), (second, users_pairs - MAX_PER_CHANNEL)):
+            connect_many(net, listener, host, count)
             with within(node1, 1), fails_with("ENOBUFS"):
                 net.near().connect((host, listener.port))
+        net.client = net.server = Process(node1, user=0)
+        listener = net.listen(backlog=MAX_BACKLOG)
+        made = connect_many(net, listener, second, MAX_PER_NODE // 2 - users_pairs)
         assert sockets.status(node1).read("connection_count") == str(MAX_PER_NODE)
         with within(node1, 1), fails_with("ENOBUFS"):
             net.near().connect((spare, listener.port))
@@ -345,11 +359,11 @@ def test_unloading_waits_until_a_closed_sockets_data_is_taken(lab, sockets_on, s
 
 
 @pytest.mark.debug_too
+@pytest.mark.debug_soak
 @on_either_side
-def test_unloading_resets_a_closed_socket_whose_data_is_not_taken(lab, side):
-    sockets.load(*lab.nodes, peer_timeout_ms=4000 if lab.config.kernel == "debug" else 1500)
+def test_unloading_resets_a_closed_socket_whose_data_is_not_taken(lab, sockets_on, side):
     node, reader, sent = close_with_data(lab, side)
-    with within(node, 5):
+    with within(node, DELIVERY_SECONDS + 3):
         node.rmmod("ib_tandem")
     assert "1 closed connections are reset" in node.dmesg()
     with within(node, 5), fails_with("ECONNRESET"):
