@@ -80,7 +80,7 @@ static struct dst_entry *route6(struct net_device *netdev, const struct in6_addr
 	struct flowi6 flow = { .flowi6_oif = netdev->ifindex, .flowi6_proto = IPPROTO_UDP, .saddr = *from, .daddr = *to };
 	struct dst_entry *route;
 
-	if (!IS_ENABLED(CONFIG_IPV6))
+	if (!IS_ENABLED(CONFIG_IPV6) || !ipv6_mod_enabled())
 		return ERR_PTR(-EHOSTUNREACH);
 	route = ip6_route_output(&init_net, NULL, &flow);
 	if (!route->error)
@@ -196,13 +196,14 @@ u8 rust_rdma_tos_to_sl(int ifindex, u8 tos)
 int rust_rdma_ip_interface(const union ib_gid *address, int ifindex)
 {
 	const struct in6_addr *ip = (const void *)address;
-	struct net_device *netdev = NULL;
+	struct net_device *netdev = NULL, *scope;
 
 	guard(rcu)();
+	scope = dev_get_by_index_rcu(&init_net, ifindex);
 	if (ipv6_addr_v4mapped(ip))
 		netdev = __ip_dev_find(&init_net, ip->s6_addr32[3], false);
-	else if (IS_ENABLED(CONFIG_IPV6) && ipv6_mod_enabled())
-		netdev = ipv6_dev_find(&init_net, ip, ifindex ? dev_get_by_index_rcu(&init_net, ifindex) : NULL);
+	else if (IS_ENABLED(CONFIG_IPV6) && ipv6_mod_enabled() && (scope || !ifindex))
+		netdev = ipv6_dev_find(&init_net, ip, scope);
 	return netdev ? netdev->ifindex : 0;
 }
 

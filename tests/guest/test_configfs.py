@@ -22,6 +22,7 @@ def test_the_attributes_are_the_parameters_with_their_defaults(node1):
     endpoint = Endpoint.create(node1, "plain", enable=False, peer_timeout_ms=None)
     parameters = {name: node1.read(f"{PARAMETERS}/{name}") for name in node1.listdir(PARAMETERS)}
     attributes = {name: node1.read(f"{endpoint.config}/{name}") for name in node1.listdir(endpoint.config)}
+    assert parameters.pop("sockets") == "off"  # It concerns the whole node.
     assert attributes == parameters | {"enable": "0"}
     assert attributes["service"] == "7470"
     assert not node1.exists(endpoint.folder)

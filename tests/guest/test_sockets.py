@@ -40,7 +40,7 @@ from termios import FIONREAD, TIOCOUTQ
 import pytest
 import sockets
 from channel import MIB, MIXED_SIZES, fails_with
-from situations import queue_pairs
+from situations import changed, queue_pairs
 from socket_user import INFINIBAND, Network, Socket, Traffic, assert_connected, on_both_fabrics
 from sockets import PROTOCOL, USER, Row, address, address6, channels, table
 
@@ -357,12 +357,14 @@ def link_local(lab, node):
 
 
 @on_both_fabrics
-def test_a_link_local_address_needs_its_scope(lab, sockets_on):
+def test_a_link_local_address_needs_its_scope(lab, node2, sockets_on):
     (client, client_scope), (server, server_scope) = (link_local(lab, node) for node in lab.nodes)
     net = Network(lab, AF_INET6)
     listener, near = net.far(), net.near()
     with fails_with("EINVAL"):
         listener.bind((server, 7000))
+    with fails_with("EADDRNOTAVAIL"):
+        listener.bind((server, 7000, 0, 9999))
     listener.bind((server, 7000, 0, server_scope))
     listener.listen(1)
     with fails_with("EINVAL"):
@@ -372,6 +374,17 @@ def test_a_link_local_address_needs_its_scope(lab, sockets_on):
     assert near.getpeername() == (server, 7000, 0, client_scope)
     assert far.getpeername() == (client, near.port, 0, server_scope)
     assert_connected(near, far)
+
+    own = net.far()
+    own.connect((server, 7000, 0, server_scope))
+    assert_connected(own, listener.accept())
+
+    # On InfiniBand this looks like a GID, but no port has it.
+    script = f"ip address %s fe80::77:2/64 dev {lab.fabric.netdev} nodad"
+    with changed([node2], script % "add", script % "delete"):
+        listener, near = net.listen(), net.near()
+        node2.wait_until(lambda: near.connect_ex(("fe80::77:2", listener.port, 0, client_scope)) == 0, "its GID")
+        assert_connected(near, listener.accept())
 
 
 @on_both_fabrics

@@ -53,6 +53,7 @@ def test_tcp_does_not_differ_from_itself(node1):
     assert set(outcomes) >= COMMON_OUTCOMES
 
 
+@pytest.mark.soak
 def test_a_close_that_resets_is_found_to_differ(node1):
-    differences, _ = compare(node1, "resetting-tcp", 2, seed=1, patience=0.5)
+    differences, _ = compare(node1, "resetting-tcp", 30, seed=1, patience=0.5)
     assert "after close" in differences

@@ -184,6 +184,20 @@ def test_a_sender_that_exceeds_its_cgroups_limit_harms_only_itself(lab, node1, s
     node1.wait_until(lambda: cgroup.kernel_bytes() < MIB // 2, "the charge to go")
 
 
+@pytest.mark.soak
+def test_messages_that_fill_a_users_memory_can_all_be_read(lab, node1, sockets_on):
+    net, sizes, pairs = Network(lab, one_node=True), [100, MIB], []
+    listener, share = net.listen(SOCK_SEQPACKET), total_memory(node1) // 4 * 3 // 4
+    # While the small message is unread, the large one stays with its sender.
+    with fails_with("ENOBUFS"):
+        while len(pairs) * MIB < 2 * share:
+            near, far = net.connect(listener, SOCK_SEQPACKET), listener.accept()
+            pairs.append((far, near.pour(sizes, 2)))
+    assert share - 5 * MIB < int(sockets.status(node1).read("buffer_bytes")) <= share
+    for far, sent in pairs:
+        assert far.drain(sent, sizes) == sent
+
+
 @counts("readers", 8, 400)
 def test_readers_that_have_stopped_delay_nobody(lab, node1, sockets_on, readers):
     net = Network(lab)
@@ -297,6 +311,29 @@ def test_the_limits_on_channels(lab, node1, node2, sockets_on):
         net.far().connect((address(node1), back.port))
         connect_many(net, listener, hosts[0], 1)
         assert Socket(net.client, made[0][0]).events() == POLLOUT
+
+
+@pytest.mark.soak
+def test_one_user_cannot_use_up_the_channels(lab, node1, sockets_on):
+    net, limit = Network(lab), min(MAX_CHANNELS, total_memory(node1) // MEMORY_PER_CHANNEL)
+    listener = net.near()
+    listener.listen(limit)
+    *hosts, spare = ((f"127.0.0.{1 + number}", listener.port) for number in range(limit // 4 + 1))
+    for host in hosts:
+        net.near().connect(host)
+    with within(node1, 1), fails_with("ENOBUFS"):
+        net.near().connect(spare)
+    node1.wait_for_log(f"the limit of {limit // 4} local channels of one user")
+
+    # Nobody has these addresses. One expression makes all calls, before the first channel gives up.
+    share, root = limit // 2, Process(node1, user=0)
+    calls = [(net.near(SOCK_STREAM | SOCK_NONBLOCK).fd, f"192.0.2.{100 + number}") for number in range(share + 1)]
+    listener, bystander = net.listen(), root.socket()
+    results = net.client(f"[opened[fd].connect_ex((host, 7000)) for fd, host in {calls}]")
+    assert results == [errno.EINPROGRESS] * share + [errno.ENOBUFS]
+    bystander.connect((net.host, listener.port))
+    assert_connected(bystander, listener.accept())
+    root.socket().connect(spare)
 
 
 def test_connect_says_when_no_port_is_free(lab, node1, sockets_on):

@@ -5,7 +5,8 @@
 use super::{
     connection::Phase,
     label::{self, Purpose},
-    Connection, Connections, Error, Events, Id, Owner, Request, MAX_PER_CHANNEL, MIN_BUFFER,
+    Connection, Connections, Error, Events, Id, Owner, Request, Urgency, MAX_PER_CHANNEL,
+    MIN_BUFFER,
 };
 use crate::stream::{Incoming, Memory};
 
@@ -208,7 +209,7 @@ impl<M: Memory, O: Owner> Connections<M, O> {
         self.change(id, |it| {
             it.outbox.shrink(&mut it.owner);
             // No limit on descriptors bounds what closed connections hold.
-            if !it.outbox.is_empty() && !it.owner.insist(MIN_BUFFER) {
+            if !it.outbox.is_empty() && !it.owner.insist(MIN_BUFFER, Urgency::Low) {
                 it.abort();
             }
             it.is_released = true;

@@ -195,7 +195,7 @@ impl<O: Owner> Inbox<O> {
     #[cold]
     fn cover(&mut self, owner: &mut O, len: usize) -> bool {
         let extra = len.saturating_sub(self.window);
-        if extra > self.extra && !owner.insist(extra - self.extra) {
+        if extra > self.extra && !owner.insist(extra - self.extra, Urgency::High) {
             return false;
         }
         owner.unreserve(self.extra.saturating_sub(extra));

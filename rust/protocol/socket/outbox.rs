@@ -28,6 +28,8 @@ pub(super) struct Outbox<O: Owner> {
     bytes: usize,
     /// What the owner has granted, plus [`MIN_BUFFER`].
     granted: usize,
+    /// A draft waits for a page, so an empty buffer still needs what was granted.
+    awaits_page: bool,
 }
 
 /// Follows the records, although the start of one may have left the buffer.
@@ -64,6 +66,7 @@ impl<O: Owner> Outbox<O> {
             next_acknowledged: Cursor::default(),
             bytes: 0,
             granted: MIN_BUFFER,
+            awaits_page: false,
         }
     }
 
@@ -128,12 +131,13 @@ impl<O: Owner> Outbox<O> {
     #[inline]
     pub(super) fn stretch(&mut self, owner: &mut O, len: usize) -> bool {
         let excess = (self.committed + len).saturating_sub(self.granted);
-        let is_granted = excess == 0 || owner.insist(excess);
+        let is_granted = excess == 0 || owner.insist(excess, Urgency::Low);
         self.granted += usize::from(is_granted) * excess;
         is_granted
     }
 
     pub(super) fn add_page(&mut self, owner: &O, page: O::Page) -> Option<()> {
+        self.awaits_page = false;
         self.buffer.add_page(owner, page)
     }
 
@@ -153,6 +157,7 @@ impl<O: Owner> Outbox<O> {
         };
         if !self.buffer.reserve(owner, prefix + len, Urgency::Low) && self.buffer.spare() <= prefix
         {
+            self.awaits_page = true;
             return None;
         }
         self.buffer.append(prefix, |word| word.len());
@@ -160,6 +165,7 @@ impl<O: Owner> Outbox<O> {
     }
 
     pub(super) fn discard_draft(&mut self, owner: &mut O) {
+        self.awaits_page = false;
         self.buffer.truncate(self.committed);
         self.shrink(owner);
     }
@@ -173,7 +179,7 @@ impl<O: Owner> Outbox<O> {
     /// Frees the spare pages. An empty buffer also gives back what it was granted.
     pub(super) fn trim(&mut self, owner: &mut O) {
         match self.buffer.len() {
-            0 => self.shrink(owner),
+            0 if !self.awaits_page => self.shrink(owner),
             _ => self.buffer.trim(),
         }
     }

@@ -46,12 +46,12 @@ impl BitOrAssign for Events {
     }
 }
 
-/// How hard to try for a page.
+/// How hard to try for memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Urgency {
-    /// The caller can wait for memory instead.
+    /// The caller can wait for memory instead, or be refused.
     Low,
-    /// The peer was promised the room, and its data is here.
+    /// It is for data that the peer has already written.
     High,
 }
 
@@ -78,8 +78,9 @@ pub trait Owner: Sized {
     fn reserve(&mut self, len: usize) -> bool;
 
     /// As [`Self::reserve`], for memory that a connection cannot do without. It is refused only when
-    /// the node's sockets are at their limit.
-    fn insist(&mut self, len: usize) -> bool;
+    /// the node's sockets are at their limit. The last of it must go only to [`Urgency::High`], or
+    /// senders could hold all that their receivers need.
+    fn insist(&mut self, len: usize, urgency: Urgency) -> bool;
 
     /// Gives back `len` reserved bytes.
     fn unreserve(&mut self, len: usize);

@@ -12,7 +12,13 @@ use rdma_support::{
     memcg::{total_memory, MemoryCgroup},
     socket::{Readiness, Sock},
 };
-use tandem_protocol::socket::{self as protocol, Events, Urgency, MAX_PER_NODE, MIN_BUFFER, PAGE};
+use tandem_protocol::{
+    socket::{self as protocol, Events, Urgency, MAX_PER_NODE, MIN_BUFFER, PAGE},
+    wire::MAX_MESSAGE,
+};
+
+/// One user's share of this holds more than one of the largest messages.
+const KEPT_FOR_RECEIVERS: usize = 4 * MAX_MESSAGE;
 
 pub(super) type Page = KBox<[u8; PAGE]>;
 
@@ -113,7 +119,7 @@ impl Owner {
     /// their first window counts against the node's limit.
     pub(super) fn queued(cgroup: MemoryCgroup, uid: u32) -> Option<Self> {
         let mut owner = Self::new(cgroup, None, uid)?;
-        protocol::Owner::insist(&mut owner, MIN_BUFFER).then_some(owner)
+        protocol::Owner::insist(&mut owner, MIN_BUFFER, Urgency::Low).then_some(owner)
     }
 
     /// Gives a [queued](Self::queued) connection to the socket that has accepted it.
@@ -171,11 +177,13 @@ impl protocol::Owner for Owner {
     /// that. So sockets that are stuck always leave the others as much as each of them has.
     fn reserve(&mut self, len: usize) -> bool {
         let left = (total_memory() / 8).saturating_sub(usage().bytes);
-        self.reserved + len <= left / 8 && self.insist(len)
+        self.reserved + len <= left / 8 && self.insist(len, Urgency::Low)
     }
 
-    fn insist(&mut self, len: usize) -> bool {
-        let is_granted = RESERVED.take(self.payer, len, total_memory() / 4);
+    fn insist(&mut self, len: usize, urgency: Urgency) -> bool {
+        let kept = usize::from(urgency == Urgency::Low) * KEPT_FOR_RECEIVERS;
+        let limit = (total_memory() / 4).saturating_sub(kept);
+        let is_granted = RESERVED.take(self.payer, len, limit);
         self.reserved += usize::from(is_granted) * len;
         is_granted
     }

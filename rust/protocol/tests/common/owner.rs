@@ -133,7 +133,7 @@ impl socket::Owner for Owner {
         self.take(len, |it| it.reserve)
     }
 
-    fn insist(&mut self, len: usize) -> bool {
+    fn insist(&mut self, len: usize, _: Urgency) -> bool {
         self.take(len, |it| it.insist)
     }
 

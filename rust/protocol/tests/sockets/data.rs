@@ -228,6 +228,21 @@ fn a_message_that_is_given_up_keeps_nothing_reserved() {
 }
 
 #[test]
+fn a_message_stays_reserved_while_it_waits_for_its_first_page() {
+    let mut pair = Pair::new();
+    let [a, _] = pair.establish(Kind::SeqPacket);
+    pair.tick(0);
+    assert_eq!(pair.room(&a, MAX_MESSAGE, BUFFER), Ok(Some(MAX_MESSAGE)));
+    pair.set_odds(Odds {
+        allocate: 100,
+        ..NO_GROWTH
+    });
+    assert_eq!(pair.at(&a).draft(a.id, PAGE, |it| it.len()), None);
+    pair.tick(0);
+    assert!(a.account.reserved.get() >= MAX_MESSAGE - MIN_BUFFER);
+}
+
+#[test]
 fn a_writer_that_polls_first_can_fill_its_whole_buffer() {
     let mut pair = Pair::new();
     let ([a, _], mut written) = (pair.establish(Kind::Stream), 0);

@@ -26,12 +26,13 @@ impl Channels {
         let (all, most) = (|| self.of(Side::Primary), max_channels());
         let is_own =
             |it: &Entry| matches!(it.origin, Origin::Outgoing { uid: own, .. } if own == uid);
-        let unfinished = all().filter(|it| is_own(it) && !it.is_paired()).count();
-        let local = all().filter(|it| is_local && it.channel.is_local).count();
+        let own = || all().filter(|it| is_own(it));
+        let local = own().filter(|it| is_local && it.channel.is_local).count();
+        let unfinished = own().filter(|it| !it.is_paired()).count();
         let limits = [
             (all().count(), most, "channels"),
-            (local, most / 4, "channels to this node itself"),
-            (unfinished, most / 4 * 3, "unfinished channels of one user"),
+            (local, most / 4, "local channels of one user"),
+            (unfinished, most / 2, "unfinished channels of one user"),
         ];
         let reached = limits.into_iter().find(|(count, limit, _)| count >= limit);
         reached.map(|(_, limit, what)| (limit, what))
@@ -77,7 +78,8 @@ impl Node {
                 None => Text::new(ip),
             },
             destination,
-            is_local: ip::interface_of(address, scope).is_some(),
+            // Through another interface, an own IPv4 address is routed like any other.
+            is_local: ip::interface_of(address, scope).is_some_and(|it| scope == 0 || it == scope),
         };
         self.check_limits(&channels, &plan, uid)?;
         // The caller's cgroup may throttle it for the tables, which must not hold up others.
