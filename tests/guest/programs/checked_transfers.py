@@ -24,7 +24,6 @@ SIZES = (0, 1, 64, 1000, 5000, 17_000, 70_000)
 PIECE = 9000
 # Its period is a prime, so data that is shifted by whole words or frames differs.
 PATTERN = bytes(index * index % 65521 % 251 for index in range(4093)) * (max(SIZES) // 4093 + 2)
-stopping: list[bool] = []
 
 
 def say(text: str) -> None:
@@ -93,9 +92,10 @@ def serve(protocol: int, port: int) -> None:
 
 
 def ask(protocol: int, port: int, address: str, seed: str) -> None:
-    _signal.signal(_signal.SIGTERM, lambda *_: stopping.append(True))
+    # Forked from a thread, Python 3.13 runs a handler only if its signal interrupts a call.
+    _signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGTERM])
     number = int(seed) << 32
-    while not stopping:
+    while not _signal.sigpending():
         number, step, socket = number + 2, "socket", None
         try:
             socket = net.socket(net.AF_INET, net.SOCK_STREAM, protocol)
