@@ -120,11 +120,13 @@ static int get_name(struct socket *sock, struct sockaddr *address, int peer)
 
 static __poll_t poll(struct file *file, struct socket *sock, poll_table *table)
 {
+	struct sock *sk = sock->sk;
 	__poll_t mask;
 
 	sock_poll_wait(file, sock, table);
 	mask = (__force __poll_t)rust->poll(data(sock));
-	return READ_ONCE(sock->sk->sk_err) ? mask | EPOLLERR : mask;
+	/* As in TCP, a listener does not report the error of an earlier connection. */
+	return READ_ONCE(sk->sk_err) && READ_ONCE(sk->sk_state) != TCP_LISTEN ? mask | EPOLLERR : mask;
 }
 
 static int shutdown(struct socket *sock, int how)
@@ -317,7 +319,7 @@ void rust_rdma_sock_describe(void *sock, struct rust_rdma_sock_description *out)
 	out->inode = sock_i_ino(sk);
 }
 
-/* Only SO_ACCEPTCONN reads the state. */
+/* Only SO_ACCEPTCONN and poll() read the state. */
 void rust_rdma_sock_set_listening(void *sk, bool is_listening)
 {
 	WRITE_ONCE(((struct sock *)sk)->sk_state, is_listening ? TCP_LISTEN : TCP_CLOSE);

@@ -385,6 +385,9 @@ def test_a_link_local_address_needs_its_scope(lab, node2, sockets_on):
         listener, near = net.listen(), net.near()
         node2.wait_until(lambda: near.connect_ex(("fe80::77:2", listener.port, 0, client_scope)) == 0, "its GID")
         assert_connected(near, listener.accept())
+        # Without the address, unloading would wait for this connection's end to be delivered.
+        near.abort()
+        node2.wait_until(lambda: not table(node2, port=listener.port, state="ESTAB"), "the reset")
 
 
 @on_both_fabrics

@@ -6,6 +6,7 @@ import re
 import struct
 import subprocess
 
+import pytest
 from endpoint import LONG_TIMEOUT_MS
 from sockets import USER, address, as_user, load, status, table, wait_for_listener
 
@@ -45,6 +46,7 @@ def test_run_says_why_there_are_no_sockets(node1):
     assert node1.run(command).output == "started\n"
 
 
+@pytest.mark.soak
 def test_run_refuses_a_program_that_would_gain_privileges(node1):
     load(node1)
     modes = {"setuid": 4755, "setgid": 2755, "capable": 755, "secret": 711}

@@ -179,9 +179,9 @@ def test_a_rebooted_peer_resets_its_clients_and_servers(lab, node1, node2, ip_ne
     assert_both_directions_work(lab)
 
 
+@pytest.mark.soak
 @pytest.mark.debug_too
-@pytest.mark.debug_soak
-@pytest.mark.parametrize("then", ["reloaded", pytest.param("unloaded", marks=pytest.mark.soak)])
+@pytest.mark.parametrize("then", ["reloaded", "unloaded"])
 @both_fabrics
 def test_a_peer_without_its_state_resets_its_clients_and_servers(lab, node1, node2, ip_network, then):
     load_impatient(lab)
@@ -297,6 +297,7 @@ def test_only_a_holder_of_the_key_connects(lab, node1, node2, keyrings):
     assert_connected(*Network(lab).pair())
 
 
+@pytest.mark.soak
 @pytest.mark.lab(cables=2)
 @pytest.mark.parametrize(("confined", "error"), [(0, "EHOSTUNREACH"), (1, "ECONNREFUSED")], ids=["client", "server"])
 def test_device_confines_the_sockets_to_one_port(lab, node2, confined, error):

@@ -395,8 +395,8 @@ def test_unloading_waits_until_a_closed_sockets_data_is_taken(lab, sockets_on, s
     unloading.wait()
 
 
+@pytest.mark.soak
 @pytest.mark.debug_too
-@pytest.mark.debug_soak
 @on_either_side
 def test_unloading_resets_a_closed_socket_whose_data_is_not_taken(lab, sockets_on, side):
     node, reader, sent = close_with_data(lab, side)

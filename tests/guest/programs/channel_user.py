@@ -149,7 +149,9 @@ def interrupt(thread):
 
 
 def say(*reply):
-    os.write(1, f"{reply!r}\n".encode())
+    # A pipe would mix the long replies of two threads.
+    with saying:
+        os.write(1, f"{reply!r}\n".encode())
 
 
 def evaluate(request, expression):
@@ -162,6 +164,7 @@ def evaluate(request, expression):
         say(request, "failed", repr(error))
 
 
+saying = _thread.allocate_lock()
 _signal.signal(_signal.SIGUSR1, lambda *_: None)
 os.mkfifo(sys.argv[1])
 with open(os.open(sys.argv[1], os.O_RDWR), "rb") as requests:

@@ -181,8 +181,6 @@ pub(super) fn listen(file: &File, backlog: usize) -> Result {
     listeners.push_within_capacity(listener.clone())?;
     file.set_phase(Phase::Listening(listener));
     file.sock.set_listening(true);
-    // The error of an earlier connection does not concern a listener.
-    let _ = file.sock.take_error();
     Ok(())
 }
 
