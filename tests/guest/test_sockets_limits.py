@@ -403,6 +403,7 @@ def test_unloading_resets_a_closed_socket_whose_data_is_not_taken(lab, sockets_o
     with within(node, DELIVERY_SECONDS + 3):
         node.rmmod("ib_tandem")
     assert "1 closed connections are reset" in node.dmesg()
-    with within(node, 5), fails_with("ECONNRESET"):
+    # A client cannot tell at once whether its server's module or only the adapter has gone.
+    with within(node, 5 + side * sockets.PEER_TIMEOUT_MS / 1000), fails_with("ECONNRESET"):
         reader.drain()
     assert reader.progress() < sent
