@@ -80,7 +80,8 @@ def libc(name, *arguments):
     function = getattr(ctypes.CDLL(None, use_errno=True), name)
     function.restype = ctypes.c_long
     result = function(*(ctypes.c_long(value) if isinstance(value, int) else value for value in arguments))
-    if result == -1:
+    # On arm64, a function that returns an int may leave the upper half zero.
+    if result in (-1, 0xFFFFFFFF):
         raise OSError(ctypes.get_errno(), name)
     return result
 
