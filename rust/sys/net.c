@@ -196,14 +196,17 @@ u8 rust_rdma_tos_to_sl(int ifindex, u8 tos)
 int rust_rdma_ip_interface(const union ib_gid *address, int ifindex)
 {
 	const struct in6_addr *ip = (const void *)address;
-	struct net_device *netdev = NULL, *scope;
+	struct net_device *netdev = NULL;
 
 	guard(rcu)();
-	scope = dev_get_by_index_rcu(&init_net, ifindex);
-	if (ipv6_addr_v4mapped(ip))
+	if (ipv6_addr_v4mapped(ip)) {
 		netdev = __ip_dev_find(&init_net, ip->s6_addr32[3], false);
-	else if (IS_ENABLED(CONFIG_IPV6) && ipv6_mod_enabled() && (scope || !ifindex))
-		netdev = ipv6_dev_find(&init_net, ip, scope);
+	} else if (IS_ENABLED(CONFIG_IPV6) && ipv6_mod_enabled()) {
+		struct net_device *scope = ifindex ? dev_get_by_index_rcu(&init_net, ifindex) : NULL;
+
+		if (scope || !ifindex)
+			netdev = ipv6_dev_find(&init_net, ip, scope);
+	}
 	return netdev ? netdev->ifindex : 0;
 }
 

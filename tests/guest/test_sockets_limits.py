@@ -42,6 +42,10 @@ def total_memory(node):
     return 1024 * int(re.search(r"MemTotal: +(\d+)", node.read("/proc/meminfo"))[1])
 
 
+def max_channels(node):
+    return min(MAX_CHANNELS, total_memory(node) // MEMORY_PER_CHANNEL)
+
+
 # Who may use the sockets.
 
 
@@ -295,7 +299,7 @@ def test_the_limits_on_connections(lab, node1, node2, sockets_on):
 
 @pytest.mark.soak
 def test_the_limits_on_channels(lab, node1, node2, sockets_on):
-    net, limit = Network(lab), min(MAX_CHANNELS, total_memory(node1) // MEMORY_PER_CHANNEL)
+    net, limit = Network(lab), max_channels(node1)
     listener = net.listen(backlog=MAX_BACKLOG)
     *hosts, spare = (f"192.0.2.{100 + number}" for number in range(limit + 1))
     with more_addresses(node2, limit + 1):
@@ -315,7 +319,7 @@ def test_the_limits_on_channels(lab, node1, node2, sockets_on):
 
 @pytest.mark.soak
 def test_one_user_cannot_use_up_the_channels(lab, node1, sockets_on):
-    net, limit = Network(lab), min(MAX_CHANNELS, total_memory(node1) // MEMORY_PER_CHANNEL)
+    net, limit = Network(lab), max_channels(node1)
     listener = net.near()
     listener.listen(limit)
     *hosts, spare = ((f"127.0.0.{1 + number}", listener.port) for number in range(limit // 4 + 1))
