@@ -5,7 +5,7 @@ include $(src)/rust/rules.mk
 obj-m += rust_rdma_support.o
 $(call library,rdma_sys,rust/sys/lib)
 $(call library,rdma_support,rust/support/lib,rdma_sys)
-$(call module,rust_rdma_support,rust/sys/lib rust/support/lib rust/support/compat/shim $(addprefix rust/sys/,kernel key net socket trace verbs))
+$(call module,rust_rdma_support,rust/sys/lib rust/support/lib rust/support/compat/shim $(addprefix rust/sys/,block kernel key net socket trace verbs))
 CFLAGS_rust/sys/trace.o += -I$(src)/rust/sys
 
 obj-m += rust_rdma.o
@@ -23,6 +23,7 @@ $(call simple-module,rdma_echo,samples/rdma_echo,rdma)
 $(call simple-module,tandem_kv,samples/tandem_kv,rdma_support tandem)
 $(call simple-module,rdma_rping,samples/rdma_rping,rdma)
 $(call simple-module,rdma_apm,samples/rdma_apm,rdma)
+$(call simple-module,rdma_nvme_target,samples/nvme_target/lib,rdma rdma_support)
 
 $(call library,softhca_wire,rust/softhca/wire/lib)
 $(call library,softhca_model,rust/softhca/model/lib,softhca_wire)
@@ -43,6 +44,8 @@ $(call simple-module,rdma_borrower,tests/modules/rdma_borrower,rdma rdma_lender)
 $(call simple-module,rdma_one_sided,tests/modules/rdma_one_sided,rdma)
 $(call simple-module,scripted_peer,tests/modules/scripted_peer,rdma)
 $(call simple-module,rdma_reader,tests/modules/rdma_reader,rdma)
+$(call simple-module,nvme_host,tests/modules/nvme_host,rdma)
+$(call simple-module,rdma_io_check,tests/modules/rdma_io_check,rdma rdma_support)
 obj-m += softhca_probe.o
 softhca_probe-y := $(addprefix tests/modules/softhca_probe/,main.o end.o scenarios.o observations.o)
 obj-m += verbs_peer.o

@@ -6,7 +6,7 @@ export KDIR KSRC K FABRIC PREFIX DESTDIR SIGN_KEY SIGN_CERT
 
 pytest = scripts/in-root pytest --durations=10 $${K:+-k "$$K"}
 
-.PHONY: modules metadata install uninstall deb doc demo demo-sockets test test-host test-debug test-kernels test-release soak fuzz bench lint clean help
+.PHONY: modules metadata install uninstall deb doc demo demo-sockets demo-nvme test test-host test-debug test-kernels test-release soak fuzz bench lint clean help
 .NOTPARALLEL:
 
 modules: ## Build the modules for the running kernel, or for KDIR=, into build/<release>/
@@ -34,6 +34,9 @@ demo: ## Boot two guests, connect them and exchange 1000 verified messages; FABR
 
 demo-sockets: ## Run Redis's benchmark over the sockets while the cable and the devices go; FABRIC=ib as above
 	@scripts/in-root python3 -m tandem_lab.demo_sockets $${FABRIC:+"$$FABRIC"}
+
+demo-nvme: ## Export a RAM disk over NVMe, and verify ext4 on it with fio; FABRIC=ib or FABRIC=iwarp
+	@scripts/in-root python3 -m tandem_lab.demo_nvme $${FABRIC:+"$$FABRIC"}
 
 test: ## Lint, host tests and guest tests; K=name runs only the matching pytest tests
 	@$(if $(K),$(pytest) --kernel stock,scripts/test)

@@ -1,25 +1,26 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A client and a server for `rping`, the test program of `rdma_cm`. They show RDMA READ and WRITE
-//! against another implementation.
+//! A client and a server for `rping`, the test program of `rdma_cm`. They show `rdma::cma` and `rdma::io`
+//! against another implementation, on InfiniBand, RoCE and iWARP.
 //!
 //! ```text
 //! server# rping -s -V -C 10                client# insmod rdma_rping.ko peer=192.0.2.2
 //! server# insmod rdma_rping.ko             client# rping -c -V -C 10 -a 192.0.2.2
 //! ```
 //!
-//! In each round the client sends the address and key of a source region, which the server reads.
-//! Then it sends those of a sink region, to which the server writes the same text. After each
-//! transfer the server sends a message, whose content is ignored.
+//! In each round the client sends the address and key of a source, which the server reads. Then it sends
+//! those of a sink, to which the server writes the same text. After each transfer the server sends a
+//! message, whose content is ignored.
 
 #![forbid(unsafe_code)]
 
-use kernel::{new_mutex, prelude::*, sync::Mutex};
+use core::net::{IpAddr, Ipv4Addr, SocketAddr};
+use kernel::{page::PAGE_SIZE, prelude::*};
 use rdma::{
-    cm::{self, Connection, IpHeader, ListenHandler, Listener, Request, ServiceId},
-    memory::{Buffer, Region, Remote},
-    qp::{self, QueuePair, SendQueue},
-    Access, Address, Client, ClientHandler, Device, Path, Port, ProtectionDomain, Text,
+    cma::{Connection, ConnectionId, ListenHandler, Listener, Request, Route},
+    io::{self, Context, Exposure, OwnedPages, Pages, Queue, Received},
+    memory::Remote,
+    Access, Client, ClientHandler, Port, ProtectionDomain, Text,
 };
 
 module! {
@@ -30,7 +31,8 @@ module! {
 }
 
 rdma::text_params! {
-    peer = "", "The server's IP address, on RoCE. Leave it out to run the server";
+    peer = "", "The server's IP address. Leave it out to run the server";
+    address = "", "The server's own address, or :: for all of IPv6. The default is all of IPv4";
 }
 
 const PORT: u16 = 7174;
@@ -38,155 +40,190 @@ const ROUNDS: u32 = 10;
 const SIZE: usize = 64;
 /// The largest size that `rping -S` accepts.
 const MAX_SIZE: usize = 65535;
-const CONFIG: qp::Config = qp::Config::new(4, 2, Remote::SIZE);
+const CONFIG: io::Config = io::Config::new(8, Remote::SIZE, Remote::SIZE);
 
-fn report(result: Result<(), impl kernel::fmt::Display>) {
-    if let Err(error) = result {
-        pr_err!("{}\n", error);
-    }
+fn new_queue<H: io::Handler>(
+    port: &Port,
+    config: io::Config,
+    handler: H,
+) -> rdma::Result<Queue<H>> {
+    Queue::new(
+        &ProtectionDomain::new(port.device())?,
+        port,
+        config,
+        handler,
+    )
+}
+
+fn log(error: impl Into<rdma::Error>) -> Error {
+    let error = error.into();
+    pr_err!("{}\n", error);
+    error.into()
 }
 
 /// The server's side of one connection.
+#[derive(Default)]
 struct PingServer {
-    /// `None` while the buffer is posted.
-    buffer: Option<Buffer>,
-    /// The length of the last READ, until that data is written back.
-    read_len: Option<usize>,
-    transfers: u64,
+    /// What was read last, until it is written back.
+    text: Option<OwnedPages>,
+    rounds: u64,
+}
+
+enum Transfer {
+    Read,
+    Write,
 }
 
 impl PingServer {
-    fn transfer(
-        &mut self,
-        send: &mut SendQueue<'_>,
-        buffer: Buffer,
-        remote: Remote,
-    ) -> rdma::Result {
-        match self.read_len.take() {
-            Some(len) => send.write(buffer, remote.part(0, len)?)?,
-            None => {
-                self.read_len = Some(remote.size());
-                send.read(buffer, remote)?
+    fn transfer(&mut self, io: &mut Context<'_, Self>, message: &[u8]) -> Result {
+        let remote = message.try_into().map(Remote::from_bytes);
+        let Some(remote) = remote.ok().filter(|it| it.size() <= MAX_SIZE) else {
+            pr_warn!("the client does not speak rping\n");
+            return Err(EINVAL);
+        };
+        match self.text.take() {
+            None => io.read(OwnedPages::new(remote.size())?, remote, Transfer::Read),
+            Some(text) => {
+                let sink = remote.part(0, text.size()).map_err(log)?;
+                io.write(text, sink, Transfer::Write)
             }
         }
-        Ok(())
+        .map_err(log)
     }
 }
 
-impl qp::Handler for PingServer {
-    fn received(&mut self, send: &mut SendQueue<'_>, message: &[u8]) {
-        match (message.try_into(), self.buffer.take()) {
-            (Ok(remote), Some(buffer)) => {
-                report(self.transfer(send, buffer, Remote::from_bytes(remote)))
-            }
-            _ => pr_warn!("the client does not speak rping\n"),
+impl io::Handler for PingServer {
+    type Pages = OwnedPages;
+    type Tag = Transfer;
+    type Mail = ();
+
+    fn received(&mut self, io: &mut Context<'_, Self>, message: Received) {
+        if self.transfer(io, &message).is_err() {
+            io.disconnect();
         }
     }
 
-    fn transferred(&mut self, send: &mut SendQueue<'_>, buffer: Buffer) {
-        self.buffer = Some(buffer);
-        self.transfers += 1;
-        report(send.send(&[0; Remote::SIZE]));
+    fn completed(
+        &mut self,
+        io: &mut Context<'_, Self>,
+        tag: Transfer,
+        pages: OwnedPages,
+        result: rdma::Result,
+    ) {
+        if result.and_then(|()| io.send(&[0; Remote::SIZE])).is_err() {
+            return io.disconnect();
+        }
+        match tag {
+            Transfer::Read => self.text = Some(pages),
+            Transfer::Write => self.rounds += 1,
+        }
     }
 
     fn closed(&mut self, reason: rdma::Error) {
-        pr_info!(
-            "client gone after {} rounds: {}\n",
-            self.transfers / 2,
-            reason
-        );
+        pr_info!("client gone after {} rounds: {}\n", self.rounds, reason);
     }
 }
 
-impl cm::Handler for PingServer {}
-
-struct Server(KVec<Connection<PingServer>>);
-
-impl Server {
-    fn accept(request: Request) -> rdma::Result<Connection<PingServer>> {
-        let port = request.path().port();
-        let pd = ProtectionDomain::new(port.device())?;
-        let handler = PingServer {
-            buffer: Some(Buffer::new(&pd, MAX_SIZE)?),
-            read_len: None,
-            transfers: 0,
-        };
-        let qp = QueuePair::new(&pd, port, CONFIG, handler)?;
-        request.accept(qp, &[])
-    }
-}
+struct Server(KVec<Connection<Queue<PingServer>>>);
 
 impl ListenHandler for Server {
     fn request(&mut self, request: Request) {
-        let Some((header, _)) = IpHeader::decode(request.private_data()) else {
-            return pr_warn!("refused a peer that does not use rdma_cm\n");
-        };
-        pr_info!("request from {}\n", Text::<64>::new(header.source.ip()));
-        match Self::accept(request) {
+        pr_info!(
+            "request from {}\n",
+            Text::<64>::new(request.peer_address().ip())
+        );
+        let mut config = CONFIG;
+        config.transfer_pages = MAX_SIZE.div_ceil(PAGE_SIZE);
+        let queue = new_queue(request.port(), config, PingServer::default());
+        match queue.and_then(|queue| request.accept(queue, &[])) {
             // If `push` fails, the connection is dropped, which disconnects the client.
             Ok(connection) => self.0.push(connection, GFP_KERNEL).unwrap_or(()),
             Err(error) => pr_warn!("cannot accept: {}\n", error),
         }
     }
 
-    fn ended(&mut self, number: rdma::Qpn, _reason: rdma::Error) {
-        self.0.retain(|connection| connection.number() != number);
+    fn ended(&mut self, id: ConnectionId, _reason: rdma::Error) {
+        self.0.retain(|connection| connection.id() != id);
     }
 }
 
-/// The client's side of the connection.
+/// The client's side of the connection. A request's tag is what the server may do with its pages.
+#[derive(Default)]
 struct PingClient {
-    source: Region,
-    sink: Region,
-    /// The addresses and keys of `source` and `sink`, once they are exposed.
-    remotes: Option<[Remote; 2]>,
-    answers: u32,
+    /// The source or the sink, while the server is at work on it.
+    exposure: Option<Exposure>,
+    round: u32,
 }
 
 impl PingClient {
-    /// The text for one round. It ends with a NUL, because `rping` writes back only up to the first
-    /// NUL.
-    fn text(round: u32) -> [u8; SIZE] {
-        let mut text = core::array::from_fn(|at| b'a' + ((at as u32 + round) % 26) as u8);
+    /// The text for this round. It ends with a NUL, because `rping` writes back only up to the first NUL.
+    fn text(&self) -> [u8; SIZE] {
+        let mut text = core::array::from_fn(|at| b'a' + ((at as u32 + self.round) % 26) as u8);
         text[SIZE - 1] = 0;
         text
     }
 
-    fn step(&mut self, send: &mut SendQueue<'_>) -> rdma::Result {
-        let [source, sink] = match self.remotes {
-            Some(remotes) => remotes,
-            None => *self.remotes.insert([
-                send.expose(&mut self.source, Access::Read)?,
-                send.expose(&mut self.sink, Access::Write)?,
-            ]),
-        };
-        let round = self.answers / 2;
-        if self.answers % 2 == 1 {
-            return send.send(&sink.to_bytes());
+    fn offer(&mut self, io: &mut Context<'_, Self>, access: Access) -> Result {
+        let mut pages = OwnedPages::new(SIZE)?;
+        if access == Access::Read {
+            pages.copy_from(0, &self.text())?;
+        }
+        let exposure = self
+            .exposure
+            .insert(io.expose(pages, access, access).map_err(log)?);
+        io.send(&exposure.remote().to_bytes()).map_err(log)
+    }
+
+    /// Goes on after the server has used `pages`.
+    fn step(&mut self, io: &mut Context<'_, Self>, access: Access, pages: OwnedPages) -> Result {
+        if access == Access::Read {
+            return self.offer(io, Access::Write);
         }
         let mut copy = [0; SIZE];
-        self.sink.copy_to(0, &mut copy)?;
-        if round != 0 && copy != Self::text(round - 1) {
-            pr_err!("round {} came back changed\n", round - 1);
-        } else if round == ROUNDS {
-            pr_info!("all {} rounds came back\n", ROUNDS);
-        } else {
-            self.source.copy_from(0, &Self::text(round))?;
-            send.send(&source.to_bytes())?;
+        pages.copy_to(0, &mut copy)?;
+        if copy != self.text() {
+            pr_err!("round {} came back changed\n", self.round);
+            return Err(EIO);
         }
-        Ok(())
+        self.round += 1;
+        if self.round == ROUNDS {
+            pr_info!("all {} rounds came back\n", ROUNDS);
+            return Ok(());
+        }
+        self.offer(io, Access::Read)
     }
 }
 
-impl qp::Handler for PingClient {
-    fn ready(&mut self, send: &mut SendQueue<'_>) {
-        report(self.step(send));
+impl io::Handler for PingClient {
+    type Pages = OwnedPages;
+    type Tag = Access;
+    type Mail = ();
+
+    fn ready(&mut self, io: &mut Context<'_, Self>) {
+        if self.offer(io, Access::Read).is_err() {
+            io.disconnect();
+        }
     }
 
-    fn received(&mut self, send: &mut SendQueue<'_>, _message: &[u8]) {
-        if self.answers < 2 * ROUNDS {
-            self.answers += 1;
-            report(self.step(send));
+    fn received(&mut self, io: &mut Context<'_, Self>, _message: Received) {
+        if self
+            .exposure
+            .take()
+            .is_some_and(|it| io.revoke(it).map_err(log).is_err())
+        {
+            io.disconnect();
+        }
+    }
+
+    fn completed(
+        &mut self,
+        io: &mut Context<'_, Self>,
+        access: Access,
+        pages: OwnedPages,
+        result: rdma::Result,
+    ) {
+        if result.is_ok() && self.step(io, access, pages).is_err() {
+            io.disconnect();
         }
     }
 
@@ -195,67 +232,45 @@ impl qp::Handler for PingClient {
     }
 }
 
-impl cm::Handler for PingClient {}
-
-fn connect(port: &Port, server: Address) -> rdma::Result<Option<Connection<PingClient>>> {
-    let path = Path::resolve(port, server, Default::default())?;
-    let Some(header) = IpHeader::for_path(&path, PORT) else {
-        pr_err!("{} is not a RoCE port\n", port);
-        return Ok(None);
-    };
-    let pd = ProtectionDomain::new(port.device())?;
-    let handler = PingClient {
-        source: Region::new(&pd, SIZE)?,
-        sink: Region::new(&pd, SIZE)?,
-        remotes: None,
-        answers: 0,
-    };
+fn connect(client: &Client, server: IpAddr) -> rdma::Result<Connection<Queue<PingClient>>> {
+    let route = Route::resolve(client, None, SocketAddr::new(server, PORT))?;
     let mut config = CONFIG;
-    config.remote_access = Access::ReadWrite;
-    let qp = QueuePair::new(&pd, port, config, handler)?;
-    Connection::connect(qp, &path, ServiceId::from_port(PORT), &header.encode(&[])?).map(Some)
+    config.exposure_pages = 1;
+    let queue = new_queue(route.port(), config, PingClient::default())?;
+    route.connect(queue, &[], &mut [])
 }
 
-/// A listener or a connection.
-type Resource = KBox<dyn Send>;
+/// `rdma_cm` chooses the devices, so there is nothing to do when one comes or goes.
+struct Devices;
 
-struct Devices {
-    server: Option<Address>,
-    /// The resources of a removed device stay in this list, but no longer work.
-    resources: Pin<KBox<Mutex<KVec<Resource>>>>,
-}
-
-impl Devices {
-    fn keep(&self, created: rdma::Result<impl Send + 'static>) -> Result {
-        let created = created.inspect_err(|error| pr_err!("{}\n", error))?;
-        let created: KBox<dyn Send> = KBox::new(created, GFP_KERNEL)?;
-        Ok(self.resources.lock().push(created, GFP_KERNEL)?)
-    }
-}
-
-impl ClientHandler for Devices {
-    fn added(&self, device: Device) {
-        if let Some(server) = self.server {
-            let mut ports = (device.ports()).filter(|port| port.leads_to(server) == Ok(true));
-            ports.any(|port| self.keep(connect(&port, server)).is_ok());
-            return;
-        }
-        let listener = Listener::new(&device, ServiceId::from_port(PORT), Server(KVec::new()));
-        if self.keep(listener).is_ok() {
-            pr_info!("listening on {}\n", device);
-        }
-    }
-}
+impl ClientHandler for Devices {}
 
 struct RpingModule {
+    _connection: Option<Connection<Queue<PingClient>>>,
+    _listener: Option<Listener>,
     _client: Client,
 }
 
 impl kernel::Module for RpingModule {
     fn init(module: &'static ThisModule) -> Result<Self> {
-        let server = peer.parse()?;
-        let resources = KBox::pin_init(new_mutex!(KVec::new()), GFP_KERNEL)?;
-        let client = Client::register(module, c"rdma_rping", Devices { server, resources })?;
-        Ok(Self { _client: client })
+        let client = Client::register(module, c"rdma_rping", Devices)?;
+        let (mut connection, mut listener) = (None, None);
+        if let Some(server) = peer.parse()? {
+            connection = Some(connect(&client, server).map_err(log)?);
+        } else {
+            let own = SocketAddr::new(
+                address
+                    .parse()?
+                    .unwrap_or(IpAddr::V4(Ipv4Addr::UNSPECIFIED)),
+                PORT,
+            );
+            listener = Some(Listener::new(&client, own, Server(KVec::new())).map_err(log)?);
+            pr_info!("listening on {}\n", Text::<64>::new(own));
+        }
+        Ok(Self {
+            _connection: connection,
+            _listener: listener,
+            _client: client,
+        })
     }
 }

@@ -14,7 +14,9 @@ def pytest_addoption(parser):
     parser.addoption("--arch", choices=ARCHITECTURES, default=Config.arch, help="the guests' architecture")
     parser.addoption("--soak", action="store_true", help="run the tests marked `soak`, and no others")
     parser.addoption("--last-release", action="store_true", help="run the tests marked `release`, and no others")
-    parser.addoption("--fabric", choices=["roce", "ib", "none"], help="run only the tests in those labs, or in none")
+    parser.addoption(
+        "--fabric", choices=["roce", "ib", "iwarp", "none"], help="run only the tests in those labs, or in none"
+    )
     parser.addoption("--scan-each", action="store_true", help="scan for leaks after every test, not once a lab")
 
 

@@ -3,13 +3,15 @@
 //! Clients: how a module learns of RDMA devices.
 
 use crate::{
-    device::{Device, Port},
+    cma,
+    device::{Device, DeviceSet, Port},
     runtime::{
         self, may_wait,
         work::{self, Work},
         Cause, During, Event, Phrase, Scope,
     },
 };
+use core::net::SocketAddr;
 use kernel::{
     prelude::*,
     sync::{
@@ -31,7 +33,7 @@ pub(crate) use registration::{Clients, CLIENTS};
 pub trait ClientHandler: Send + Sync + 'static {
     /// A device has appeared in the initial network namespace. For devices that exist already, this is
     /// called before [`Client::register`] returns.
-    fn added(&self, device: Device);
+    fn added(&self, _device: Device) {}
 
     /// The device is being removed. Its handles work until this returns. The library then destroys
     /// every object on the device, so the handler need not.
@@ -48,6 +50,7 @@ pub trait ClientHandler: Send + Sync + 'static {
 pub struct Client {
     abandoned: Arc<Atomic<bool>>,
     scope: Arc<Scope>,
+    devices: DeviceSet,
 }
 
 impl Client {
@@ -79,6 +82,7 @@ impl Client {
         let client = Self {
             abandoned: registration.abandoned.clone(),
             scope: registration.scope.clone(),
+            devices: registration.devices.clone(),
         };
         // SAFETY: It is new, and has just been put on the list.
         unsafe { registration.register() }.during(STEP)?;
@@ -111,5 +115,60 @@ impl Work {
     /// As for [`Work::new`]; [`Cause::Revoked`] means that the client has been unregistered.
     pub fn for_client(client: &Client, handler: impl work::Handler) -> runtime::Result<Self> {
         Self::in_scope(&client.scope, handler)
+    }
+}
+
+impl cma::Listener {
+    /// Starts to listen on `address`, which is one of this node's or the unspecified one, for all. A
+    /// link-local IPv6 address needs its scope. It sleeps.
+    ///
+    /// # Errors
+    ///
+    /// - [`Cause::NotAnRdmaAddress`] if no interface of an RDMA device has the address.
+    /// - [`Cause::AddressInUse`] if it has a listener on that port.
+    /// - [`Cause::Mismatch`] if it is a loopback address or lacks its scope, or if the port is 0.
+    /// - [`Cause::Errno`] if memory runs out or `rdma_cm` refuses.
+    /// - [`Cause::Revoked`] if the client has been unregistered.
+    /// - [`Cause::AtomicContext`] if the caller must not sleep.
+    // Inlined, so that `Caller::here` is compiled into the caller.
+    #[inline(always)]
+    #[doc(alias = "rdma_bind_addr", alias = "rdma_listen")]
+    pub fn new(
+        client: &Client,
+        address: SocketAddr,
+        handler: impl cma::ListenHandler,
+    ) -> runtime::Result<Self> {
+        Self::in_scope(
+            &client.scope,
+            &client.devices,
+            cma::Caller::here(),
+            address,
+            handler,
+        )
+    }
+}
+
+impl cma::Route {
+    /// Finds the device, the port and the path that lead to `peer`. With a `source`, the connection will
+    /// come from that address of ours. It sleeps, for up to about ten seconds.
+    ///
+    /// # Errors
+    ///
+    /// - [`Cause::NoPath`] if there is no IP route or, on InfiniBand, no path record.
+    /// - [`Cause::NoNeighbour`] if nobody answers at the address.
+    /// - [`Cause::NoRdmaRoute`] if the route's interface has no RDMA device.
+    /// - [`Cause::NotAnRdmaAddress`] if no interface of an RDMA device has `source`.
+    /// - [`Cause::Mismatch`] if one address is IPv4 and the other IPv6, or a link-local one lacks its scope.
+    /// - [`Cause::Errno`] if memory runs out, `rdma_cm` refuses, or a signal arrives (`EINTR`).
+    /// - [`Cause::Revoked`] if the device has been removed.
+    /// - [`Cause::AtomicContext`] if the caller must not sleep.
+    #[inline(always)]
+    #[doc(alias = "rdma_resolve_addr", alias = "rdma_resolve_route")]
+    pub fn resolve(
+        client: &Client,
+        source: Option<SocketAddr>,
+        peer: SocketAddr,
+    ) -> runtime::Result<Self> {
+        Self::among(&client.devices, cma::Caller::here(), source, peer)
     }
 }

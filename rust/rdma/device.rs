@@ -25,6 +25,7 @@ mod limits;
 mod name;
 mod netdev;
 mod port;
+mod set;
 
 use backoff::Backoff;
 pub(crate) use driver::Driver;
@@ -34,6 +35,7 @@ pub use limits::Limits;
 use name::Name;
 pub use netdev::Netdev;
 pub use port::{LinkLayer, Port, PortStatus};
+pub(crate) use set::DeviceSet;
 
 struct Shared {
     scope: Arc<Scope>,
@@ -78,9 +80,10 @@ impl Device {
     pub(crate) unsafe fn new(raw: NonNull<sys::ib_device>, waker: Waker) -> Result<Self> {
         let device = raw.as_ptr();
         // SAFETY: The device is registered, so these fields no longer change.
-        let (attrs, guid, port_count, driver) = unsafe {
+        let (attrs, vectors, guid, port_count, driver) = unsafe {
             (
                 &(*device).attrs,
+                (*device).num_comp_vectors as u32,
                 (*device).node_guid,
                 (*device).phys_port_cnt,
                 Driver::find((*device).ops.driver_id),
@@ -97,6 +100,8 @@ impl Device {
                     LinkLayer::InfiniBand
                 } else if sys::rdma_protocol_roce_udp_encap(device, number) {
                     LinkLayer::RoceV2
+                } else if sys::rdma_protocol_iwarp(device, number) {
+                    LinkLayer::Iwarp
                 } else {
                     continue;
                 }
@@ -109,7 +114,7 @@ impl Device {
             scope,
             name: Name::new(name)?,
             guid: Guid(u64::from_be(guid)),
-            limits: Limits::from_raw(attrs),
+            limits: Limits::from_raw(attrs, vectors),
             driver,
             cm_backoff: Backoff::new(),
             has_stalled: Atomic::new(false),
@@ -153,9 +158,14 @@ impl Device {
         self.0.limits
     }
 
-    /// The device's InfiniBand and RoCE v2 ports. An iWARP adapter has none, and neither has one
-    /// whose driver gives no RC queue pairs to kernel modules.
+    /// The device's InfiniBand and RoCE v2 ports. An adapter whose driver gives no RC queue pairs to
+    /// kernel modules has none. Neither has an iWARP adapter, whose ports only [`crate::cma`] can use.
     pub fn ports(&self) -> impl Iterator<Item = Port> + '_ {
+        (self.all_ports()).filter(|port| port.link_layer() != LinkLayer::Iwarp)
+    }
+
+    /// As [`Self::ports`], with those of iWARP.
+    pub(crate) fn all_ports(&self) -> impl Iterator<Item = Port> + '_ {
         let ports = self.0.ports.iter();
         ports.map(|&(number, link_layer)| Port::new(self.clone(), number, link_layer))
     }

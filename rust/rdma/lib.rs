@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Safe kernel RDMA: `ib_core`, `ib_cm` and `ib_sa`, for reliable connected (RC) queue pairs.
+//! Safe kernel RDMA: `ib_core`, `ib_cm`, `rdma_cm` and `ib_sa`, for reliable connected (RC) queue pairs.
 //!
 //! A module that connects to a peer takes these steps:
 //!
@@ -12,6 +12,9 @@
 //!   and answers with [`cm::Request::accept`].
 //!
 //! [`memory`] adds RDMA READ and WRITE, and [`work`] has work items and timers.
+//!
+//! A storage protocol takes two other parts: an [`io::Queue`] transfers pages of the caller's own, and
+//! [`cma`] connects by IP address through `rdma_cm`, on iWARP too.
 //!
 //! # Examples
 //!
@@ -96,7 +99,8 @@
 //! The callbacks of [`ClientHandler`] and [`cm::ListenHandler`] may sleep, and run one at a time
 //! for each device. The callbacks of [`qp::Handler`] and [`cm::Handler`] run under their QP's spin
 //! lock, so they get `&mut self` and must not sleep. As in the `kernel` crate, nothing enforces
-//! this rule: a handler that sleeps is outside the library's safety guarantee.
+//! this rule: a handler that sleeps is outside the library's safety guarantee. The callbacks of
+//! [`io::Handler`] and [`cma::ListenHandler`] may sleep, and run one at a time for each queue or listener.
 //!
 //! The library does check its own calls. A call that may sleep fails with [`Cause::AtomicContext`]
 //! in a QP's handler, in an interrupt, with interrupts off and, on a preemptible kernel, under any
@@ -127,7 +131,9 @@ mod runtime;
 
 mod client;
 pub mod cm;
+pub mod cma;
 mod device;
+pub mod io;
 pub mod memory;
 mod path;
 pub mod qp;
@@ -148,6 +154,8 @@ pub use runtime::{
 struct Module {
     _reaper: client::Reaper,
     _clients: Pin<KBox<client::Clients>>,
+    _parked: cma::Janitor,
+    _reclaim: Pin<KBox<runtime::ReclaimQueue>>,
     _ids: Pin<KBox<cm::IdTable>>,
     _owner_names: Pin<KBox<Mutex<KVec<CString>>>>,
     _sa: Pin<KBox<path::SaClient>>,
@@ -163,11 +171,15 @@ impl kernel::Module for Module {
         let sa = path::SA_CLIENT.init(path::SaClient::new())?;
         let owner_names = memory::OWNER_NAMES.init(new_mutex!(KVec::new(), "rdma::OWNER_NAMES"))?;
         let ids = cm::ID_TABLE.init(cm::IdTable::new())?;
+        let reclaim = runtime::RECLAIM_QUEUE.init(runtime::ReclaimQueue::new()?)?;
+        let parked = cma::Janitor::new()?;
         let worker = rdma_support::new_worker!("rdma::clients")?;
         let clients = client::CLIENTS.init(client::Clients::new(worker.waker()))?;
         Ok(Self {
             _reaper: client::Reaper::new(runtime::CallbackWorker::new(worker)?)?,
             _clients: clients,
+            _parked: parked,
+            _reclaim: reclaim,
             _ids: ids,
             _owner_names: owner_names,
             _sa: sa,
@@ -180,6 +192,6 @@ impl kernel::Module for Module {
 module! {
     type: Module,
     name: "rust_rdma",
-    description: "Safe Rust abstractions for ib_core, ib_cm and ib_sa",
+    description: "Safe Rust abstractions for ib_core, ib_cm, rdma_cm and ib_sa",
     license: "GPL",
 }

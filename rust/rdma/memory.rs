@@ -5,7 +5,10 @@
 //! The target creates a [`Region`] and exposes it with [`SendQueue::expose`]. That returns a
 //! [`Remote`], the region's address and key, which the target sends to its peer. The peer then
 //! copies bytes between the region and a [`Buffer`] of its own, with [`SendQueue::read`] and
-//! [`SendQueue::write`]. `samples/rdma_rping.rs` is a complete module for both roles.
+//! [`SendQueue::write`].
+//!
+//! This memory belongs to the library, and suits a [`crate::qp`] handler that must not sleep. To
+//! transfer pages of your own, or to READ on iWARP, use [`crate::io`].
 //!
 //! The memory of a buffer or region stays valid after its device is removed. Both can be dropped in
 //! any context.
@@ -57,7 +60,7 @@
 
 mod buffer;
 pub(crate) mod dma;
-mod owner;
+pub(crate) mod owner;
 pub(crate) mod pd;
 mod raw;
 mod region;
@@ -67,5 +70,6 @@ pub use buffer::Buffer;
 pub(crate) use owner::OWNER_NAMES;
 pub(crate) use pd::ProtectionDomain;
 pub(crate) use raw::RawMemory;
+pub(crate) use region::IOVA;
 pub use region::{Invalidation, Region};
 pub use remote::Remote;

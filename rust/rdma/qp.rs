@@ -9,7 +9,7 @@
 //! # Examples
 //!
 //! A queue pair that counts the messages it receives, and a function that sends from outside the
-//! handler. See [`crate::cm`] for how to connect the queue pair.
+//! handler. See [`crate::cm`] or [`crate::cma`] for how to connect the queue pair.
 //!
 //! ```rust
 //! use kernel::prelude::*;
@@ -48,10 +48,10 @@ use crate::{
     device::Port,
     memory::{Buffer, Invalidation, ProtectionDomain, Region},
     path::Path,
-    queue::{Consumer, Queue},
+    queue::{CmWork, Consumer, Managed, Queue},
     runtime::{
-        check_may_sleep, code_of, Cause, CauseResult, During, Error, Phrase, Psn, Qpn, Result,
-        RetryCount, Scope,
+        check_may_sleep, code_of, Cause, CauseResult, During, Error, Notifier, Phrase, Psn, Qpn,
+        Result, RetryCount, Scope,
     },
 };
 use core::marker::PhantomData;
@@ -65,9 +65,9 @@ mod send;
 
 pub use crate::memory::dma::MAX_MESSAGE_SIZE;
 pub use crate::queue::{Attributes, Grh, Migration, PathAttributes, Polling, Resources, State};
+pub use crate::runtime::Refused;
 pub use config::Config;
 pub(crate) use engine::Engine;
-pub use one_sided::Refused;
 use receive::ReceiveRing;
 use ring::RingMemory;
 use send::SendRing;
@@ -139,7 +139,7 @@ pub enum ReadyToSend {}
 
 /// A queue pair with handler `H`, in state `S`.
 ///
-/// Give it to [`crate::cm`] to connect it. Or exchange [`Self::number`] and [`Self::psn`] with the
+/// Give it to [`crate::cm`] or [`crate::cma`] to connect it. Or exchange [`Self::number`] and [`Self::psn`] with the
 /// peer by other means, and call [`Self::ready_to_receive`] and [`Self::ready_to_send`].
 #[doc(alias = "ib_qp")]
 pub struct QueuePair<H: Handler, S = ReadyToSend> {
@@ -391,10 +391,6 @@ impl<H: Handler, S> QueuePair<H, S> {
         &self.config
     }
 
-    pub(crate) fn queue(&self) -> &Queue<Engine<H>> {
-        &self.queue
-    }
-
     #[inline]
     pub(crate) fn with_engine<R>(&self, run: impl FnOnce(&mut Engine<H>) -> R) -> CauseResult<R> {
         self.queue.with_consumer(run)
@@ -411,18 +407,43 @@ impl<H: Handler, S> QueuePair<H, S> {
         (self.with_engine(|engine| engine.allow_reads(reads))).during(STEP)?;
         self.queue.enter_rts(remote, rnr_retry, reads).during(STEP)
     }
+}
 
-    /// Delivers the messages that have arrived, and then takes the queue pair out of service. It sleeps.
-    pub(crate) fn drain(&self, reason: Error) {
-        let must_flush = self.with_engine(|engine| engine.start_draining(reason)) == Ok(true);
-        if must_flush && self.queue.flush(reason).is_err() {
-            self.fail(reason);
-        }
+impl<H: Handler, S: 'static> Managed for QueuePair<H, S> {
+    type Consumer = Engine<H>;
+
+    fn queue(&self) -> &Queue<Engine<H>> {
+        &self.queue
     }
 
-    /// Takes the queue pair out of service at once. It does not sleep.
-    pub(crate) fn fail(&self, reason: Error) {
+    fn status(&self) -> Result<bool> {
+        let status = self.with_engine(|engine| engine.status().map(|()| !engine.is_connecting()));
+        status.during(phrase!("connecting"))?
+    }
+
+    fn attach_cm(&self, notifier: Notifier, is_accepted: bool) -> CauseResult {
+        self.with_engine(|engine| engine.attach_cm(notifier, is_accepted))
+    }
+
+    fn take_cm_work(&self) -> CmWork {
+        self.with_engine(Engine::take_cm_work).unwrap_or_default()
+    }
+
+    fn allow_reads(&self, reads: u8) -> CauseResult {
+        self.with_engine(|engine| engine.allow_reads(reads))
+    }
+
+    fn open(&self) {
         // If the scope is revoked, the handler has already been closed.
+        let _ = self.with_engine(Engine::open);
+    }
+
+    fn start_draining(&self, reason: Error) -> bool {
+        self.with_engine(|engine| engine.start_draining(reason)) == Ok(true)
+    }
+
+    fn fail(&self, reason: Error) {
+        // As for `open`.
         let _ = self.with_engine(|engine| engine.close(reason));
     }
 }

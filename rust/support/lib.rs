@@ -2,7 +2,8 @@
 
 //! Safe wrappers for kernel facilities that Tandem needs and the `kernel` crate lacks.
 //!
-//! Each wrapper will be removed when the `kernel` crate gains an equivalent, so modules outside
+//! [`block`] and [`pages`] are for any module, and keep the library's safety guarantee. Each of the
+//! other wrappers will be removed when the `kernel` crate gains an equivalent, so modules outside
 //! this project should not depend on them.
 //!
 //! As with the `kernel` crate's own registrations, a module must drop every worker, sysfs directory
@@ -10,6 +11,7 @@
 
 use kernel::prelude::*;
 
+pub mod block;
 pub mod chardev;
 pub mod compat;
 pub mod global;
@@ -17,6 +19,7 @@ pub mod key;
 pub mod lock;
 pub mod memcg;
 pub mod netns;
+pub mod pages;
 pub mod param;
 pub mod random;
 pub mod ratelimit;
@@ -45,6 +48,15 @@ impl kernel::Module for Support {
             chardev::NODES.init();
             global::GLOBALS.init();
         }
+        // SAFETY: It is called once, and `drop` undoes it.
+        kernel::error::to_result(unsafe { rdma_sys::disks_init() })?;
         Ok(Self)
+    }
+}
+
+impl Drop for Support {
+    fn drop(&mut self) {
+        // SAFETY: `init` has succeeded.
+        unsafe { rdma_sys::disks_exit() };
     }
 }

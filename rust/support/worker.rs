@@ -53,6 +53,8 @@ struct Shared {
     /// would find nothing to wait for.
     #[pin]
     queueing: SpinLockIrq<()>,
+    /// Valid while `work` is enabled.
+    queue: *mut sys::workqueue_struct,
 }
 
 // SAFETY: Work items and timers may be used from any thread, and `Job` is `Send`.
@@ -64,9 +66,9 @@ impl Shared {
     fn wake(&self) {
         let any_cpu = sys::wq_misc_consts_WORK_CPU_UNBOUND as c_int;
         let _queueing = self.queueing.lock();
-        // SAFETY: `work` is initialised. It is disabled before it is freed, and queueing a disabled
-        // work item does nothing.
-        unsafe { sys::queue_work_on(any_cpu, sys::system_dfl_wq, self.work.get()) };
+        // SAFETY: `work` is initialised. It is disabled before it or `queue` is freed, and queueing a
+        // disabled work item does nothing.
+        unsafe { sys::queue_work_on(any_cpu, self.queue, self.work.get()) };
     }
 
     fn wake_after(&self, delay: Delta) {
@@ -115,6 +117,20 @@ pub struct Worker {
 impl Worker {
     /// Creates a worker without a job. Use [`new_worker!`], which supplies the lock class.
     pub fn new(name: &'static CStr, key: Pin<&'static LockClassKey>) -> Result<Self> {
+        // SAFETY: The system's workqueues are set at boot, and last for ever.
+        unsafe { Self::on_queue(sys::system_dfl_wq, name, key) }
+    }
+
+    /// As [`Self::new`], for a job that runs on `queue`.
+    ///
+    /// # Safety
+    ///
+    /// `queue` outlives the worker.
+    pub unsafe fn on_queue(
+        queue: *mut sys::workqueue_struct,
+        name: &'static CStr,
+        key: Pin<&'static LockClassKey>,
+    ) -> Result<Self> {
         // INVARIANT: Both are initialised here, and the work item starts disabled.
         let shared = pin_init!(Shared {
             // SAFETY: `slot` is writable, and the name and key are static.
@@ -129,6 +145,7 @@ impl Worker {
             }),
             job: UnsafeCell::new(None),
             queueing <- new_spinlock_irq!(()),
+            queue,
         });
         Ok(Self {
             shared: Arc::pin_init(shared, GFP_KERNEL)?,

@@ -7,11 +7,14 @@
 #define RUST_RDMA_BINDINGS_H
 
 #include <asm/ioctls.h>
+#include <linux/blk_types.h>
 #include <rdma/ib_addr.h>
 #include <rdma/ib_cache.h>
 #include <rdma/ib_cm.h>
 #include <rdma/ib_sa.h>
 #include <rdma/ib_verbs.h>
+#include <rdma/rdma_cm.h>
+#include <rdma/rw.h>
 
 #ifdef __BINDGEN__
 /* bindgen cannot evaluate these macros, but it can evaluate constants. These are big-endian. */
@@ -31,7 +34,29 @@ const fmode_t rust_rdma_FMODE_READ = FMODE_READ;
 const fmode_t rust_rdma_FMODE_WRITE = FMODE_WRITE;
 const fmode_t rust_rdma_FMODE_NOWAIT = FMODE_NOWAIT;
 const int rust_rdma_IOCB_NOWAIT = IOCB_NOWAIT;
+const blk_opf_t rust_rdma_BIO_READ = REQ_OP_READ;
+/* Somebody waits for each write, so the block layer must not throttle it like writeback. */
+const blk_opf_t rust_rdma_BIO_WRITE = REQ_OP_WRITE | REQ_SYNC | REQ_IDLE;
+const blk_opf_t rust_rdma_BIO_WRITE_FUA = REQ_OP_WRITE | REQ_SYNC | REQ_IDLE | REQ_FUA;
+const blk_opf_t rust_rdma_BIO_FLUSH = REQ_OP_WRITE | REQ_PREFLUSH;
 #endif
+
+/* block.c */
+struct rust_rdma_disk;
+
+struct rust_rdma_bio_owner {
+	struct rust_rdma_disk *disk;
+	void (*end)(struct rust_rdma_bio_owner *owner, int status);
+};
+
+int rust_rdma_disks_init(void);
+void rust_rdma_disks_exit(void);
+struct rust_rdma_disk *rust_rdma_disk_open(const char *path, bool is_writable, struct module *owner);
+void rust_rdma_disk_close(struct rust_rdma_disk *disk);
+void rust_rdma_disk_limits(struct rust_rdma_disk *disk, u32 *block_size, u32 *dma_mask);
+u64 rust_rdma_disk_size(struct rust_rdma_disk *disk);
+struct bio *rust_rdma_disk_bio(struct rust_rdma_disk *disk, blk_opf_t flags, u64 offset, u16 segments);
+void rust_rdma_disk_submit(struct bio *bio, struct rust_rdma_bio_owner *owner);
 
 /* kernel.c */
 struct rust_rdma_handler_mark {
@@ -53,6 +78,12 @@ size_t rust_rdma_copy_to_iter_nofault(const void *from, size_t len, struct iov_i
 bool rust_rdma_within_module(unsigned long address, const struct module *module);
 void *rust_rdma_kzalloc_mayfail(size_t size);
 void rust_rdma_sg_set_dma(struct scatterlist *sg, dma_addr_t address, unsigned int len);
+void rust_rdma_sg_get_dma(const struct scatterlist *sg, struct ib_sge *out);
+void rust_rdma_sg_set_page(struct scatterlist *sg, struct page *page, unsigned int len, unsigned int offset);
+struct page *rust_rdma_virt_to_page(const void *address);
+struct workqueue_struct *rust_rdma_alloc_reclaim_workqueue(const char *name);
+unsigned int rust_rdma_memalloc_noio_save(void);
+void rust_rdma_memalloc_noio_restore(unsigned int flags);
 char *rust_rdma_class_devnode(const struct device *device, umode_t *mode);
 void rust_rdma_timer_setup(struct timer_list *timer, void (*expired)(struct timer_list *));
 void rust_rdma_timer_arm(struct timer_list *timer, unsigned int ms);
@@ -93,6 +124,8 @@ bool rust_rdma_netdev_by_index(int ifindex, struct rust_rdma_netdev *out);
 bool rust_rdma_netdev_of_gid(const struct ib_gid_attr *gid, struct rust_rdma_netdev *out);
 bool rust_rdma_port_netdev_is_foreign(struct ib_device *device, u32 port);
 int rust_rdma_roce_route_mtu(const struct ib_gid_attr *source, const union ib_gid *dgid);
+int rust_rdma_cma_roce_route(const struct rdma_cm_id *id);
+void rust_rdma_address_notifier(struct notifier_block *block, bool is_ipv6, bool is_on);
 void rust_rdma_rdma_gid2ip(struct sockaddr *out, const union ib_gid *gid);
 bool rust_rdma_ip_source(int ifindex, const union ib_gid *peer, union ib_gid *out);
 int rust_rdma_ip_interface(const union ib_gid *address, int ifindex);
@@ -157,6 +190,7 @@ void rust_rdma_trace_state(const char *endpoint, const char *state);
 bool rust_rdma_rdma_is_port_valid(const struct ib_device *device, u32 port);
 bool rust_rdma_rdma_protocol_ib(const struct ib_device *device, u32 port);
 bool rust_rdma_rdma_protocol_roce_udp_encap(const struct ib_device *device, u32 port);
+bool rust_rdma_rdma_protocol_iwarp(const struct ib_device *device, u32 port);
 bool rust_rdma_rdma_is_grh_required(const struct ib_device *device, u32 port);
 u8 rust_rdma_req_rnr_retry_count(const struct ib_cm_req_event_param *request);
 int rust_rdma_ib_dealloc_pd(struct ib_pd *pd);
@@ -170,6 +204,10 @@ int rust_rdma_ib_post_send(struct ib_qp *qp, const struct ib_send_wr *wr, const 
 int rust_rdma_ib_post_recv(struct ib_qp *qp, const struct ib_recv_wr *wr, const struct ib_recv_wr **bad);
 u64 rust_rdma_ib_dma_map_single(struct ib_device *device, void *memory, size_t size,
 				enum dma_data_direction direction);
+int rust_rdma_ib_dma_map_sg(struct ib_device *device, struct scatterlist *sg, int count,
+			    enum dma_data_direction direction);
+void rust_rdma_ib_dma_unmap_sg(struct ib_device *device, struct scatterlist *sg, int count,
+			       enum dma_data_direction direction);
 size_t rust_rdma_ib_dma_max_mapping_size(struct ib_device *device);
 int rust_rdma_ib_dma_mapping_error(struct ib_device *device, u64 address);
 void rust_rdma_ib_dma_unmap_unsynced(struct ib_device *device, u64 address, size_t size,

@@ -142,6 +142,38 @@ void rust_rdma_sg_set_dma(struct scatterlist *sg, dma_addr_t address, unsigned i
 	sg_dma_len(sg) = len;
 }
 
+void rust_rdma_sg_get_dma(const struct scatterlist *sg, struct ib_sge *out)
+{
+	out->addr = sg_dma_address(sg);
+	out->length = sg_dma_len(sg);
+}
+
+void rust_rdma_sg_set_page(struct scatterlist *sg, struct page *page, unsigned int len, unsigned int offset)
+{
+	sg_set_page(sg, page, len, offset);
+}
+
+struct page *rust_rdma_virt_to_page(const void *address)
+{
+	return virt_to_page(address);
+}
+
+/* It has the flags of ib_core's completion workqueue, so the thread that polls a CQ runs its items next. */
+struct workqueue_struct *rust_rdma_alloc_reclaim_workqueue(const char *name)
+{
+	return alloc_workqueue("%s", WQ_MEM_RECLAIM | WQ_HIGHPRI | WQ_PERCPU, 0, name);
+}
+
+unsigned int rust_rdma_memalloc_noio_save(void)
+{
+	return memalloc_noio_save();
+}
+
+void rust_rdma_memalloc_noio_restore(unsigned int flags)
+{
+	memalloc_noio_restore(flags);
+}
+
 /*
  * What wait() will report, or -1 if the process goes on. The thread's own state would not do: in a killed
  * process, io_uring's threads close files before they start to exit, and then exit with 0.

@@ -116,6 +116,23 @@ int rust_rdma_roce_route_mtu(const struct ib_gid_attr *source, const union ib_gi
 	return max_t(int, iboe_get_mtu(mtu), IB_MTU_256);
 }
 
+/* rust_rdma_roce_route_mtu() for the route of an ID on a RoCE port, or 0 if it has no route yet. */
+int rust_rdma_cma_roce_route(const struct rdma_cm_id *id)
+{
+	const struct ib_gid_attr *source = id->route.addr.dev_addr.sgid_attr;
+
+	return source && id->route.path_rec ? rust_rdma_roce_route_mtu(source, &id->route.path_rec->dgid) : 0;
+}
+
+/* Starts or stops notifying @block of IP addresses that are added or removed. IPv6 calls it atomically. */
+void rust_rdma_address_notifier(struct notifier_block *block, bool is_ipv6, bool is_on)
+{
+	if (is_ipv6)
+		(is_on ? register_inet6addr_notifier : unregister_inet6addr_notifier)(block);
+	else
+		(is_on ? register_inetaddr_notifier : unregister_inetaddr_notifier)(block);
+}
+
 void rust_rdma_rdma_gid2ip(struct sockaddr *out, const union ib_gid *gid)
 {
 	rdma_gid2ip(out, gid);

@@ -17,6 +17,11 @@ bool rust_rdma_rdma_protocol_roce_udp_encap(const struct ib_device *device, u32 
 	return rdma_protocol_roce_udp_encap(device, port);
 }
 
+bool rust_rdma_rdma_protocol_iwarp(const struct ib_device *device, u32 port)
+{
+	return rdma_protocol_iwarp(device, port);
+}
+
 bool rust_rdma_rdma_is_grh_required(const struct ib_device *device, u32 port)
 {
 	return rdma_is_grh_required(device, port);
@@ -48,7 +53,8 @@ void rust_rdma_cq_resume(struct ib_cq *cq)
 	if (cq->poll_ctx == IB_POLL_SOFTIRQ)
 		irq_poll_enable(&cq->iop);
 	else
-		enable_work(&cq->work);
+		/* Pausing may have cancelled the run that would have armed the CQ again. */
+		enable_and_queue_work(cq->comp_wq, &cq->work);
 }
 
 static int poll_nothing(struct irq_poll *poller, int budget)
@@ -90,6 +96,18 @@ u64 rust_rdma_ib_dma_map_single(struct ib_device *device, void *memory, size_t s
 	return ib_dma_map_single(device, memory, size, direction);
 }
 
+int rust_rdma_ib_dma_map_sg(struct ib_device *device, struct scatterlist *sg, int count,
+			    enum dma_data_direction direction)
+{
+	return ib_dma_map_sg(device, sg, count, direction);
+}
+
+void rust_rdma_ib_dma_unmap_sg(struct ib_device *device, struct scatterlist *sg, int count,
+			       enum dma_data_direction direction)
+{
+	ib_dma_unmap_sg(device, sg, count, direction);
+}
+
 size_t rust_rdma_ib_dma_max_mapping_size(struct ib_device *device)
 {
 	return ib_uses_virt_dma(device) ? SIZE_MAX : dma_max_mapping_size(device->dma_device);
@@ -120,9 +138,16 @@ void rust_rdma_ib_dma_sync_single_for_device(struct ib_device *device, u64 addre
 	ib_dma_sync_single_for_device(device, address, size, direction);
 }
 
+/* When this succeeds, no peer is writing to the memory any more. */
 int rust_rdma_ib_dereg_mr(struct ib_mr *mr)
 {
-	return ib_dereg_mr(mr);
+	bool is_siw = mr->device->ops.driver_id == RDMA_DRIVER_SIW;
+	int err = ib_dereg_mr(mr);
+
+	/* siw does not wait for a packet that it is placing. It does that under the socket's rwlock. */
+	if (is_siw)
+		synchronize_rcu_expedited();
+	return err;
 }
 
 void rust_rdma_ib_update_fast_reg_key(struct ib_mr *mr, u8 key)

@@ -31,14 +31,14 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--arch", choices=ARCHITECTURES, default=Config.arch, help="default: %(default)s")
     parser.add_argument("--profile", choices=PROFILES, default=Config.profile, help="the driver to imitate; only on ib")
-    parser.add_argument("--strict-dma", action="store_true", help="make a missing DMA map or sync show; not on roce")
+    parser.add_argument("--strict-dma", action="store_true", help="make a missing DMA map or sync show; only on ib")
     parser.add_argument("--page-pool", action="store_true", help="cards with which Soft-RoCE can lock up")
     clock = parser.add_mutually_exclusive_group()
     clock.add_argument("--icount", action="store_true", help="one CPU, whose clock counts 1 ns per instruction")
     clock.add_argument("--kvm", action="store_true", help="use KVM instead of software emulation")
     parser.add_argument("--script-fd", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.strict_dma and arguments.fabric == "roce":
+    if arguments.strict_dma and not arguments.fabric.startswith("ib"):
         parser.error("--strict-dma needs the software adapter: add --fabric ib")
     if arguments.profile and arguments.fabric != "ib":
         parser.error(f"--profile needs --fabric ib, and the fabric is {arguments.fabric}")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from . import Config, Lab, LabError, Node
 from .errors import exit_status
-from .fabrics import FABRICS
+from .fabrics import FABRICS, IB_CM_FABRICS
 from .infiniband import InfiniBand
 
 ENDPOINT = "/sys/class/tandem/tandem0"
@@ -49,11 +49,11 @@ def demonstrate(lab: Lab) -> None:
     print(f"\n==> Passed: {primary.read(f'{ENDPOINT}/stats/rx_messages')} messages came back, every byte verified")
 
 
-def run(target: str, demonstration: Callable[[Lab], None]) -> None:
+def run(target: str, demonstration: Callable[[Lab], None], fabrics: list[str] = IB_CM_FABRICS) -> None:
     """Boot the lab that the arguments of this make target ask for."""
-    parser = argparse.ArgumentParser(f"make {target}", usage="%(prog)s [FABRIC=" + "|".join(FABRICS) + "]")
+    parser = argparse.ArgumentParser(f"make {target}", usage="%(prog)s [FABRIC=" + "|".join(fabrics) + "]")
     parser.add_argument(
-        "FABRIC", choices=FABRICS, nargs="?", default=Config.fabric, type=lambda name: name.strip().lower()
+        "FABRIC", choices=fabrics, nargs="?", default=Config.fabric, type=lambda name: name.strip().lower()
     )
     config = Config(fabric=parser.parse_args().FABRIC)
     config.build()

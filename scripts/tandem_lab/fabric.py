@@ -66,11 +66,13 @@ class Fabric(ABC):
         self.start_ip(node)
 
 
-class Roce(Fabric):
-    """Soft-RoCE: rxe0 on eth0, and rxe1 on eth1."""
+class Ethernet(Fabric):
+    """A software device of the kernel's on each cable's netdev."""
 
-    title = "Soft-RoCE"
     netdev = "eth0"
+    module: str
+    kind: str
+    """The type for `rdma link add`, which also names the devices."""
 
     def address(self, node: Node, cable: int = 0) -> str:
         return f"{('192.0.2', '198.51.100')[cable]}.{node.number}"
@@ -79,18 +81,18 @@ class Roce(Fabric):
         return f"{('2001:db8:', '2001:db8:1:')[cable]}:{node.number}"
 
     def device(self, cable: int = 0) -> tuple[str, int]:
-        return f"rxe{cable}", 1
+        return f"{self.kind}{cable}", 1
 
     def remove_device(self, node: Node) -> None:
-        node.run(["rdma", "link", "delete", "rxe0"])
+        node.run(["rdma", "link", "delete", self.device()[0]])
 
     def bring_up(self, node: Node) -> None:
         self.changes += 1
         name_hosts(node, "192.0.2.1", "192.0.2.2")
-        node.modprobe("rdma_rxe", "rdma_ucm")
+        node.modprobe(self.module, "rdma_ucm")
         script = ["set -e"]
         for cable in range(node.config.cables):
-            eth, rxe = f"eth{cable}", f"rxe{cable}"
+            eth, device = f"eth{cable}", self.device(cable)[0]
             script += [
                 f"echo 0 >/proc/sys/net/ipv6/conf/{eth}/accept_dad",
                 "ip -batch - <<END",
@@ -98,7 +100,7 @@ class Roce(Fabric):
                 f"address replace {self.address(node, cable)}/24 dev {eth}",
                 f"address replace {self.address6(node, cable)}/64 dev {eth} nodad",
                 "END",
-                f"[ -e {DEVICES}/{rxe} ] || rdma link add {rxe} type rxe netdev {eth}",
+                f"[ -e {DEVICES}/{device} ] || rdma link add {device} type {self.kind} netdev {eth}",
             ]
         node.run("\n".join(script))
 
@@ -107,8 +109,25 @@ class Roce(Fabric):
             self._wait_for_port(node, cable)
 
     def _wait_for_port(self, node: Node, cable: int) -> None:
+        node.wait_for(f"{DEVICES}/{self.device(cable)[0]}/ports/1/state", "4: ACTIVE")
+
+
+class Iwarp(Ethernet):
+    """Soft-iWARP: siw0 on eth0, and siw1 on eth1. Only rdma_cm connects over it."""
+
+    title = "Soft-iWARP"
+    module = kind = "siw"
+
+
+class Roce(Ethernet):
+    """Soft-RoCE: rxe0 on eth0, and rxe1 on eth1."""
+
+    title = "Soft-RoCE"
+    module, kind = "rdma_rxe", "rxe"
+
+    def _wait_for_port(self, node: Node, cable: int) -> None:
+        super()._wait_for_port(node, cable)
         port = f"{DEVICES}/rxe{cable}/ports/1"
-        node.wait_for(f"{port}/state", "4: ACTIVE")
         wanted = {IPv6Address(f"::ffff:{self.address(node, cable)}"), IPv6Address(self.address6(node, cable))}
         node.wait_until(
             lambda: wanted <= {IPv6Address(node.read(f"{port}/gids/{index}")) for index in range(8)},

@@ -11,6 +11,7 @@ BOOT_MODULES = ["virtio_net", "9pnet_virtio", "9p", "configfs"]
 COMMON_MODULES = [
     *("rdma_rxe", "rdma_ucm", "ib_umad", "ib_ipoib", "nvme_rdma", "nvmet_rdma", "brd"),
     *("veth", "8021q", "sch_netem", "sch_ingress", "cls_u32", "act_gact"),
+    *("ext4", "null_blk", "dm_flakey", "dm_delay"),
 ]
 """The kernel's modules that the fabrics and the tests load. Any other module works too, but loads more slowly."""
 
@@ -33,7 +34,7 @@ def unpack(module: Path, target: Path, objcopy: Path) -> None:
 def make_module_tree(kernel: Path, built: Path, names: list[str], objcopy: Path) -> None:
     """Make built/lib/modules, mostly out of links. depmod is slow, so it runs only if a dependency has changed."""
     (original,) = (kernel / "lib/modules").iterdir()
-    files = [built / f"{name}.ko" for name in names]
+    files = [built / f"{name}.ko" for name in names] + list(kernel.glob("siw/siw.ko"))
     depends = subprocess.check_output(["modinfo", "-F", "depends", *files], text=True)
     key = f"{Path(f'{kernel}.key').read_text()}{names + BOOT_MODULES + COMMON_MODULES}\n{depends}"
     stamp, tree = built / "lib/modules.key", built / "lib/modules" / original.name

@@ -13,7 +13,7 @@ from channel import Loop
 from shared_lab import SharedLab
 
 from tandem_lab import Config, LabError
-from tandem_lab.fabrics import FABRICS
+from tandem_lab.fabrics import IB_CM_FABRICS
 from tandem_lab.waiting import in_parallel
 
 NEXT_TEST = pytest.StashKey[pytest.Item | None]()
@@ -40,7 +40,7 @@ def loses_leaks(item):
 def pytest_generate_tests(metafunc):
     if "each_fabric" in metafunc.fixturenames:
         # ib-small is the same adapter as ib with tighter limits, so ib can be left to soak.
-        fabrics = [pytest.param(name, marks=[pytest.mark.soak] * (name == "ib")) for name in FABRICS]
+        fabrics = [pytest.param(name, marks=[pytest.mark.soak] * (name == "ib")) for name in IB_CM_FABRICS]
         metafunc.parametrize("fabric", fabrics)
 
 

@@ -4,7 +4,7 @@
 
 use super::ClientHandler;
 use crate::{
-    device::Device,
+    device::{Device, DeviceSet},
     runtime::{CallbackWorker, Event, Singleton},
 };
 use core::ptr::NonNull;
@@ -78,6 +78,8 @@ impl BoundDevice {
 pub(super) struct DeviceBinding {
     raw: NonNull<sys::ib_device>,
     bound: Arc<BoundDevice>,
+    /// The client's devices, which include this one.
+    devices: DeviceSet,
     waker: Waker,
     worker: CallbackWorker,
     #[pin]
@@ -91,6 +93,7 @@ impl DeviceBinding {
     pub(super) unsafe fn new(
         raw: NonNull<sys::ib_device>,
         handler: Arc<dyn ClientHandler>,
+        devices: DeviceSet,
     ) -> Result<Pin<KBox<Self>>> {
         let worker = CallbackWorker::new(new_worker!("rdma::device")?)?;
         let waker = worker.0.waker();
@@ -115,6 +118,7 @@ impl DeviceBinding {
         let this = pin_init!(Self {
             raw,
             bound,
+            devices,
             waker,
             worker,
             event_handler
@@ -124,8 +128,11 @@ impl DeviceBinding {
         // INVARIANT: Registered here.
         unsafe { sys::ib_register_event_handler(this.event_handler.get()) };
         DEVICES.lock().push(this.bound.clone(), GFP_KERNEL)?;
-        // Started after the event handler is registered, so that every change after `added` is reported.
-        this.as_mut().project().worker.0.start(callbacks)?;
+        this.as_mut().project().worker.0.assign(callbacks)?;
+        // Only now can the scope be revoked, so only now may others find the device and add objects.
+        this.devices
+            .insert(raw.as_ptr(), this.bound.device.clone())?;
+        // It runs after the event handler is registered, so that every change after `added` is reported.
         this.waker.wake_and_wait();
         Ok(this)
     }
@@ -166,6 +173,7 @@ impl PinnedDrop for DeviceBinding {
         // SAFETY: It is registered, by the type invariant.
         unsafe { sys::ib_unregister_event_handler(self.event_handler.get()) };
         self.bound.revoke();
+        self.devices.remove(self.raw.as_ptr());
         DEVICES.lock().retain(|it| !Arc::ptr_eq(it, &self.bound));
     }
 }

@@ -3,7 +3,7 @@
 //! Unregisters clients that were dropped, and cleans up after a module that unloads.
 
 use super::{registration::Registration, BoundDevice, CLIENTS};
-use crate::runtime::CallbackWorker;
+use crate::{cma, runtime::CallbackWorker};
 use kernel::{
     error::to_result,
     prelude::*,
@@ -100,6 +100,8 @@ impl Reaper {
             CLIENTS.reaper.wake_and_wait();
             // Repeats, since the module's callbacks and destructors can make more objects in any scope.
             while clean_up_work_items(in_module) || BoundDevice::clean_up_after(in_module) {}
+            // If the module is `rdma_cm`, the janitor may still be returning from a call into it.
+            cma::Janitor::flush();
         }
         sys::NOTIFY_DONE as c_int
     }

@@ -3,7 +3,10 @@
 //! A client's `ib_client`, and the callbacks that `ib_core` makes to it.
 
 use super::{binding::DeviceBinding, ClientHandler};
-use crate::runtime::{code_of, CallbackWorker, CauseResult, Scope, Singleton};
+use crate::{
+    device::DeviceSet,
+    runtime::{code_of, CallbackWorker, CauseResult, Scope, Singleton},
+};
 use core::{any::TypeId, ptr::NonNull};
 use kernel::{
     error::{from_result, to_result},
@@ -41,6 +44,7 @@ pub(super) struct Registration {
     /// Owns the work items that belong to no device.
     pub(super) scope: Arc<Scope>,
     _scope_worker: CallbackWorker,
+    pub(super) devices: DeviceSet,
     /// Tells the reaper to unregister the client.
     pub(super) abandoned: Arc<Atomic<bool>>,
     /// Set until `ib_register_client` has returned.
@@ -67,6 +71,7 @@ impl Registration {
         let name = CString::try_from(name)?;
         let unregistered = Arc::new(Atomic::new(false), GFP_KERNEL)?;
         let (scope, worker) = ScopeWorker::start(&unregistered)?;
+        let devices = DeviceSet::new()?;
         let registration = pin_init!(Self {
             raw: Opaque::new(sys::ib_client {
                 name: name.as_char_ptr(),
@@ -82,6 +87,7 @@ impl Registration {
             code: code_of::<H>(),
             scope,
             _scope_worker: worker,
+            devices,
             abandoned,
             pending: Atomic::new(true),
             registered: Atomic::new(false),
@@ -143,7 +149,13 @@ unsafe fn attach(handler_type: TypeId, device: *mut sys::ib_device) -> Result {
         return Err(EOPNOTSUPP);
     }
     // SAFETY: After a successful `add`, the device stays registered until `remove` drops this.
-    let binding = unsafe { DeviceBinding::new(raw, registration.handler.clone()) };
+    let binding = unsafe {
+        DeviceBinding::new(
+            raw,
+            registration.handler.clone(),
+            registration.devices.clone(),
+        )
+    };
     let binding = binding.inspect_err(|error| {
         // `ib_core` would ignore the error.
         pr_err!("a client will not see a new device: {:?}\n", error);

@@ -8,7 +8,7 @@ use super::{
 use crate::{
     path::Path,
     qp::{Attributes, Init, QueuePair},
-    queue::Consumer,
+    queue::Managed,
     runtime::{Cause, CauseResult, During, Phrase, Qpn, Result, Scope},
 };
 use core::ptr;
@@ -50,7 +50,7 @@ impl<H: Handler> Connection<H> {
             .id
             .attach(ConnectionEvents { qp, path, listener })?;
         let notifier = connection.id.notifier();
-        (connection.qp).with_engine(|engine| engine.attach_cm(notifier, is_accepted))?;
+        connection.qp.attach_cm(notifier, is_accepted)?;
         Ok(connection)
     }
 
@@ -165,10 +165,7 @@ impl<H: Handler> Connection<H> {
     ///   [`crate::qp::Handler::closed`].
     /// - Those of [`QueuePair::with_handler`].
     pub fn queue_pair(&self) -> Result<Option<&QueuePair<H>>> {
-        let status = self
-            .qp
-            .with_engine(|engine| engine.status().map(|()| !engine.is_connecting()));
-        Ok(status.during(phrase!("connecting"))??.then_some(&self.qp))
+        Ok(self.qp.status()?.then_some(&self.qp))
     }
 
     /// Sleeps until the handshake is over, and returns the queue pair.

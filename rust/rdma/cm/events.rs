@@ -10,8 +10,8 @@ use super::{
 use crate::{
     device::LinkLayer,
     path::Path,
-    qp::{Engine, Init, QueuePair},
-    queue::Consumer,
+    qp::{Init, QueuePair},
+    queue::Managed,
     runtime::{
         Cause, CauseResult, During, Mtu, Phrase, Psn, Qpn, RejectReason, Result, RetryCount,
     },
@@ -65,19 +65,12 @@ impl<H: Handler> ConnectionEvents<H> {
         send()
     }
 
-    fn open(&self) {
-        // If the scope is revoked, the handler has already been closed.
-        let _ = self.qp.with_engine(Engine::open);
-    }
-
     fn is_in_service(&self) -> bool {
-        self.qp
-            .with_engine(|engine| !engine.is_connecting() && engine.status().is_ok())
-            == Ok(true)
+        self.qp.status() == Ok(true)
     }
 
     fn is_connecting(&self) -> bool {
-        self.qp.with_engine(|engine| engine.is_connecting()) == Ok(true)
+        self.qp.status() == Ok(false)
     }
 }
 
@@ -85,14 +78,14 @@ impl<H: Handler> IdOwner for ConnectionEvents<H> {
     fn message(&self, id: IdRef<'_>, message: Message<'_>) {
         match message {
             Message::Reply(reply, private_data) => match self.replied(id, reply, private_data) {
-                Ok(()) => self.open(),
+                Ok(()) => self.qp.open(),
                 Err(error) => {
                     // If this is lost, the peer's REP times out.
                     let _ = self.send(|| id.reject(RejectReason::CONSUMER_DEFINED, &[], &[]));
                     self.qp.fail(error);
                 }
             },
-            Message::Established => self.open(),
+            Message::Established => self.qp.open(),
             Message::Reject(reason, info, private_data) => {
                 let peer_mtu = info.and_then(|info| Mtu::from_code((info >> 4).into()));
                 let cause = match (reason, peer_mtu) {
@@ -108,7 +101,7 @@ impl<H: Handler> IdOwner for ConnectionEvents<H> {
             }
             Message::DisconnectRequest => {
                 // A DREQ can arrive before the RTU. Open first, to deliver the messages that are waiting.
-                self.open();
+                self.qp.open();
                 self.qp
                     .drain(Cause::Disconnected.during(phrase!("DREQ from the peer")));
                 // If this fails or is lost, the peer's DREQ times out.
@@ -129,8 +122,7 @@ impl<H: Handler> IdOwner for ConnectionEvents<H> {
     }
 
     fn serve(&self, id: Option<IdRef<'_>>) {
-        let work = self.qp.with_engine(Engine::take_cm_work);
-        let work = work.unwrap_or_default();
+        let work = self.qp.take_cm_work();
         if let Some(id) = id.filter(|_| work.early_data) {
             // Data proves that the peer got our REP, even if its RTU is lost. If the call fails, the RTU
             // has already arrived, or the CM goes on waiting for it.

@@ -19,6 +19,13 @@ pub(crate) struct Driver {
     rounds_reads_up: bool,
     /// Whether it takes `IB_WR_LOCAL_INV`.
     pub(crate) has_local_invalidate: bool,
+    /// An invalidation can complete while a peer's packet is still being copied into the memory.
+    /// Only deregistering waits for that.
+    pub(crate) invalidates_lazily: bool,
+    /// Whether a completion that reports a peer's invalidation proves that the key was the current one.
+    pub(crate) checks_invalidated_key: bool,
+    /// An unsignalled request's memory can still be read after a later request has completed.
+    pub(crate) borrows_unsignalled: bool,
     /// Whether it takes a READ without an SGE.
     pub(crate) has_empty_read: bool,
     /// Whether a QP that never left INIT flushes its receives in the error state.
@@ -38,6 +45,9 @@ const OTHER: Driver = Driver {
     inline_size: 0,
     rounds_reads_up: true,
     has_local_invalidate: true,
+    invalidates_lazily: false,
+    checks_invalidated_key: true,
+    borrows_unsignalled: false,
     has_empty_read: true,
     flushes_in_init: true,
     error_state_deadlocks: false,
@@ -72,7 +82,14 @@ static DRIVERS: &[Driver] = drivers! {
     ocrdma = RDMA_DRIVER_OCRDMA {}
     // qed_roce_modify_qp() creates the responder only at RTR.
     qedr = RDMA_DRIVER_QEDR { inline_size: 128, rounds_reads_up: false, flushes_in_init: false }
-    rxe = RDMA_DRIVER_RXE { inline_size: 128, error_state_deadlocks: true, egress_errors_are_fatal: true }
+    rxe = RDMA_DRIVER_RXE {
+        inline_size: 128, invalidates_lazily: true, error_state_deadlocks: true, egress_errors_are_fatal: true
+    }
+    // siw_invalidate_stag() ignores the key's low byte. siw_qp_prepare_tx() lends an unsignalled
+    // request's pages to TCP, which keeps them until they are acknowledged.
+    siw = RDMA_DRIVER_SIW {
+        rounds_reads_up: false, invalidates_lazily: true, checks_invalidated_key: false, borrows_unsignalled: true
+    }
     vmw_pvrdma = RDMA_DRIVER_VMW_PVRDMA {}
 };
 

@@ -25,10 +25,14 @@ pub struct Limits {
     /// The longest that the adapter may take to acknowledge a packet. A timeout should be longer.
     #[doc(alias = "local_ca_ack_delay")]
     pub ack_delay: AckTimeout,
+    /// The number of completion vectors, which are the adapter's interrupts.
+    pub completion_vectors: u32,
+    /// The most segments of a SEND or an RDMA WRITE, which can be more than those of a READ.
+    pub(crate) send_segments: usize,
 }
 
 impl Limits {
-    pub(super) fn from_raw(attrs: &sys::ib_device_attr) -> Self {
+    pub(super) fn from_raw(attrs: &sys::ib_device_attr, completion_vectors: u32) -> Self {
         let has_fast_reg = attrs.device_cap_flags & sys::IB_DEVICE_MEM_MGT_EXTENSIONS as u64 != 0;
         // Memory is aligned only to the CPU's pages. irdma takes 4 KiB and 2 MiB but not 16 or 64 KiB,
         // and treats a size that it lacks as 4 KiB without an error.
@@ -49,6 +53,9 @@ impl Limits {
             region_page_size: page_size,
             migrates: attrs.device_cap_flags & sys::IB_DEVICE_AUTO_PATH_MIG as u64 != 0,
             ack_delay: AckTimeout::masked(attrs.local_ca_ack_delay),
+            completion_vectors,
+            // Each makes every entry of the send queue larger.
+            send_segments: attrs.max_send_sge.clamp(1, 32) as usize,
         }
     }
 }

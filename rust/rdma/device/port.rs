@@ -17,8 +17,10 @@ use rdma_sys as sys;
 pub enum LinkLayer {
     /// An InfiniBand subnet.
     InfiniBand,
-    /// An IP network.
+    /// An IP network, with InfiniBand's transport in UDP.
     RoceV2,
+    /// An IP network, with RDMA over TCP. Only [`crate::cma`] connects such a port.
+    Iwarp,
 }
 
 /// A snapshot of a port's state.
@@ -272,4 +274,5 @@ display!(for Port, |port, f| write!(f, "{}/{}", port.device, port.number));
 display!(for LinkLayer, |layer, f| f.write_str(match layer {
     LinkLayer::InfiniBand => "InfiniBand",
     LinkLayer::RoceV2 => "RoCE v2",
+    LinkLayer::Iwarp => "iWARP",
 }));

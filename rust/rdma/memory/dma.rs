@@ -39,6 +39,11 @@ impl Block {
     }
 }
 
+// SAFETY: The allocation may be used from any thread, and a block gives out only raw pointers.
+unsafe impl Send for Block {}
+// SAFETY: As above.
+unsafe impl Sync for Block {}
+
 impl Drop for Block {
     fn drop(&mut self) {
         // SAFETY: `self` owns this `kmalloc` allocation, by the type invariant.

@@ -10,20 +10,20 @@
 use crate::runtime::{check_may_sleep, CauseResult, Singleton};
 use kernel::{prelude::*, str::CString, sync::Mutex};
 
-/// The name of every module that has allocated a PD. Entries are never removed.
+/// The name of every module that has allocated a PD or an `rdma_cm` ID. Entries are never removed.
 // SAFETY: `Module` initialises it, and outlives every user of the library.
 pub(crate) static OWNER_NAMES: Singleton<Mutex<KVec<CString>>> = unsafe { Singleton::new() };
 
 /// The name of the module that this is inlined into, like `KBUILD_MODNAME` in an inline C function.
 #[inline(always)]
-pub(super) fn calling_module() -> &'static CStr {
+pub(crate) fn calling_module() -> &'static CStr {
     // SAFETY: Each module has its own `__this_module`, whose name ends with a NUL and never changes.
     // Like any static, it lasts as long as the code that refers to it.
     unsafe { CStr::from_char_ptr((&raw const kernel::bindings::__this_module.name).cast()) }
 }
 
 /// Returns the library's copy of `name`.
-pub(super) fn intern(name: &CStr) -> CauseResult<&'static CStr> {
+pub(crate) fn intern(name: &CStr) -> CauseResult<&'static CStr> {
     check_may_sleep()?;
     let mut names = OWNER_NAMES.lock();
     let index = names.iter().position(|known| **known == *name);

@@ -19,7 +19,7 @@ use rdma_sys as sys;
 const BLOCK_SIZE: usize = (32usize << 10).next_multiple_of(PAGE_SIZE);
 /// The address at which peers see every region. The DMA address is not used, because on a software
 /// adapter it is a kernel pointer.
-const IOVA: u64 = 1 << 32;
+pub(crate) const IOVA: u64 = 1 << 32;
 
 /// Memory that a peer can read or write while it is exposed.
 ///

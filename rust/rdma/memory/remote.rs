@@ -31,6 +31,28 @@ impl Remote {
     /// The length of [`Self::to_bytes`].
     pub const SIZE: usize = 16;
 
+    /// The `size` bytes at `address` under `key`, as a peer's own message format describes them.
+    #[inline]
+    pub const fn new(address: u64, key: u32, size: u32) -> Self {
+        Self {
+            address,
+            key,
+            len: size,
+        }
+    }
+
+    /// The address of the first byte.
+    #[inline]
+    pub fn address(self) -> u64 {
+        self.address
+    }
+
+    /// The remote key.
+    #[inline]
+    pub fn key(self) -> u32 {
+        self.key
+    }
+
     /// Encodes the value for the peer: address (8 bytes), key (4) and length (4), each big-endian.
     pub fn to_bytes(self) -> [u8; Self::SIZE] {
         let (address, key, len): (u128, u128, u128) =
@@ -49,6 +71,7 @@ impl Remote {
     }
 
     /// The size of the memory in bytes.
+    #[inline]
     pub fn size(self) -> usize {
         self.len as usize
     }

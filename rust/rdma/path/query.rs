@@ -209,6 +209,7 @@ impl PathQuery {
                 .map(|netdev| Resolver::Ip(netdev.ifindex))
                 .ok_or(Cause::NoPath(self.peer)),
             LinkLayer::InfiniBand => Ok(Resolver::Sa),
+            LinkLayer::Iwarp => Err(mismatch!("an iWARP port has no paths; use rdma::cma")),
             LinkLayer::RoceV2 => {
                 let own = gids
                     .iter()

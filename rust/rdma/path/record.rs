@@ -83,7 +83,8 @@ impl Record {
                 let link = unsafe { raw.__bindgen_anon_1.ib.as_mut() };
                 (link.slid, link.dlid) = (self.slid.to_be(), self.dlid.to_be());
             }
-            LinkLayer::RoceV2 => {
+            // No path starts at an iWARP port.
+            LinkLayer::RoceV2 | LinkLayer::Iwarp => {
                 raw.rec_type = sys::SA_PATH_REC_TYPE_ROCE_V2;
                 // SAFETY: The union is zeroed, which is valid for every member.
                 let link = unsafe { raw.__bindgen_anon_1.roce.as_mut() };

@@ -45,7 +45,7 @@ pub(super) fn resolver_for(port: &Port, gids: &[GidEntry], peer: Address) -> Opt
             };
             Some(Resolver::Ip(own.ifindex))
         }
-        (LinkLayer::RoceV2, _) => None,
+        (LinkLayer::RoceV2 | LinkLayer::Iwarp, _) => None,
     }
 }
 

@@ -74,11 +74,15 @@ impl Config {
             max_send_wr: self.sends,
             max_recv_wr: ReceiveRing::size_for(self.receives, limits.queue_depth),
             max_send_sge: self.segments,
+            transfers: (0, 0),
             polling: self.polling,
+            vector: None,
             remote_access: self.remote_access,
+            reads: self.reads,
             peer_reads: self.peer_reads(),
             ack_timeout: self.ack_timeout,
             retry_count: self.retry_count,
+            rnr_retry: self.rnr_retry,
         }
     }
 

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     memory::Invalidation,
     path::Path,
-    queue::Consumer,
+    queue::{CmLink, CmWork, Consumer},
     runtime::{Access, Cause, During, Error, Notifier, Result},
 };
 use rdma_sys as sys;
@@ -28,17 +28,6 @@ enum Phase {
     Closed(Error),
 }
 
-/// Events that the CM must act on. That can sleep, so they wait here for the scope's worker.
-#[derive(Default)]
-pub(crate) struct CmWork {
-    /// A message arrived before the RTU.
-    pub(crate) early_data: bool,
-    /// The handler has asked to disconnect.
-    pub(crate) disconnect: bool,
-    /// A connection that a listener accepted has ended.
-    pub(crate) ended: Option<Error>,
-}
-
 /// A queue pair's handler, its rings and its phase.
 ///
 /// # Invariants
@@ -54,11 +43,7 @@ pub(crate) struct Engine<H> {
     must_stop: bool,
     /// Notified when `must_stop` is set.
     queue_notifier: Notifier,
-    /// Whether a listener accepted the connection.
-    is_accepted: bool,
-    cm_work: CmWork,
-    /// Notified when `cm_work` changes. A queue pair that was connected without the CM has none.
-    cm_notifier: Option<Notifier>,
+    cm: CmLink,
 }
 
 // SAFETY: `H` is `Send`, and the QP and the buffers that the rings point to may be used from any thread.
@@ -78,31 +63,21 @@ impl<H: Handler> Engine<H> {
             receive,
             must_stop: false,
             queue_notifier,
-            is_accepted: false,
-            cm_work: CmWork::default(),
-            cm_notifier: None,
+            cm: CmLink::default(),
         }
     }
 
     /// From now on, `notifier` is notified when there is [`CmWork`]. If the connection was accepted and
     /// has already ended, that counts too.
     pub(crate) fn attach_cm(&mut self, notifier: Notifier, is_accepted: bool) {
-        (self.cm_notifier, self.is_accepted) = (Some(notifier), is_accepted);
-        if let (Phase::Closed(reason), true) = (self.phase, is_accepted) {
-            self.cm_work.ended = Some(reason);
-            self.notify_cm();
+        self.cm.attach(notifier, is_accepted);
+        if let Phase::Closed(reason) = self.phase {
+            self.cm.closed(reason, false);
         }
     }
 
     pub(crate) fn take_cm_work(&mut self) -> CmWork {
-        core::mem::take(&mut self.cm_work)
-    }
-
-    #[cold]
-    fn notify_cm(&self) {
-        if let Some(notifier) = &self.cm_notifier {
-            notifier.notify();
-        }
+        self.cm.take_work()
     }
 
     pub(crate) fn handler(&mut self) -> &mut H {
@@ -279,12 +254,9 @@ unsafe impl<H: Handler> Consumer for Engine<H> {
         self.receive.complete(len, notice);
         match self.phase {
             Phase::Open | Phase::Draining(_) => self.deliver(),
-            Phase::Connecting if self.is_accepted => {
-                self.cm_work.early_data = true;
-                self.notify_cm();
-            }
+            Phase::Connecting => self.cm.received_early(),
             Phase::Disconnecting(_) => self.discard_messages(),
-            Phase::Connecting | Phase::Closed(_) => {}
+            Phase::Closed(_) => {}
         }
     }
 
@@ -306,11 +278,7 @@ unsafe impl<H: Handler> Consumer for Engine<H> {
         if self.must_stop {
             self.queue_notifier.notify();
         }
-        self.cm_work.disconnect = self.send.wants_disconnect;
-        self.cm_work.ended = self.is_accepted.then_some(reason);
-        if self.cm_work.disconnect || self.is_accepted {
-            self.notify_cm();
-        }
+        self.cm.closed(reason, self.send.wants_disconnect);
         self.handler.closed(reason);
     }
 

@@ -5,19 +5,10 @@
 use super::send::{PostedMemory, SendQueue, WorkRequest};
 use crate::{
     memory::{Buffer, Region, Remote},
-    runtime::{Access, Cause, CauseResult, During, Error, Phrase, Result},
+    runtime::{Access, Cause, CauseResult, During, Phrase, Refused, Result},
 };
 use kernel::ffi::c_int;
 use rdma_sys as sys;
-
-/// A refused request: the reason, and the buffer or region that was not posted.
-pub struct Refused<T>(pub Error, pub T);
-
-impl<T> From<Refused<T>> for Error {
-    fn from(refused: Refused<T>) -> Self {
-        refused.0
-    }
-}
 
 type Posted<T> = core::result::Result<(), Refused<T>>;
 
@@ -29,10 +20,14 @@ impl SendQueue<'_> {
     /// # Errors
     ///
     /// As for [`Self::write`], and [`Cause::Mismatch`] if the connection allows no RDMA READ (see
-    /// [`super::Config::reads`]), or if `from` is empty and the driver is erdma.
+    /// [`super::Config::reads`]), on iWARP, or if `from` is empty and the driver is erdma.
     #[inline]
     #[doc(alias = "IB_WR_RDMA_READ")]
     pub fn read(&mut self, buffer: Buffer, from: Remote) -> Posted<Buffer> {
+        if self.0.is_iwarp {
+            let cause = mismatch!("iWARP READs only into registered memory; use rdma::io");
+            return Err(Refused(cause.during(phrase!("posting a READ")), buffer));
+        }
         // On Soft-RoCE such a READ would never complete.
         if self.0.reads == 0 {
             let cause = mismatch!("the connection allows no RDMA READ; see Config::reads");
@@ -68,7 +63,7 @@ impl SendQueue<'_> {
     ///
     /// # Errors
     ///
-    /// As for [`Self::write`].
+    /// As for [`Self::write`], and [`Cause::Mismatch`] on iWARP.
     #[inline]
     #[doc(alias = "IB_WR_RDMA_WRITE_WITH_IMM")]
     pub fn write_with_immediate(
@@ -77,6 +72,10 @@ impl SendQueue<'_> {
         to: Remote,
         immediate: u32,
     ) -> Posted<Buffer> {
+        if self.0.is_iwarp {
+            let cause = mismatch!("iWARP has no immediate data");
+            return Err(Refused(cause.during(phrase!("posting a transfer")), buffer));
+        }
         self.transfer(sys::IB_WR_RDMA_WRITE_WITH_IMM, buffer, to, immediate)
     }
 

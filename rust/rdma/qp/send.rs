@@ -90,8 +90,12 @@ pub(super) struct SendRing {
     staged: usize,
     /// How many sends have followed the last signalled one.
     unsignalled: usize,
+    /// Every send with this number, counted from the last signalled one, is signalled.
+    signal_period: usize,
     inline_size: usize,
     pub(super) pd: ProtectionDomain,
+    /// iWARP has no immediate data, and READs only into registered memory.
+    pub(super) is_iwarp: bool,
     pub(super) segments: usize,
     pub(super) remote_access: Access,
     /// How many RDMA READs the connection allows us to have outstanding.
@@ -122,6 +126,12 @@ impl SendRing {
             posted: 0,
             staged: 0,
             unsignalled: 0,
+            // One request in every half of the ring is signalled, so a full ring always gets a completion.
+            signal_period: match pd.device().driver().borrows_unsignalled {
+                true => 1,
+                false => config.sends.div_ceil(2),
+            },
+            is_iwarp: parts.is_iwarp,
             inline_size: parts.inline_size,
             pd: pd.clone(),
             segments: config.segments,
@@ -364,9 +374,12 @@ impl Slot<'_> {
     ///
     /// # Errors
     ///
-    /// As for [`Self::post`].
+    /// As for [`Self::post`], and [`Cause::Mismatch`] on iWARP.
     #[doc(alias = "IB_WR_SEND_WITH_IMM")]
     pub fn post_with_immediate(self, len: usize, immediate: u32) -> Result {
+        if self.ring.is_iwarp {
+            return Err(mismatch!("iWARP has no immediate data").during(phrase!("sending")));
+        }
         self.stage(len, false, sys::IB_WR_SEND_WITH_IMM, immediate.to_be())
     }
 
@@ -389,8 +402,7 @@ impl Slot<'_> {
     fn stage(self, len: usize, signal: bool, opcode: sys::ib_wr_opcode, extra: u32) -> Result {
         Cause::limit(phrase!("bytes"), len, 0..=self.bytes.len()).during(phrase!("sending"))?;
         let ring = self.ring;
-        // One request in every half of the ring is signalled, so a full ring always gets a completion.
-        let signal = signal || 2 * (ring.unsignalled + 1) >= ring.entries.len();
+        let signal = signal || ring.unsignalled + 1 >= ring.signal_period;
         ring.unsignalled = if signal { 0 } else { ring.unsignalled + 1 };
 
         let entry = &mut ring.entries[self.index];

@@ -7,7 +7,7 @@ use super::{
     State,
 };
 use crate::{
-    device::{Driver, Port},
+    device::{Driver, LinkLayer, Port},
     memory::ProtectionDomain,
     path::Path,
     runtime::{
@@ -29,6 +29,11 @@ use kernel::{
 use rdma_support::{lock::SpinLockBh, new_shared};
 use rdma_sys as sys;
 
+/// The kinds of `ib_cqe`.
+const SEND: u8 = 0;
+const READ: u8 = 1;
+const RECEIVE: u8 = 2;
+
 /// What a queue has from its creation to its release.
 pub(super) struct Active<C> {
     pub(super) consumer: C,
@@ -47,6 +52,8 @@ pub(super) struct Locked<C> {
     pub(super) pd: Option<ProtectionDomain>,
     /// The QP's last attributes, if it was destroyed before the release.
     pub(super) last_attributes: Option<KBox<Attributes>>,
+    /// `rdma_cm` may be looking the QP up by its number, so a stop must wait.
+    pub(super) is_held: bool,
 }
 
 // The consumer is never pinned.
@@ -69,13 +76,17 @@ pub(super) struct RawQueue<C> {
     pub(super) qp: Atomic<*mut sys::ib_qp>,
     pub(super) cq: Atomic<*mut sys::ib_cq>,
     pub(super) events: Arc<AsyncEvents>,
+    pub(super) port: Port,
     pub(super) params: Params,
     pub(super) driver: &'static Driver,
     #[pin]
     pub(super) drain: Drain,
-    /// Requests complete in the order of posting, so one `ib_cqe` serves a whole work queue.
+    /// Requests complete in the order of posting, so one `ib_cqe` serves a whole work queue. The
+    /// exception is a READ on siw, which later requests overtake.
     #[pin]
     send_cqe: Opaque<sys::ib_cqe>,
+    #[pin]
+    read_cqe: Opaque<sys::ib_cqe>,
     #[pin]
     receive_cqe: Opaque<sys::ib_cqe>,
 }
@@ -92,6 +103,7 @@ impl<C: Consumer> RawQueue<C> {
     #[inline(never)]
     pub(super) fn new(
         pd: &ProtectionDomain,
+        port: &Port,
         params: Params,
         code: usize,
     ) -> CauseResult<Handle<Self>> {
@@ -102,6 +114,7 @@ impl<C: Consumer> RawQueue<C> {
                 active: None,
                 pd: Some(pd.clone()),
                 last_attributes: None,
+                is_held: false,
             });
             // INVARIANT: Both pointers are null, and there is no consumer.
             Ok(pin_init!(Self {
@@ -110,11 +123,13 @@ impl<C: Consumer> RawQueue<C> {
                 qp: Atomic::new(ptr::null_mut()),
                 cq: Atomic::new(ptr::null_mut()),
                 events,
+                port: port.clone(),
                 params,
                 driver: pd.device().driver(),
                 drain <- Drain::new(),
-                send_cqe: Opaque::new(sys::ib_cqe { done: Some(Self::completed::<true>) }),
-                receive_cqe: Opaque::new(sys::ib_cqe { done: Some(Self::completed::<false>) }),
+                send_cqe: Opaque::new(sys::ib_cqe { done: Some(Self::completed::<SEND>) }),
+                read_cqe: Opaque::new(sys::ib_cqe { done: Some(Self::completed::<READ>) }),
+                receive_cqe: Opaque::new(sys::ib_cqe { done: Some(Self::completed::<RECEIVE>) }),
             }))
         })
     }
@@ -131,10 +146,9 @@ impl<C: Consumer> RawQueue<C> {
         &self,
         gate: &Gate<'_>,
         pd: &ProtectionDomain,
-        port: &Port,
         build: impl FnOnce(Parts) -> Result<C>,
     ) -> Result<Resources> {
-        let (params, owner) = (&self.params, pd.owner().as_char_ptr());
+        let (port, params, owner) = (&self.port, &self.params, pd.owner().as_char_ptr());
         let context = ptr::from_ref(self).cast_mut().cast::<c_void>();
         // One more entry is for the drain's marker, if the adapter has room.
         let depth = port.device().limits().queue_depth;
@@ -144,13 +158,21 @@ impl<C: Consumer> RawQueue<C> {
             with_marker(params.max_send_wr),
             with_marker(params.max_recv_wr),
         );
+        let max_rdma_ctxs = match params.transfers {
+            (0, _) | (_, 0) => 0,
+            // SAFETY: The gate keeps the device, and the port is its own.
+            (count, pages) => unsafe {
+                count as u32 * sys::rdma_rw_mr_factor(gate.device(), port.number(), pages as u32)
+            },
+        };
         let cap = |max_inline_data| sys::ib_qp_cap {
-            max_send_wr,
+            // The core adds at least one for each context, up to the adapter's limit.
+            max_send_wr: max_send_wr.saturating_sub(max_rdma_ctxs),
+            max_rdma_ctxs,
             max_recv_wr,
             max_send_sge: params.max_send_sge as u32,
             max_recv_sge: 1,
             max_inline_data,
-            ..Default::default()
         };
         // In the error state, every request of both work queues completes, signalled or not.
         let entries = max_send_wr + max_recv_wr;
@@ -163,7 +185,14 @@ impl<C: Consumer> RawQueue<C> {
         };
         // SAFETY: The gate keeps the device, and `owner` outlives the CQ. The scope has pinned `self`,
         // whose release stops the poller.
-        let cq = unsafe { sys::__ib_alloc_cq_any(gate.device(), context, entries, polling, owner) };
+        let cq = unsafe {
+            match params.vector.map(|vector| vector as c_int) {
+                Some(vector) => {
+                    sys::__ib_alloc_cq(gate.device(), context, entries, vector, polling, owner)
+                }
+                None => sys::__ib_alloc_cq_any(gate.device(), context, entries, polling, owner),
+            }
+        };
         let cq = from_err_ptr(cq).during(phrase!("allocating the CQ"))?;
         self.cq.store(cq, Relaxed);
 
@@ -176,6 +205,7 @@ impl<C: Consumer> RawQueue<C> {
                 cap: cap(max_inline_data),
                 sq_sig_type: sys::IB_SIGNAL_REQ_WR,
                 qp_type: sys::IB_QPT_RC,
+                port_num: port.number(),
                 ..Default::default()
             };
             // SAFETY: The PD, the CQ, the `AsyncEvents` and `owner` all outlive the QP.
@@ -221,8 +251,10 @@ impl<C: Consumer> RawQueue<C> {
         let consumer = build(Parts {
             qp,
             send_cqe: self.send_cqe.get(),
+            read_cqe: self.read_cqe.get(),
             receive_cqe: self.receive_cqe.get(),
             inline_size,
+            is_iwarp: port.link_layer() == LinkLayer::Iwarp,
             notifier: self.events.notifier.clone(),
         })?;
         // INVARIANT: Both C objects exist.
@@ -339,35 +371,37 @@ impl<C: Consumer> RawQueue<C> {
         }
     }
 
-    /// The `done` callback of the send queue if `SEND` is set, and otherwise of the receive queue.
+    /// The `done` callback for [`SEND`], [`READ`] or [`RECEIVE`].
     ///
     /// # Safety
     ///
     /// `cq` belongs to a `RawQueue<C>`. The caller is its poller, or [`Self::flush`] while the poller
     /// is paused. Both have interrupts on, and are not inside a handler.
-    unsafe extern "C" fn completed<const SEND: bool>(cq: *mut sys::ib_cq, wc: *mut sys::ib_wc) {
+    unsafe extern "C" fn completed<const KIND: u8>(cq: *mut sys::ib_cq, wc: *mut sys::ib_wc) {
         // SAFETY: The CQ's context is that `RawQueue`, whose release waits for the poller. The poller
         // passes a valid `wc`.
         let (this, wc) = unsafe { (&*(*cq).cq_context.cast::<Self>(), &*wc) };
         // This fails only during the release, when the completion no longer matters.
-        let _ = this.lock_and_run(|Active { consumer, path, .. }| match wc.status {
-            sys::IB_WC_SUCCESS if SEND => consumer.send_completed(),
+        let _ = this.lock_and_run(|Active { consumer, .. }| match wc.status {
+            sys::IB_WC_SUCCESS if KIND == SEND => consumer.send_completed(),
+            sys::IB_WC_SUCCESS if KIND == READ => consumer.read_completed(),
             sys::IB_WC_SUCCESS => consumer.receive_completed(wc),
             status => {
                 // A flush is all that Soft-RoCE reports when the network stack refuses a packet.
-                if let (sys::IB_WC_WR_FLUSH_ERR, true, Some(path)) =
-                    (status, this.driver.egress_errors_are_fatal, path)
-                {
-                    path.port().device().cm_backoff().start();
+                if status == sys::IB_WC_WR_FLUSH_ERR && this.driver.egress_errors_are_fatal {
+                    this.port.device().cm_backoff().start();
                 }
+                let is_iwarp = this.port.link_layer() == LinkLayer::Iwarp;
                 let cause = match (status, this.events.fatal()) {
                     (sys::IB_WC_WR_FLUSH_ERR, Some(event)) => Cause::Event(event),
+                    // The end of the TCP connection flushes the QP before `rdma_cm` reports it.
+                    (sys::IB_WC_WR_FLUSH_ERR, None) if is_iwarp => Cause::Disconnected,
                     _ => Cause::Completion(CompletionStatus(status)),
                 };
-                let step = if SEND {
-                    phrase!("sending")
-                } else {
-                    phrase!("receiving")
+                let step = match KIND {
+                    SEND => phrase!("sending"),
+                    READ => phrase!("reading the peer's memory"),
+                    _ => phrase!("receiving"),
                 };
                 consumer.close(cause.during(step));
             }

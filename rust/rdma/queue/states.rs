@@ -10,12 +10,12 @@ use crate::{
 use rdma_sys as sys;
 
 /// The peer waits 0.64 ms after our "receiver not ready". The CM's default would be 655 ms.
-const MIN_RNR_TIMER: u8 = sys::IB_RNR_TIMER_000_64 as u8;
+pub(super) const MIN_RNR_TIMER: u8 = sys::IB_RNR_TIMER_000_64 as u8;
 
 impl<C: Consumer> Queue<C> {
     /// Fails unless `path` starts at the queue's port.
     pub(crate) fn check_port(&self, path: &Path) -> CauseResult {
-        if *path.port() != self.port {
+        if *path.port() != *self.port() {
             return Err(mismatch!("the path does not start at the QP's port"));
         }
         Ok(())
@@ -36,7 +36,7 @@ impl<C: Consumer> Queue<C> {
         let attr = sys::ib_qp_attr {
             qp_state: sys::IB_QPS_RTR,
             ah_attr: vector.attr,
-            pkey_index: self.port.pkey_index(&gate, path.pkey())?,
+            pkey_index: self.port().pkey_index(&gate, path.pkey())?,
             path_mtu: path.mtu().code().into(),
             dest_qp_num: remote.get(),
             rq_psn: self.psn.get(),

@@ -8,10 +8,7 @@
 //! first stops packets from reaching the QP.
 
 use super::{events::AsyncEvents, raw::RawQueue, Consumer, Queue, State};
-use crate::{
-    device::Device,
-    runtime::{Cause, CauseResult, Error, Event, Gate, Object},
-};
+use crate::runtime::{Cause, CauseResult, Error, Event, Gate, Object};
 use core::ptr;
 use kernel::{error::to_result, prelude::*, sync::atomic::Relaxed};
 use rdma_sys as sys;
@@ -39,11 +36,15 @@ impl<C: Consumer> RawQueue<C> {
     ///
     /// As for [`Self::modify`], and [`Self::create`] has succeeded.
     pub(super) unsafe fn flush(&self, gate: &Gate<'_>, reason: Error) -> CauseResult {
-        if !self.driver.error_state_deadlocks {
+        // A consumer that is torn down may have no receive posted, whose flush would close it.
+        if !self.driver.error_state_deadlocks && !C::STOP_DESTROYS {
             // SAFETY: By this function's requirements.
             return unsafe { self.modify(gate, error_state(), 0) };
         }
         let cq = self.cq.load(Relaxed);
+        if cq.is_null() {
+            return Ok(());
+        }
         // SAFETY: `cq` is valid by the type invariant, and the gate keeps these calls from overlapping.
         // With the poller paused, completions stay in order.
         unsafe {
@@ -59,8 +60,14 @@ impl<C: Consumer> RawQueue<C> {
     ///
     /// # Safety
     ///
-    /// As for [`Self::modify`], and [`Consumer::take_stop_request`] has just returned `true`.
+    /// As for [`Self::modify`]. The caller is the scope's worker, and [`Consumer::take_stop_request`] has
+    /// just returned `true`.
     unsafe fn stop(&self, gate: &Gate<'_>) -> CauseResult {
+        if C::STOP_DESTROYS {
+            // SAFETY: By this function's requirements.
+            unsafe { self.tear_down() };
+            return Ok(());
+        }
         if !self.driver.error_state_deadlocks {
             // SAFETY: By this function's requirements.
             return unsafe { self.modify(gate, error_state(), 0) };
@@ -83,45 +90,53 @@ impl<C: Consumer> RawQueue<C> {
         !self.driver.error_state_deadlocks
     }
 
-    /// Drains the QP, which got as far as `reached`, if the adapter lets it.
+    /// Drains the QP, which got as far as `reached`, if the adapter lets it. Returns whether it did.
     ///
     /// # Safety
     ///
     /// [`Self::create`] has succeeded and [`Self::is_drained`] holds, so the QP exists. Nothing else can
     /// use it or the CQ, and [`Self::destroy`] comes next.
-    unsafe fn empty_cq(&self, device: &Device, reached: State) {
+    unsafe fn empty_cq(&self, reached: State) -> bool {
+        let device = self.port.device();
         let can_flush = reached != State::Init || self.driver.flushes_in_init;
         if !can_flush || device.has_stalled().load(Relaxed) {
-            return;
+            return false;
         }
         let (qp, has_sent) = (self.qp.load(Relaxed), reached == State::ReadyToSend);
-        // Other errors are not worth a line: drivers refuse posts while their adapter is being reset.
         // SAFETY: By this function's requirements. `destroy` ends the poller.
-        if unsafe { self.drain.run(qp, has_sent) } == Err(ETIMEDOUT) {
+        let drained = unsafe { self.drain.run(qp, has_sent) };
+        // Other errors are not worth a line: drivers refuse posts while their adapter is being reset.
+        if drained == Err(ETIMEDOUT) {
             pr_warn!(
                 "{}: the adapter does not flush its QPs; destroying them as they are\n",
                 device
             );
             device.has_stalled().store(true, Relaxed);
         }
+        drained.is_ok()
     }
 
     /// Destroys the QP and the CQ. Even if the driver refuses, no callback reaches `self` afterwards.
+    /// `prepare` gets the QP when its poller has stopped, and can refuse as the driver can.
     ///
     /// # Safety
     ///
-    /// It is called once, when nothing else can use the QP or the CQ.
-    unsafe fn destroy(&self) -> Result {
-        let (qp, cq) = (self.qp.load(Relaxed), self.cq.load(Relaxed));
+    /// Nothing else can use the QP or the CQ.
+    unsafe fn destroy(&self, prepare: impl FnOnce(*mut sys::ib_qp) -> Result) -> Result {
+        let (qp, cq) = (
+            self.qp.xchg(ptr::null_mut(), Relaxed),
+            self.cq.xchg(ptr::null_mut(), Relaxed),
+        );
         if cq.is_null() {
             return Ok(());
         }
         // A drain can fail or end early, and `ib_free_cq` lets a late event start the poller again.
-        // SAFETY: `cq` is valid by the type invariant, and its poller is not paused.
+        // SAFETY: `cq` was valid by the type invariant, and its poller is not paused.
         unsafe { sys::cq_stop(cq) };
         if !qp.is_null() {
-            // SAFETY: `qp` is valid, by the type invariant.
-            if let Err(errno) = to_result(unsafe { sys::ib_destroy_qp(qp) }) {
+            // SAFETY: `qp` was valid, by the type invariant.
+            let destroy = |()| to_result(unsafe { sys::ib_destroy_qp(qp) });
+            if let Err(errno) = prepare(qp).and_then(destroy) {
                 // This ends the peer's access, if the driver can still change the state.
                 // SAFETY: `qp` is still valid, and nothing else uses it.
                 unsafe { sys::ib_modify_qp(qp, &mut error_state(), sys::IB_QP_STATE as c_int) };
@@ -133,6 +148,70 @@ impl<C: Consumer> RawQueue<C> {
         unsafe { sys::ib_free_cq(cq) };
         Ok(())
     }
+
+    /// Destroys the C objects, and then drops the consumer. A second call does nothing.
+    ///
+    /// It never waits for a peer: the adapter flushes a QP by itself. The consumer owns all posted memory,
+    /// which is safe to free once the QP is destroyed, even if the drain has failed.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the scope's worker. It holds the gate, or the queue is abandoned.
+    unsafe fn tear_down(&self) {
+        // INVARIANT: The consumer is taken out before the C objects are destroyed. It is dropped after.
+        let (mut active, pd) = {
+            let mut locked = self.locked.lock();
+            (locked.active.take(), locked.pd.take())
+        };
+        let has_transfers = active.as_mut().is_some_and(|it| it.consumer.stop_posting());
+        // Without a consumer, nothing was posted.
+        let reached = active.as_ref().map(|active| active.reached);
+        // SAFETY: The consumer has stopped, and no caller can modify the QP. `destroy` follows.
+        let is_empty = self.is_drained() && reached.is_some_and(|it| unsafe { self.empty_cq(it) });
+        let end_transfers = |qp| match &mut active {
+            // SAFETY: `qp` is valid and ours. It has been drained, or `halt` has succeeded.
+            Some(active) if has_transfers => unsafe {
+                if !is_empty {
+                    halt(qp)?;
+                }
+                active.consumer.end_transfers();
+                Ok(())
+            },
+            _ => Ok(()),
+        };
+        // SAFETY: As for the drain.
+        if let (Err(errno), Some(pd)) = (unsafe { self.destroy(end_transfers) }, &pd) {
+            pr_err!(
+                "{}: the driver did not destroy a QP ({:?}); leaking it with its CQ, PD and buffers, \
+                 and keeping rust_rdma loaded\n",
+                pd.device(),
+                errno
+            );
+            pd.leak();
+            if let Some(active) = &mut active {
+                active.consumer.leak();
+            }
+        }
+    }
+}
+
+/// Makes a QP that was not drained drop its work, if `rdma_rw` has mappings or MRs to take away from it.
+///
+/// # Safety
+///
+/// `qp` is valid, and nothing else uses it.
+unsafe fn halt(qp: *mut sys::ib_qp) -> Result {
+    let mut reset = sys::ib_qp_attr {
+        qp_state: sys::IB_QPS_RESET,
+        ..Default::default()
+    };
+    // SAFETY: By this function's requirement.
+    unsafe {
+        if (*qp).mrs_used == 0 && (*(*qp).device).dma_device.is_null() {
+            return Ok(());
+        }
+        to_result(sys::ib_modify_qp(qp, &mut reset, sys::IB_QP_STATE as c_int))
+    }
 }
 
 impl<C: Consumer> Object for RawQueue<C> {
@@ -141,7 +220,8 @@ impl<C: Consumer> Object for RawQueue<C> {
         let Ok(gate) = self.events.notifier.scope().enter() else {
             return;
         };
-        if self.with_active(|active| active.consumer.take_stop_request()) == Ok(true) {
+        let is_held = self.locked.lock().is_held;
+        if !is_held && self.with_active(|active| active.consumer.take_stop_request()) == Ok(true) {
             // If this fails, the peer's access ends with the release.
             // SAFETY: This is the queue's gate, and only this worker releases the queue.
             let _ = unsafe { self.stop(&gate) };
@@ -166,35 +246,12 @@ impl<C: Consumer> Object for RawQueue<C> {
         }
     }
 
-    /// Never waits for a peer: the adapter flushes a QP by itself. The consumer owns all posted memory,
-    /// which is safe to free once the QP is destroyed, even if the drain has failed.
     unsafe fn release(&self, revoked: bool) {
         if revoked {
             let reason = Cause::Revoked.during(phrase!("using the QP"));
             let _ = self.with_active(|active| active.consumer.close(reason));
         }
-        // INVARIANT: The consumer is taken out before the C objects are destroyed. It is dropped after.
-        let (mut active, pd) = {
-            let mut locked = self.locked.lock();
-            (locked.active.take(), locked.pd.take())
-        };
-        // Without a consumer, nothing was posted.
-        if let (Some(active), Some(pd), true) = (&active, &pd, self.is_drained()) {
-            // SAFETY: The queue is abandoned and its consumer is out. `destroy` follows.
-            unsafe { self.empty_cq(pd.device(), active.reached) };
-        }
-        // SAFETY: The queue is abandoned and has no consumer, so nothing can post or modify any more.
-        if let (Err(errno), Some(pd)) = (unsafe { self.destroy() }, &pd) {
-            pr_err!(
-                "{}: the driver did not destroy a QP ({:?}); leaking it with its CQ, PD and buffers, \
-                 and keeping rust_rdma loaded\n",
-                pd.device(),
-                errno
-            );
-            pd.leak();
-            if let Some(active) = &mut active {
-                active.consumer.leak();
-            }
-        }
+        // SAFETY: The scope's worker releases, and only what is abandoned.
+        unsafe { self.tear_down() };
     }
 }

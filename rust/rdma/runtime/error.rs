@@ -3,6 +3,7 @@
 //! Errors that say which step failed, why, and what to try.
 
 use super::{CompletionStatus, Event, Mtu, RejectReason, ServiceId};
+use core::net::{IpAddr, SocketAddr};
 use kernel::{alloc::AllocError, error::code::*};
 use rdma_address::{Address, Gid, PKey};
 use rdma_support::compat::errno::{
@@ -50,6 +51,15 @@ impl core::fmt::Debug for Phrase {
 pub struct Error {
     step: Phrase,
     cause: Cause,
+}
+
+/// A refused request: the reason, and what was not posted.
+pub struct Refused<T>(pub Error, pub T);
+
+impl<T> From<Refused<T>> for Error {
+    fn from(refused: Refused<T>) -> Self {
+        refused.0
+    }
 }
 
 /// What went wrong.
@@ -130,8 +140,16 @@ pub enum Cause {
     Completion(CompletionStatus),
     /// The adapter stopped the queue pair and reported this event.
     Event(Event),
-    /// Every slot of the send queue is in use.
+    /// Every slot of the send queue, of the table of requests or of the mailbox is in use.
     QueueFull,
+    /// This local address is on no interface of an RDMA device.
+    NotAnRdmaAddress(IpAddr),
+    /// The route to this peer leaves through an interface that has no RDMA device.
+    NoRdmaRoute(IpAddr),
+    /// Another `rdma_cm` listener has this address and port.
+    AddressInUse(SocketAddr),
+    /// The local address was removed, or has moved to another interface or port.
+    AddressChanged,
 }
 
 impl Error {
@@ -221,6 +239,9 @@ impl From<Error> for kernel::error::Error {
             Cause::Disconnected => ECONNRESET,
             Cause::Completion(_) | Cause::Event(_) => EIO,
             Cause::QueueFull => EAGAIN,
+            Cause::NotAnRdmaAddress(_) | Cause::AddressChanged => EADDRNOTAVAIL,
+            Cause::NoRdmaRoute(_) => EHOSTUNREACH,
+            Cause::AddressInUse(_) => EADDRINUSE,
         }
     }
 }
@@ -298,4 +319,14 @@ display!(for Cause, |cause, f| match *cause {
     Cause::Completion(status) => write!(f, "completion status {status}"),
     Cause::Event(event) => write!(f, "event {event}"),
     Cause::QueueFull => f.write_str("the send queue is full; continue when a send completes"),
+    Cause::NotAnRdmaAddress(address) => {
+        write!(f, "no RDMA device has the address {address}; compare 'ip address' with 'rdma link'")
+    }
+    Cause::NoRdmaRoute(peer) => {
+        write!(f, "the route to {peer} has no RDMA device; compare 'ip route get {peer}' with 'rdma link'")
+    }
+    Cause::AddressInUse(address) => {
+        write!(f, "{address} already has a listener; 'rdma resource show cm_id' names it")
+    }
+    Cause::AddressChanged => f.write_str("the local address was removed, or has moved"),
 });

@@ -39,7 +39,8 @@
 //! ```
 
 use super::{
-    code_of, may_wait, CallbackWorker, CauseResult, During, Handle, Notifier, Object, Result, Scope,
+    code_of, may_wait, CallbackWorker, CauseResult, During, Handle, Notifier, Object, Result,
+    Scope, RECLAIM_QUEUE,
 };
 use core::ops::Deref;
 use kernel::{
@@ -101,18 +102,42 @@ pub struct Work {
 
 impl Work {
     pub(crate) fn in_scope<H: Handler>(scope: &Arc<Scope>, handler: H) -> Result<Self> {
+        Self::with_scheduler(scope, |_| Ok(handler)).during(phrase!("creating a work item"))
+    }
+
+    /// For a handler that `make` builds around the scheduler, which does nothing until this has returned.
+    pub(crate) fn with_scheduler<H: Handler>(
+        scope: &Arc<Scope>,
+        make: impl FnOnce(&Scheduler) -> CauseResult<H>,
+    ) -> CauseResult<Self> {
+        Self::build(scope, new_worker, make)
+    }
+
+    /// As [`Self::with_scheduler`], for a work item that makes progress when memory is short.
+    pub(crate) fn for_reclaim<H: Handler>(
+        scope: &Arc<Scope>,
+        make: impl FnOnce(&Scheduler) -> CauseResult<H>,
+    ) -> CauseResult<Self> {
+        Self::build(scope, || RECLAIM_QUEUE.new_worker(), make)
+    }
+
+    fn build<H: Handler>(
+        scope: &Arc<Scope>,
+        new_worker: impl FnOnce() -> CauseResult<CallbackWorker>,
+        make: impl FnOnce(&Scheduler) -> CauseResult<H>,
+    ) -> CauseResult<Self> {
         let item = Scope::adopt_with(scope, code_of::<H>(), |notifier| {
             let mut worker = new_worker()?;
             let state = RunState::new()?;
+            let scheduler = Scheduler(worker.0.waker());
             worker.0.assign(Run {
-                handler,
+                handler: make(&scheduler)?,
                 state: state.clone(),
-                scheduler: Scheduler(worker.0.waker()),
+                scheduler,
                 notifier,
             })?;
             Ok(Item::new(worker, state))
-        });
-        let item = item.during(phrase!("creating a work item"))?;
+        })?;
         let scheduler = Scheduler(item.waker.clone());
         Ok(Self { item, scheduler })
     }

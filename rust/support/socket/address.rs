@@ -7,7 +7,8 @@ use core::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
 use kernel::prelude::*;
 use rdma_sys as sys;
 
-pub(super) const LONGEST: usize = 28;
+/// The size of the larger of the two.
+pub const LONGEST: usize = 28;
 
 fn field<const N: usize>(bytes: &[u8], offset: usize) -> Result<[u8; N]> {
     let field = bytes.get(offset..).and_then(<[u8]>::first_chunk);
@@ -47,7 +48,7 @@ pub fn parse(bytes: &[u8], is_ipv6: bool) -> Result<SocketAddr> {
 }
 
 /// The bytes of `address`, and how many of them it uses.
-pub(super) fn encode(address: SocketAddr) -> ([u8; LONGEST], usize) {
+pub fn encode(address: SocketAddr) -> ([u8; LONGEST], usize) {
     let mut bytes = [0; LONGEST];
     let (family, len) = match address {
         SocketAddr::V4(address) => {
