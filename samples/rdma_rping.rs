@@ -14,13 +14,13 @@
 
 #![forbid(unsafe_code)]
 
-use core::net::{IpAddr, Ipv4Addr, SocketAddr};
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use kernel::{page::PAGE_SIZE, prelude::*};
 use rdma::{
     cma::{Connection, ConnectionId, ListenHandler, Listener, Request, Route},
     io::{self, Context, Exposure, OwnedPages, Pages, Queue, Received},
     memory::Remote,
-    Access, Client, ClientHandler, Port, ProtectionDomain, Text,
+    Access, Client, ClientHandler, Text,
 };
 
 module! {
@@ -32,7 +32,7 @@ module! {
 
 rdma::text_params! {
     peer = "", "The server's IP address. Leave it out to run the server";
-    address = "", "The server's own address, or :: for all of IPv6. The default is all of IPv4";
+    address = "", "The server's own address. The default is all";
 }
 
 const PORT: u16 = 7174;
@@ -41,19 +41,6 @@ const SIZE: usize = 64;
 /// The largest size that `rping -S` accepts.
 const MAX_SIZE: usize = 65535;
 const CONFIG: io::Config = io::Config::new(8, Remote::SIZE, Remote::SIZE);
-
-fn new_queue<H: io::Handler>(
-    port: &Port,
-    config: io::Config,
-    handler: H,
-) -> rdma::Result<Queue<H>> {
-    Queue::new(
-        &ProtectionDomain::new(port.device())?,
-        port,
-        config,
-        handler,
-    )
-}
 
 fn log(error: impl Into<rdma::Error>) -> Error {
     let error = error.into();
@@ -134,7 +121,7 @@ impl ListenHandler for Server {
         );
         let mut config = CONFIG;
         config.transfer_pages = MAX_SIZE.div_ceil(PAGE_SIZE);
-        let queue = new_queue(request.port(), config, PingServer::default());
+        let queue = Queue::new(request.port(), config, PingServer::default());
         match queue.and_then(|queue| request.accept(queue, &[])) {
             // If `push` fails, the connection is dropped, which disconnects the client.
             Ok(connection) => self.0.push(connection, GFP_KERNEL).unwrap_or(()),
@@ -145,6 +132,13 @@ impl ListenHandler for Server {
     fn ended(&mut self, id: ConnectionId, _reason: rdma::Error) {
         self.0.retain(|connection| connection.id() != id);
     }
+}
+
+fn listen(client: &Client, own: IpAddr) -> Result<Listener> {
+    let own = SocketAddr::new(own, PORT);
+    let listener = Listener::new(client, own, Server(KVec::new())).map_err(log)?;
+    pr_info!("listening on {}\n", Text::<64>::new(own));
+    Ok(listener)
 }
 
 /// The client's side of the connection. A request's tag is what the server may do with its pages.
@@ -236,7 +230,7 @@ fn connect(client: &Client, server: IpAddr) -> rdma::Result<Connection<Queue<Pin
     let route = Route::resolve(client, None, SocketAddr::new(server, PORT))?;
     let mut config = CONFIG;
     config.exposure_pages = 1;
-    let queue = new_queue(route.port(), config, PingClient::default())?;
+    let queue = Queue::new(route.port(), config, PingClient::default())?;
     route.connect(queue, &[], &mut [])
 }
 
@@ -247,29 +241,26 @@ impl ClientHandler for Devices {}
 
 struct RpingModule {
     _connection: Option<Connection<Queue<PingClient>>>,
-    _listener: Option<Listener>,
+    _listeners: [Option<Listener>; 2],
     _client: Client,
 }
 
 impl kernel::Module for RpingModule {
     fn init(module: &'static ThisModule) -> Result<Self> {
         let client = Client::register(module, c"rdma_rping", Devices)?;
-        let (mut connection, mut listener) = (None, None);
+        let (mut connection, mut listeners) = (None, [None, None]);
         if let Some(server) = peer.parse()? {
             connection = Some(connect(&client, server).map_err(log)?);
+        } else if let Some(own) = address.parse()? {
+            listeners[0] = Some(listen(&client, own)?);
         } else {
-            let own = SocketAddr::new(
-                address
-                    .parse()?
-                    .unwrap_or(IpAddr::V4(Ipv4Addr::UNSPECIFIED)),
-                PORT,
-            );
-            listener = Some(Listener::new(&client, own, Server(KVec::new())).map_err(log)?);
-            pr_info!("listening on {}\n", Text::<64>::new(own));
+            listeners[0] = Some(listen(&client, Ipv4Addr::UNSPECIFIED.into())?);
+            // Soft-iWARP has one port number for both families.
+            listeners[1] = listen(&client, Ipv6Addr::UNSPECIFIED.into()).ok();
         }
         Ok(Self {
             _connection: connection,
-            _listener: listener,
+            _listeners: listeners,
             _client: client,
         })
     }

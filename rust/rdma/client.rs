@@ -119,8 +119,8 @@ impl Work {
 }
 
 impl cma::Listener {
-    /// Starts to listen on `address`, which is one of this node's or the unspecified one, for all. A
-    /// link-local IPv6 address needs its scope. It sleeps.
+    /// Starts to listen on `address`, which is one of this node's or the unspecified one, for all of
+    /// its family. A link-local IPv6 address needs its scope. It sleeps.
     ///
     /// # Errors
     ///

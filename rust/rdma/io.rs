@@ -14,7 +14,8 @@
 //! [`Handler::completed`]. Only if the driver fails to destroy the queue pair are they leaked instead.
 //!
 //! Other code, such as a bio's completion in an interrupt, reaches the handler through a [`Mailbox`].
-//! Connect the queue with [`crate::cma`]. `samples/nvme_target/` is a complete target.
+//! Connect the queue with [`crate::cma`], or by hand with [`Queue::connect`].
+//! `samples/nvme_target/` is a complete target.
 //!
 //! # Examples
 //!
@@ -23,7 +24,7 @@
 //! ```
 //! use kernel::prelude::*;
 //! use rdma::io::{self, Context, OwnedPages, Pages, Queue, Received};
-//! use rdma::{memory::Remote, Port, ProtectionDomain};
+//! use rdma::{memory::Remote, Port};
 //!
 //! struct Fetcher;
 //!
@@ -61,7 +62,7 @@
 //!     // 8 requests at a time, messages of 8 bytes out and 16 bytes in.
 //!     let mut config = io::Config::new(8, 8, Remote::SIZE);
 //!     config.transfer_pages = 16;
-//!     Queue::new(&ProtectionDomain::new(port.device())?, port, config, Fetcher)
+//!     Queue::new(port, config, Fetcher)
 //! }
 //! ```
 //!
@@ -70,10 +71,11 @@
 use crate::{
     device::Port,
     memory::ProtectionDomain,
-    queue::{self, CmWork, Managed},
+    path::Path,
+    queue::{self, CmWork, Managed, Params},
     runtime::{
         check_may_sleep, code_of, work::Work, Cause, CauseResult, During, Error, Notifier, Phrase,
-        Qpn, Result, Scope,
+        Psn, Qpn, Result, Scope,
     },
 };
 use kernel::sync::Arc;
@@ -103,11 +105,12 @@ use table::TableMemory;
 /// Handles a [`Queue`]'s messages and completions.
 ///
 /// The calls come one at a time, and may sleep. Their allocations never wait for I/O, as under
-/// `memalloc_noio_save`, so a queue can serve memory reclaim. The requests of successive calls are
+/// `memalloc_noio_save`, so an open queue can serve memory reclaim. The requests of successive calls are
 /// posted as one chain, when no further call is due or after 64 calls.
 ///
 /// When the queue goes out of service or is dropped, the library destroys the queue pair. Then it
-/// delivers all that is left, while refusing new requests, and ends with [`Self::closed`].
+/// delivers all that is left, while refusing new requests, and ends with [`Self::closed`]. Those last
+/// calls run on the thread that tears down the device's other queues, so they must not wait for one.
 pub trait Handler: Sized + Send + 'static {
     /// The memory of a request.
     type Pages: Pages;
@@ -156,9 +159,10 @@ pub struct Queue<H: Handler> {
 impl<H: Handler> Queue<H> {
     /// Creates the queue pair, its completion queue, its buffers and its MRs on `port`. It sleeps.
     ///
+    /// The queue gets a protection domain of its own, so no other peer can reach what it exposes.
+    ///
     /// # Errors
     ///
-    /// - [`Cause::Mismatch`] if `pd` and `port` are on different devices.
     /// - [`Cause::Limit`] if a value in `config` is out of range, or more than the adapter allows.
     /// - [`Cause::Errno`] if memory runs out or the driver refuses.
     /// - [`Cause::Revoked`] if the device has been removed.
@@ -166,12 +170,13 @@ impl<H: Handler> Queue<H> {
     // Not inlined: its copies of the handler would add to the stack frame of every caller.
     #[inline(never)]
     #[doc(alias = "ib_create_qp", alias = "ib_mr_pool_init")]
-    pub fn new(pd: &ProtectionDomain, port: &Port, config: Config, handler: H) -> Result<Self> {
+    pub fn new(port: &Port, config: Config, handler: H) -> Result<Self> {
         const STEP: Phrase = phrase!("creating the queue");
         let sizes = config.checked(port).during(STEP)?;
         check_may_sleep().during(STEP)?;
         // Allocating and zeroing can take long, so it happens before the device's gate is taken.
         let memory = TableMemory::new(&config, &sizes).during(STEP)?;
+        let pd = &ProtectionDomain::new(port.device())?;
         let mut mailbox = None;
         let work = Work::for_reclaim(port.device().scope(), |scheduler| {
             let shared = Shared::new(&config, scheduler.clone())?;
@@ -207,6 +212,31 @@ impl<H: Handler> Queue<H> {
     /// The port that it was created on.
     pub fn port(&self) -> &Port {
         self.queue.port()
+    }
+
+    /// The sequence number that it expects on the first packet from the peer, for [`Self::connect`].
+    pub fn psn(&self) -> Psn {
+        self.queue.psn()
+    }
+
+    /// Connects the queue without a connection manager, as where InfiniBand has no IPoIB. The peer is the
+    /// queue pair `remote` at the end of `path`, which expects `psn` first. Give both ends the same
+    /// [`Config::reads`]. What is sent before the peer has connected too is retransmitted. It sleeps.
+    ///
+    /// # Errors
+    ///
+    /// As for [`crate::qp::QueuePair::ready_to_receive`].
+    #[doc(alias = "ib_modify_qp")]
+    pub fn connect(self, path: &Path, remote: Qpn, psn: Psn) -> Result<Self> {
+        let Params {
+            reads, rnr_retry, ..
+        } = *self.queue.params();
+        (self.queue.enter_rtr(path, remote)).during(phrase!("moving the QP to RTR"))?;
+        (self.allow_reads(reads))
+            .and_then(|()| self.queue.enter_rts(psn, rnr_retry, reads))
+            .during(phrase!("moving the QP to RTS"))?;
+        self.open();
+        Ok(self)
     }
 
     /// Drops the queue, and waits until the queue pair is destroyed.

@@ -26,7 +26,7 @@
 //! C header: [`include/linux/bio.h`](srctree/include/linux/bio.h)
 
 use crate::pages::{OwnedPages, Pages};
-use core::ptr::NonNull;
+use core::{alloc::Layout, ptr::NonNull};
 use kernel::{
     error::{from_err_ptr, to_result},
     page::PAGE_SIZE,
@@ -58,22 +58,21 @@ pub enum Operation {
     DurableWrite,
 }
 
-/// A bio's pages and callback, from its submission to its end.
+/// A bio's pages and callback, from its submission to its end. The shim allocates it with the bio.
 #[repr(C)]
 struct InFlight<P, F> {
     /// First, so that the shim's pointer to it is also one to the whole.
     raw: sys::rust_rdma_bio_owner,
-    pages: P,
-    done: F,
+    contents: (P, F),
 }
 
 impl<P: Pages, F: FnOnce(P, Result)> InFlight<P, F> {
     /// # Safety
     ///
-    /// `raw` is a leaked box of `Self`, whose pages the device has finished with. It is called once.
+    /// `raw` is part of an initialised `Self`, whose pages the device has finished with. It is called once.
     unsafe extern "C" fn end(raw: *mut sys::rust_rdma_bio_owner, status: c_int) {
         // SAFETY: By this function's requirements.
-        let Self { pages, done, .. } = KBox::into_inner(unsafe { KBox::from_raw(raw.cast()) });
+        let (pages, done) = unsafe { (&raw const (*raw.cast::<Self>()).contents).read() };
         done(pages, to_result(status));
     }
 }
@@ -225,24 +224,25 @@ impl BlockDevice {
         if calling_module() != self.owner {
             return done(pages, Err(EPERM));
         }
-        let Ok(room) = KBox::<InFlight<P, F>>::new_uninit(GFP_KERNEL) else {
-            return done(pages, Err(ENOMEM));
-        };
-        let (disk, count) = (self.raw.as_ptr(), pages.segments().len());
+        let (disk, count) = (self.raw.as_ptr(), pages.segments().len() as u16);
+        let layout = Layout::new::<InFlight<P, F>>();
         // SAFETY: `disk` is open, and `count` is within the limit.
-        let bio = unsafe { sys::disk_bio(disk, flags, offset, count as u16) };
-        if bio.is_null() {
-            return done(pages, Err(ENODEV));
+        let owner =
+            unsafe { sys::disk_bio(disk, flags, offset, count, layout.size(), layout.align()) };
+        let owner = match from_err_ptr(owner) {
+            Ok(owner) => owner,
+            Err(errno) => return done(pages, Err(errno)),
+        };
+        // SAFETY: The shim has made room for an `InFlight`, and filled in its start. The bio has room too,
+        // since the list does not change. The `InFlight` keeps the pages until the shim calls `end`, once.
+        unsafe {
+            for segment in pages.segments() {
+                sys::__bio_add_page((*owner).bio, segment.page, segment.len, segment.offset);
+            }
+            (*owner).end = Some(InFlight::<P, F>::end);
+            (&raw mut (*owner.cast::<InFlight<P, F>>()).contents).write((pages, done));
+            sys::submit_bio((*owner).bio);
         }
-        for segment in pages.segments() {
-            // SAFETY: The bio has room, since the list does not change. `pages` keeps the memory.
-            unsafe { sys::__bio_add_page(bio, segment.page, segment.len, segment.offset) };
-        }
-        let end = Some(InFlight::<P, F>::end as _);
-        let raw = sys::rust_rdma_bio_owner { disk, end };
-        let in_flight = KBox::into_raw(KBox::write(room, InFlight { raw, pages, done }));
-        // SAFETY: The bio is from `disk_bio`. The box owns its pages until the shim calls `end`, once.
-        unsafe { sys::disk_submit(bio, in_flight.cast()) };
     }
 }
 

@@ -46,6 +46,7 @@ struct rust_rdma_disk;
 
 struct rust_rdma_bio_owner {
 	struct rust_rdma_disk *disk;
+	struct bio *bio;
 	void (*end)(struct rust_rdma_bio_owner *owner, int status);
 };
 
@@ -55,8 +56,8 @@ struct rust_rdma_disk *rust_rdma_disk_open(const char *path, bool is_writable, s
 void rust_rdma_disk_close(struct rust_rdma_disk *disk);
 void rust_rdma_disk_limits(struct rust_rdma_disk *disk, u32 *block_size, u32 *dma_mask);
 u64 rust_rdma_disk_size(struct rust_rdma_disk *disk);
-struct bio *rust_rdma_disk_bio(struct rust_rdma_disk *disk, blk_opf_t flags, u64 offset, u16 segments);
-void rust_rdma_disk_submit(struct bio *bio, struct rust_rdma_bio_owner *owner);
+struct rust_rdma_bio_owner *rust_rdma_disk_bio(struct rust_rdma_disk *disk, blk_opf_t flags, u64 offset,
+					       u16 segments, size_t size, size_t align);
 
 /* kernel.c */
 struct rust_rdma_handler_mark {

@@ -122,33 +122,40 @@ u64 rust_rdma_disk_size(struct rust_rdma_disk *disk)
 	return size;
 }
 
-/* An empty bio, which must go to rust_rdma_disk_submit(). NULL once the disk has stopped. */
-struct bio *rust_rdma_disk_bio(struct rust_rdma_disk *disk, blk_opf_t flags, u64 offset, u16 segments)
-{
-	struct bio *bio;
-
-	if (!percpu_ref_tryget_live(&disk->bios))
-		return NULL;
-	/* This waits for its mempool, and cannot fail. */
-	bio = bio_alloc(disk->bdev, segments, flags, GFP_NOIO);
-	bio->bi_iter.bi_sector = offset >> SECTOR_SHIFT;
-	return bio;
-}
-
 static void bio_ended(struct bio *bio)
 {
 	struct rust_rdma_bio_owner *owner = bio->bi_private;
 	struct rust_rdma_disk *disk = owner->disk;
-	int status = blk_status_to_errno(bio->bi_status);
 
-	bio_put(bio);
-	owner->end(owner, status);
+	bio_uninit(bio);
+	owner->end(owner, blk_status_to_errno(bio->bi_status));
+	kfree(owner);
 	percpu_ref_put(&disk->bios);
 }
 
-void rust_rdma_disk_submit(struct bio *bio, struct rust_rdma_bio_owner *owner)
+/* Allocates an owner of @size bytes with an empty bio. The caller must set end(), and submit the bio. */
+struct rust_rdma_bio_owner *rust_rdma_disk_bio(struct rust_rdma_disk *disk, blk_opf_t flags, u64 offset,
+					       u16 segments, size_t size, size_t align)
 {
+	size_t bio_size = sizeof(struct bio) + segments * sizeof(struct bio_vec);
+	struct rust_rdma_bio_owner *owner;
+	struct bio *bio;
+
+	if (!percpu_ref_tryget_live(&disk->bios))
+		return ERR_PTR(-ENODEV);
+	size = ALIGN(size, __alignof__(struct bio));
+	/* kmalloc() aligns to the largest power of two that divides the size. */
+	owner = kmalloc(ALIGN(size + bio_size, align), GFP_NOIO);
+	if (!owner) {
+		percpu_ref_put(&disk->bios);
+		return ERR_PTR(-ENOMEM);
+	}
+	bio = (void *)owner + size;
+	bio_init(bio, disk->bdev, (struct bio_vec *)(bio + 1), segments, flags);
+	bio->bi_iter.bi_sector = offset >> SECTOR_SHIFT;
 	bio->bi_private = owner;
 	bio->bi_end_io = bio_ended;
-	submit_bio(bio);
+	owner->disk = disk;
+	owner->bio = bio;
+	return owner;
 }

@@ -38,9 +38,12 @@ pub(crate) enum Answer {
 #[derive(Default)]
 pub(crate) struct Admin {
     controller: Option<Arc<Controller>>,
+    /// For an I/O queue: see [`Controller::add_queue`].
+    pub(crate) generation: Option<u32>,
     configuration: u32,
     keep_alive_ms: u32,
-    async_events: u8,
+    /// How many Asynchronous Event Requests wait. There are no events to report.
+    pub(crate) async_events: u8,
     async_event_mask: u32,
 }
 
@@ -100,7 +103,7 @@ impl Admin {
                     .controller(id)
                     .filter(|it| *it.host == *host && !it.is_discovery);
                 let controller = found.ok_or(Status::bad_connect_data(CONTROLLER_ID))?;
-                controller.add_queue(setup.id, io.mailbox())?;
+                self.generation = Some(controller.add_queue(setup.id, io.mailbox())?);
                 controller
             }
         };
@@ -141,12 +144,12 @@ impl Admin {
     ) -> Result<Answer, Status> {
         let controller = self.controller()?.clone();
         match (command.opcode(), command.fabrics_type()) {
-            (_, Some(opcode::PROPERTY_GET)) => {
-                self.property(subsystem, setup, command).map(Answer::Result)
-            }
+            (_, Some(opcode::PROPERTY_GET)) => self
+                .property(io, subsystem, setup, command)
+                .map(Answer::Result),
             (_, Some(opcode::PROPERTY_SET)) => self.configure(&controller, command),
             (_, Some(_)) => Err(Status::INVALID_OPCODE),
-            // A host starts to send these before the controller is ready.
+
             (opcode::KEEP_ALIVE, _) => {
                 self.restart_timer(io);
                 Ok(Answer::Result(0))
@@ -172,6 +175,7 @@ impl Admin {
 
     fn property(
         &self,
+        io: &mut Context<'_, Queue>,
         subsystem: &Subsystem,
         setup: &Setup,
         command: &Command,
@@ -184,9 +188,12 @@ impl Admin {
             (0x14, false) => Ok(self.configuration.into()),
             // CSTS, which the host polls until the controller is ready.
             (0x1c, false) => {
-                let may_start = controller.is_discovery || !subsystem.has_orphans(controller);
-                if self.configuration & ENABLE != 0 && may_start {
-                    controller.enable();
+                if self.configuration & ENABLE != 0 && !controller.is_ready() {
+                    // Linux sends no Keep Alive while it waits.
+                    self.restart_timer(io);
+                    if controller.is_discovery || !subsystem.has_orphans(&controller.host) {
+                        controller.enable();
+                    }
                 }
                 let is_shut_down = self.configuration & SHUTDOWN != 0;
                 Ok(u64::from(controller.is_ready()) | u64::from(is_shut_down) << 3)
@@ -203,6 +210,7 @@ impl Admin {
         self.configuration = command.dword(12);
         if self.configuration & ENABLE == 0 {
             controller.disable();
+            self.async_events = 0;
         }
         match self.configuration & SHUTDOWN != 0 && !controller.is_discovery {
             true => Ok(Answer::AfterFlush),

@@ -10,7 +10,7 @@ use crate::{
 use kernel::{page::PAGE_SIZE, prelude::*, sync::Arc};
 use rdma::{
     cma::{Connection, ConnectionId, ListenHandler, Request},
-    io, ProtectionDomain, Text,
+    io, Text,
 };
 
 pub(crate) const MAX_IO_QUEUES: u16 = 64;
@@ -73,9 +73,7 @@ impl Acceptor {
         config.payload_offset = COMMAND_SIZE;
         config.transfer_pages = setup.max_transfer.div_ceil(PAGE_SIZE);
         config.vector = Some(setup.id.into());
-        // A PD of its own keeps this host away from the memory that iWARP registers for another's.
-        let pd = ProtectionDomain::new(port.device())?;
-        io::Queue::new(&pd, port, config, Queue::new(self.subsystem.clone(), setup))
+        io::Queue::new(port, config, Queue::new(self.subsystem.clone(), setup))
     }
 }
 

@@ -14,7 +14,7 @@ use crate::{
 use core::net::{IpAddr, SocketAddr};
 use kernel::{prelude::*, sync::Arc, time::Delta};
 use rdma::{
-    io::{self, Context, Mailbox, OwnedPages, Received, Refused},
+    io::{self, Context, OwnedPages, Payload, Received, Refused},
     memory::Remote,
     Cause, Text,
 };
@@ -44,13 +44,13 @@ pub(crate) enum Step {
     Fetch(Command, OwnedPages, Remote),
     /// An RDMA WRITE of the data for the host, and then a response.
     Deliver(Command, OwnedPages, Remote),
-    /// The response. The command no longer needs the pages, of which there may be none.
-    Respond(Command, OwnedPages, Result<u64, Status>),
+    /// The response. The command no longer needs its pages, if it has any.
+    Respond(Command, Option<OwnedPages>, Result<u64, Status>),
 }
 
 impl Step {
     fn respond(command: Command, outcome: Result<u64, Status>) -> Self {
-        Self::Respond(command, OwnedPages::default(), outcome)
+        Self::Respond(command, None, outcome)
     }
 }
 
@@ -70,7 +70,7 @@ pub(crate) struct Queue {
     subsystem: Arc<Subsystem>,
     setup: Setup,
     admin: Admin,
-    /// Commands that have arrived and have no response yet.
+    /// Commands that have arrived and have no response yet, apart from Asynchronous Event Requests.
     outstanding: usize,
     head: u16,
     /// Steps for which the adapter had no room, oldest first.
@@ -91,9 +91,13 @@ fn disk_status(result: Result, otherwise: Status) -> Result<u64, Status> {
     })
 }
 
-/// Hands a step from a bio's completion to its queue. If the queue has gone, the step is dropped here.
-fn post(mailbox: Mailbox<Step>, _on_disk: OnDisk, step: Step) {
-    let _ = mailbox.send(step);
+/// Hands a step from a bio's completion to its queue. If the queue has gone, the step is dropped there.
+fn poster(io: &Io<'_>, on_disk: OnDisk) -> impl FnOnce(Step) + Send + 'static {
+    let mailbox = io.mailbox().clone();
+    move |step| {
+        drop(on_disk);
+        let _ = mailbox.send(step);
+    }
 }
 
 impl Queue {
@@ -120,16 +124,13 @@ impl Queue {
 
     fn recycle(&mut self, pages: OwnedPages) {
         let total = self.spare_bytes + pages.capacity();
-        if pages.capacity() != 0
-            && total <= SPARE_BYTES
-            && self.spare.push(pages, GFP_KERNEL).is_ok()
-        {
+        if total <= SPARE_BYTES && self.spare.push(pages, GFP_KERNEL).is_ok() {
             self.spare_bytes = total;
         }
     }
 
     fn on_disk(&self) -> Result<OnDisk, Status> {
-        Controller::start_command(self.admin.controller()?)
+        Controller::start_command(self.admin.controller()?, self.admin.generation)
     }
 
     /// The offset and the length, in bytes, of a Read or a Write.
@@ -204,8 +205,12 @@ impl Queue {
     }
 
     fn connect(&mut self, io: &mut Io<'_>, command: &Command, data: &[u8]) -> Result<u64, Status> {
-        self.admin
-            .connect(io, &self.subsystem, &self.setup, command, data)
+        let id = self
+            .admin
+            .connect(io, &self.subsystem, &self.setup, command, data)?;
+        // The queue may be shorter than its connection allows.
+        self.setup.size = command.field(44, 2) as usize + 1;
+        Ok(id)
     }
 
     fn start(&mut self, io: &mut Io<'_>, command: Command) {
@@ -214,54 +219,45 @@ impl Queue {
             Ok(Plan::Respond(result)) => Step::respond(command, Ok(result)),
             Ok(Plan::Fetch(pages, remote)) => Step::Fetch(command, pages, remote),
             Ok(Plan::Deliver(pages, remote)) => Step::Deliver(command, pages, remote),
-            Ok(Plan::Hold) => return,
+            Ok(Plan::Hold) => return self.outstanding -= 1,
             Ok(Plan::Read(on_disk, offset, pages, remote)) => {
-                let mailbox = io.mailbox().clone();
-                return self.subsystem.disk.submit(
-                    Operation::Read,
-                    offset,
-                    pages,
-                    move |pages, result| {
-                        let step = match disk_status(result, Status::READ_ERROR) {
-                            Ok(_) => Step::Deliver(command, pages, remote),
-                            failed => Step::Respond(command, pages, failed),
-                        };
-                        post(mailbox, on_disk, step);
-                    },
-                );
+                let post = poster(io, on_disk);
+                let done = move |pages, result| match disk_status(result, Status::READ_ERROR) {
+                    Ok(_) => post(Step::Deliver(command, pages, remote)),
+                    failed => post(Step::Respond(command, Some(pages), failed)),
+                };
+                return self
+                    .subsystem
+                    .disk
+                    .submit(Operation::Read, offset, pages, done);
             }
             Ok(Plan::WriteCapsule(on_disk, offset, range)) => {
-                let (mailbox, operation) = (io.mailbox().clone(), write_operation(&command));
+                let (post, operation) = (poster(io, on_disk), write_operation(&command));
+                let done = move |payload: Payload, result| {
+                    let command = Command(payload.into_message());
+                    post(Step::respond(
+                        command,
+                        disk_status(result, Status::WRITE_FAULT),
+                    ));
+                };
                 match command.0.into_payload(range) {
+                    Ok(payload) => {
+                        return self.subsystem.disk.submit(operation, offset, payload, done)
+                    }
                     Err(Refused(_, capsule)) => {
                         Step::respond(Command(capsule), Err(Status::SGL_LENGTH_INVALID))
-                    }
-                    Ok(payload) => {
-                        return self.subsystem.disk.submit(
-                            operation,
-                            offset,
-                            payload,
-                            move |payload, result| {
-                                let outcome = disk_status(result, Status::WRITE_FAULT);
-                                post(
-                                    mailbox,
-                                    on_disk,
-                                    Step::respond(Command(payload.into_message()), outcome),
-                                );
-                            },
-                        )
                     }
                 }
             }
             Ok(Plan::Flush(on_disk)) => {
-                let mailbox = io.mailbox().clone();
-                return self.subsystem.disk.flush(move |result| {
-                    post(
-                        mailbox,
-                        on_disk,
-                        Step::respond(command, disk_status(result, Status::WRITE_FAULT)),
-                    );
-                });
+                let post = poster(io, on_disk);
+                let done = move |result| {
+                    post(Step::respond(
+                        command,
+                        disk_status(result, Status::WRITE_FAULT),
+                    ))
+                };
+                return self.subsystem.disk.flush(done);
             }
         };
         self.advance(io, step);
@@ -269,33 +265,32 @@ impl Queue {
 
     /// The data of a Connect or a Write has arrived.
     fn fetched(&mut self, io: &mut Io<'_>, command: Command, pages: OwnedPages) {
-        let outcome = if command.fabrics_type().is_some() {
+        if command.fabrics_type().is_some() {
             let mut data = [0; 768];
             let copied = pages
                 .copy_to(0, &mut data)
                 .map_err(|_| Status::INTERNAL_ERROR);
-            copied.and_then(|()| self.connect(io, &command, &data))
-        } else {
-            match self
-                .extent(&command)
-                .and_then(|(offset, _)| Ok((offset, self.on_disk()?)))
-            {
-                Err(status) => Err(status),
-                Ok((offset, on_disk)) => {
-                    let (mailbox, operation) = (io.mailbox().clone(), write_operation(&command));
-                    return self.subsystem.disk.submit(
-                        operation,
-                        offset,
-                        pages,
-                        move |pages, result| {
-                            let outcome = disk_status(result, Status::WRITE_FAULT);
-                            post(mailbox, on_disk, Step::Respond(command, pages, outcome));
-                        },
-                    );
-                }
+            let outcome = copied.and_then(|()| self.connect(io, &command, &data));
+            return self.advance(io, Step::respond(command, outcome));
+        }
+        let checked = self
+            .extent(&command)
+            .and_then(|(offset, _)| Ok((offset, self.on_disk()?)));
+        let (offset, on_disk) = match checked {
+            Ok(checked) => checked,
+            Err(status) => {
+                return self.advance(io, Step::Respond(command, Some(pages), Err(status)))
             }
         };
-        self.advance(io, Step::Respond(command, pages, outcome));
+        let (post, operation) = (poster(io, on_disk), write_operation(&command));
+        let done = move |pages, result| {
+            post(Step::Respond(
+                command,
+                Some(pages),
+                disk_status(result, Status::WRITE_FAULT),
+            ))
+        };
+        self.subsystem.disk.submit(operation, offset, pages, done);
     }
 
     /// Takes a step now, or behind those that wait for room.
@@ -319,18 +314,24 @@ impl Queue {
                 Err(Refused(error, (pages, command))) if is_full(error) => {
                     return Some(Step::Fetch(command?, pages, remote))
                 }
-                Err(Refused(_, (pages, command))) => (command?, pages, Err(Status::INTERNAL_ERROR)),
-            },
-            Step::Deliver(command, pages, remote) => match io.write(pages, remote, None) {
-                Ok(()) => (command, OwnedPages::default(), Ok(0)),
-                Err(Refused(error, (pages, _))) if is_full(error) => {
-                    return Some(Step::Deliver(command, pages, remote))
+                Err(Refused(_, (pages, command))) => {
+                    (command?, Some(pages), Err(Status::INTERNAL_ERROR))
                 }
-                Err(Refused(_, (pages, _))) => (command, pages, Err(Status::INTERNAL_ERROR)),
             },
+            Step::Deliver(command, pages, remote) => {
+                match io.write_unsignalled(pages, remote, None) {
+                    Ok(()) => (command, None, Ok(0)),
+                    Err(Refused(error, (pages, _))) if is_full(error) => {
+                        return Some(Step::Deliver(command, pages, remote))
+                    }
+                    Err(Refused(_, (pages, _))) => {
+                        (command, Some(pages), Err(Status::INTERNAL_ERROR))
+                    }
+                }
+            }
             Step::Respond(command, pages, outcome) => (command, pages, outcome),
         };
-        self.recycle(pages);
+        pages.into_iter().for_each(|pages| self.recycle(pages));
         let response = command.response(self.setup.id, self.head, outcome);
         let sent = match command.key_to_invalidate() {
             Some(key) => io.send_invalidating(&response, key),
@@ -381,7 +382,7 @@ impl io::Handler for Queue {
         if capsule.len() < spec::COMMAND_SIZE {
             return self.give_up(io, "a command is shorter than 64 bytes");
         }
-        if self.outstanding == self.setup.size {
+        if self.outstanding + usize::from(self.admin.async_events) >= self.setup.size {
             return self.give_up(io, "the host has sent more commands than the queue holds");
         }
         self.outstanding += 1;
@@ -425,6 +426,10 @@ impl io::Handler for Queue {
     }
 
     fn closed(&mut self, reason: rdma::Error) {
+        if let (Ok(controller), Some(generation)) = (self.admin.controller(), self.admin.generation)
+        {
+            controller.remove_queue(self.setup.id, generation);
+        }
         match self.admin.controller() {
             Ok(controller) if self.setup.id == 0 => {
                 controller.end();

@@ -58,7 +58,9 @@ impl Subsystem {
         is_discovery: bool,
     ) -> Result<Arc<Controller>, Status> {
         let (list, last_id) = &mut *self.controllers.lock();
-        list.retain(|it| it.state.load(Acquire) != Controller::ENDED);
+        list.retain(|it| {
+            !it.has_ended.load(Acquire) || it.state.load(Acquire) != Controller::STOPPED
+        });
         if list.len() == MAX_CONTROLLERS {
             return Err(Status::CONTROLLER_BUSY);
         }
@@ -80,13 +82,12 @@ impl Subsystem {
             .cloned()
     }
 
-    /// Whether the disk still has a command that the host of `controller` has given up: one from before a
-    /// reset, or of a controller that has ended. It could overwrite any later write of that host's.
-    pub(crate) fn has_orphans(&self, controller: &Controller) -> bool {
-        let has_ended_busy = |it: &Controller| it.state.load(Acquire) > Controller::ENDED;
-        controller.state.load(Acquire) != 0
-            || (self.controllers.lock().0.iter())
-                .any(|it| *it.host == *controller.host && has_ended_busy(it))
+    /// Whether the disk still has a command that `host` has given up, by a reset or by leaving. It could
+    /// overwrite any later write of that host's.
+    pub(crate) fn has_orphans(&self, host: &[u8]) -> bool {
+        let controllers = &self.controllers.lock().0;
+        (controllers.iter())
+            .any(|it| *it.host == *host && it.state.load(Acquire) > Controller::STOPPED)
     }
 }
 
@@ -97,62 +98,86 @@ pub(crate) struct Controller {
     /// The host's NQN.
     pub(crate) host: KVec<u8>,
     pub(crate) is_discovery: bool,
-    /// [`Self::ENDED`], plus the number of commands that the disk has.
+    /// The number of commands that the disk has, plus [`Self::STOPPED`] unless the controller is ready.
     state: Atomic<u32>,
-    /// The I/O queues by their IDs. `None` while the controller is not ready for any.
+    /// Counts the resets. An I/O queue may use the disk only until the next one.
+    generation: Atomic<u32>,
+    has_ended: Atomic<bool>,
+    /// The I/O queues by their IDs.
     #[pin]
-    queues: Mutex<Option<KVec<(u16, Mailbox<Step>)>>>,
+    queues: Mutex<KVec<(u16, Mailbox<Step>)>>,
 }
 
 impl Controller {
-    const ENDED: u32 = 1 << 31;
+    const STOPPED: u32 = 1 << 31;
 
     fn new(id: u16, name: &[u8], is_discovery: bool) -> Result<Arc<Self>> {
         let mut host = KVec::new();
         host.extend_from_slice(name, GFP_KERNEL)?;
-        let this = pin_init!(Self { id, host, is_discovery, state: Atomic::new(0), queues <- new_mutex!(None) });
+        let this = pin_init!(Self {
+            id,
+            host,
+            is_discovery,
+            state: Atomic::new(Self::STOPPED),
+            generation: Atomic::new(0),
+            has_ended: Atomic::new(false),
+            queues <- new_mutex!(KVec::new()),
+        });
         Arc::pin_init(this, GFP_KERNEL)
     }
 
     pub(crate) fn is_ready(&self) -> bool {
-        self.queues.lock().is_some()
+        self.state.load(Acquire) < Self::STOPPED
     }
 
+    /// Makes it ready, unless the disk has any of its commands.
     pub(crate) fn enable(&self) {
-        self.queues.lock().get_or_insert_default();
+        let _ = self.state.cmpxchg(Self::STOPPED, 0, Full);
     }
 
-    /// Ends the I/O queues, and takes no more.
+    /// Ends the I/O queues, and takes no more. No further command of theirs reaches the disk.
     pub(crate) fn disable(&self) {
-        let queues = self.queues.lock().take();
-        queues
-            .iter()
-            .flatten()
-            .for_each(|(_, queue)| queue.disconnect());
-    }
-
-    /// Call it once. No further command reaches the disk.
-    pub(crate) fn end(&self) {
-        self.state.fetch_add(Self::ENDED, Full);
-        self.disable();
-    }
-
-    pub(crate) fn add_queue(&self, id: u16, queue: &Mailbox<Step>) -> Result<(), Status> {
         let mut queues = self.queues.lock();
-        match &mut *queues {
-            Some(queues) if queues.iter().all(|(other, _)| *other != id) => {
-                (queues.push((id, queue.clone()), GFP_KERNEL)).map_err(|_| Status::CONTROLLER_BUSY)
-            }
-            _ => Err(Status::SEQUENCE_ERROR),
+        if self.is_ready() {
+            self.state.fetch_add(Self::STOPPED, Full);
+            self.generation.fetch_add(1, Full);
+        }
+        queues.drain_all().for_each(|(_, queue)| queue.disconnect());
+    }
+
+    pub(crate) fn end(&self) {
+        self.disable();
+        self.has_ended.store(true, Release);
+    }
+
+    /// Returns the queue's generation.
+    pub(crate) fn add_queue(&self, id: u16, queue: &Mailbox<Step>) -> Result<u32, Status> {
+        let mut queues = self.queues.lock();
+        if !self.is_ready() || queues.iter().any(|(other, _)| *other == id) {
+            return Err(Status::SEQUENCE_ERROR);
+        }
+        (queues.push((id, queue.clone()), GFP_KERNEL)).map_err(|_| Status::CONTROLLER_BUSY)?;
+        Ok(self.generation.load(Acquire))
+    }
+
+    pub(crate) fn remove_queue(&self, id: u16, generation: u32) {
+        let mut queues = self.queues.lock();
+        if generation == self.generation.load(Acquire) {
+            queues.retain(|(other, _)| *other != id);
         }
     }
 
-    /// Counts a command that is about to go to the disk, unless the controller has ended.
+    /// Counts a command that is about to go to the disk. An I/O queue gives its generation.
     #[inline]
-    pub(crate) fn start_command(this: &Arc<Self>) -> Result<OnDisk, Status> {
-        let has_ended = this.state.fetch_add(1, Full) >= Self::ENDED;
+    pub(crate) fn start_command(
+        this: &Arc<Self>,
+        generation: Option<u32>,
+    ) -> Result<OnDisk, Status> {
+        // Counted first, so that either a reset sees the command, or the command sees the reset.
+        let is_ready = this.state.fetch_add(1, Full) < Self::STOPPED;
         let counted = OnDisk(this.clone());
-        (!has_ended).then_some(counted).ok_or(Status::QUEUE_DELETED)
+        let may_start = generation.is_none_or(|it| is_ready && it == this.generation.load(Acquire));
+        may_start.then_some(counted).ok_or(Status::QUEUE_DELETED)
     }
 }
 

@@ -70,4 +70,3 @@ def linux_target(node: Node, path: str, address: str) -> Iterator[None]:
         node.run(["rm", f"{port}/subsystems/tandem"])
         for folder in reversed(folders):
             node.rmdir(folder)
-        node.rmmod("nvmet_rdma")

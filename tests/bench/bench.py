@@ -10,7 +10,7 @@ from pathlib import Path
 
 from profiles import Profile, Symbols
 
-from tandem_lab import Config, Lab, LabError
+from tandem_lab import Config, Lab, LabError, nvme
 
 SOURCES = Path(__file__).parent
 CONFIGFS = "/sys/kernel/config/tandem"
@@ -82,6 +82,9 @@ class Bench:
         (self.node,) = lab.nodes
         self._folder, self._address = folder, lab.fabric.address(self.node)
         self.node.run(f"modprobe rds_rdma && ip address add {SECOND_ADDRESS}/24 dev eth0")
+        # The profiles know only the modules that are loaded by now.
+        self.node.modprobe("nvme_rdma", "nvmet_rdma")
+        nvme.make_ram_disk(self.node, 16)
         self._symbols = Symbols(self.node)
         self.node.run([str(folder / "driver"), "arm"])
 
@@ -182,6 +185,28 @@ class Bench:
         job.kill()
         job.wait(check=False)
         self.node.wait_until(lambda: len(self.node.read("/proc/net/tandem").splitlines()) == 1, "the sockets to go")
+
+    @contextlib.contextmanager
+    def nvme_disk(self, target: str) -> Iterator[str]:
+        """Linux's host has a RAM disk through `target`, which is nvmet-rdma or the sample."""
+        # A RAM disk allocates its pages when they are first written.
+        self.node.run(f"dd if=/dev/zero of={nvme.RAM_DISK} bs=1M count=16 oflag=direct")
+        if target == "nvmet-rdma":
+            exported = nvme.linux_target(self.node, nvme.RAM_DISK, self._address)
+        else:
+            exported = self._loaded("rdma_nvme_target", path=nvme.RAM_DISK, address=self._address)
+        with exported:
+            disk = nvme.connect(self.node, self._address, keep_alive_tmo=0)
+            self.node.run(f"""set -e; blockdev --rereadpt {disk}
+                for queue in /sys/block/nvme*c*/queue; do echo 2 >$queue/nomerges; echo none >$queue/scheduler; done""")
+            yield disk
+            nvme.disconnect(self.node)
+
+    def disk_cost(self, disk: str, work: Work, depth: int, runs: int) -> Cost:
+        """Of one I/O, in the median run. The mode is `read` or `write`."""
+        results = [self._drive(work.size, "disk", disk, work.mode, work.size, depth, work.count) for _ in range(runs)]
+        result, profile = sorted(results, key=lambda each: each[0]["ns"])[runs // 2]
+        return Cost(result["ns"] / work.count, profile.beyond(Profile(), work.count))
 
     def _exchange(self, kind: str, work: Work, *ends: str) -> Run:
         result, profile = self._drive(work.size, kind, work.mode, work.size, work.count, *ends)

@@ -8,6 +8,7 @@
  *	check ENDPOINT
  *	channel|rds ping|stream SIZE COUNT ONE_END OTHER_END
  *	sockets ping|stream|open SIZE COUNT ADDRESS
+ *	disk DEVICE read|write SIZE DEPTH COUNT
  *	hold idle|stopped COUNT ADDRESS
  *	watch SECONDARIES MESSAGES PRIMARY...
  */
@@ -18,6 +19,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <glob.h>
+#include <linux/aio_abi.h>
 #include <linux/rds.h>
 #include <poll.h>
 #include <sched.h>
@@ -46,6 +48,8 @@
 #define RDS_BUFFER	(4 << 20)
 #define IPPROTO_TANDEM	253
 #define WARM_UP		50
+#define MAX_DEPTH	32
+#define DISK_SIZE	(16 << 20)
 
 static long must(long result, const char *what)
 {
@@ -457,6 +461,55 @@ static void over_sockets(char **words)
 	exchange(client, accept_one(), words);
 }
 
+/* Keeps `depth` direct I/Os in flight, all over the disk, until `count` have ended. */
+static void keep_busy(aio_context_t context, struct iocb model, int depth, long count)
+{
+	struct iocb blocks[MAX_DEPTH], *idle[MAX_DEPTH];
+	struct io_event events[MAX_DEPTH];
+	long submitted = 0, ended = 0, room = depth;
+
+	for (int i = 0; i < depth; i++)
+		idle[i] = &blocks[i];
+	while (ended < count) {
+		long batch = 0;
+
+		for (; batch < room && submitted < count; batch++, submitted++) {
+			*idle[batch] = model;
+			idle[batch]->aio_buf += model.aio_nbytes * (idle[batch] - blocks);
+			idle[batch]->aio_offset = model.aio_nbytes * (submitted * 37 % (DISK_SIZE / model.aio_nbytes));
+		}
+		if (batch && syscall(SYS_io_submit, context, batch, idle) != batch)
+			err(1, "io_submit");
+		room = must(syscall(SYS_io_getevents, context, 1, depth, events, NULL), "io_getevents");
+		for (int i = 0; i < room; i++, ended++) {
+			if (events[i].res != (long)model.aio_nbytes)
+				errx(1, "an I/O ended with %lld", events[i].res);
+			idle[i] = (struct iocb *)events[i].obj;
+		}
+	}
+}
+
+static void on_disk(char **words)
+{
+	int size = atoi(words[2]), depth = atoi(words[3]);
+	struct iocb model = {
+		.aio_fildes = must(open(words[0], O_RDWR | O_DIRECT), words[0]),
+		.aio_lio_opcode = strcmp(words[1], "write") ? IOCB_CMD_PREAD : IOCB_CMD_PWRITE,
+		.aio_buf = (uintptr_t)aligned_alloc(4096, (size_t)size * depth),
+		.aio_nbytes = size,
+	};
+	aio_context_t context = 0;
+
+	if (depth > MAX_DEPTH || !model.aio_buf)
+		errx(2, "the depth is too large");
+	memset((void *)model.aio_buf, 0x5a, (size_t)size * depth);
+	must(syscall(SYS_io_setup, MAX_DEPTH, &context), "io_setup");
+	keep_busy(context, model, depth, 2 * depth);
+	start();
+	keep_busy(context, model, depth, atol(words[4]));
+	stop();
+}
+
 int main(int argc, char **argv)
 {
 	const char *command = argc > 1 ? argv[1] : "";
@@ -475,6 +528,8 @@ int main(int argc, char **argv)
 		over_rds(argv + 2);
 	else if (!strcmp(command, "sockets") && argc == 6)
 		over_sockets(argv + 2);
+	else if (!strcmp(command, "disk") && argc == 7)
+		on_disk(argv + 2);
 	else if (!strcmp(command, "hold") && argc == 5)
 		hold(!strcmp(argv[2], "stopped"), atol(argv[3]), argv[4]);
 	else if (!strcmp(command, "watch") && argc > 4)

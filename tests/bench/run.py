@@ -52,6 +52,13 @@ SOCKET_TARGETS = {
     "stream beside stopped readers, to alone": 1.02,
     "open and close, to ping": 3,
 }
+NVME_WORK = [
+    (Work(mode, size, count), depth)
+    for size, count in ((4 * KIB, 1024), (128 * KIB, 256))
+    for mode in ("read", "write")
+    for depth in (1, 32)
+]
+NVME_TARGET = 1.00
 
 
 @dataclass(frozen=True)
@@ -188,6 +195,22 @@ class Report:
             self.results["sockets"][name] = figure
             print(f"{name:<40}{self._verdict(f'sockets: {name}', figure, target)}")
 
+    def nvme(self, works: list[tuple[Work, int]] = NVME_WORK) -> None:
+        titles = [f"{work.mode} {work.size // KIB} KiB, depth {depth}" for work, depth in works]
+        costs = {}
+        for target in ("nvmet-rdma", "sample"):
+            with self._bench.nvme_disk(target) as disk:
+                costs[target] = [self._bench.disk_cost(disk, *work, self._runs) for work in works]
+            for title, cost in zip(titles, costs[target], strict=True):
+                self._keep_profile(f"nvme {target} {title}", cost.profile)
+        print(f"\n{'NVMe, one I/O':<26}{'nvmet-rdma':>12}{'sample':>12}{'copies':>7}{'ratio':>7}{'target':>7}")
+        for title, (work, _), theirs, ours in zip(titles, works, *costs.values(), strict=True):
+            figures = {"nvmet-rdma": theirs.instructions, "sample": ours.instructions}
+            copies = (ours.profile.copied - theirs.profile.copied) / work.size
+            self.results.setdefault("nvme", {})[title] = figures | {"extra_copies": copies}
+            verdict = self._verdict(f"nvme: {title}", ours.instructions / theirs.instructions, NVME_TARGET)
+            print(f"{title:<26}{theirs.instructions:>12,.0f}{ours.instructions:>12,.0f}{copies:>+7.1f}{verdict}")
+
     def plot(self, sizes: tuple[int, ...] = SIZES, volume: int = 8 << 20, most: int = 5000) -> None:
         """Each peer streams about `volume` bytes at each size, in at most `most` messages."""
         print(f"\n{'stream, bytes':<14}" + "".join(f"{peer:>10}" for peer in PEERS))
@@ -212,7 +235,13 @@ def main() -> None:
     only = " ".join(parser.parse_args().only.lower().split())
     names = {f"{row.ours} {row.title}": row for row in ROWS}
     rows = [row for name, row in names.items() if only in name.lower()]
-    others = {"scaling": Report.scale, "idle": Report.idle, "sockets": Report.sockets, "plot": Report.plot}
+    others = {
+        "scaling": Report.scale,
+        "idle": Report.idle,
+        "sockets": Report.sockets,
+        "nvme": Report.nvme,
+        "plot": Report.plot,
+    }
     parts = [part for name, part in others.items() if only in name]
     if not rows and not parts:
         raise LabError(f"no part of the benchmark is called {only!r}; they are: {', '.join([*names, *others])}")

@@ -20,6 +20,7 @@ def test_every_part_of_the_benchmark_runs(modules):
         report.scale(connections=(2,), messages=200)
         report.idle(counts=(0, 64, 256))
         report.sockets({name: replace(work, count=100) for name, work in SOCKET_WORK.items()}, idle=200)
+        report.nvme([(Work("write", 16384, 64), 4)])
         report.plot(sizes=(64,), most=20)
         report.save()
         echo = bench.cost(bench.library, Work("ping", 64, 200))
@@ -41,5 +42,7 @@ def test_every_part_of_the_benchmark_runs(modules):
     assert results["idle"][-1]["revoke"] > results["idle"][0]["revoke"]
     assert results["sockets"]["QPs at each end"] == 1
     assert results["sockets"]["open and close"] > results["sockets"]["ping 64 B"] / 2
+    assert results["nvme"]["write 16 KiB, depth 4"]["extra_copies"] == pytest.approx(0, abs=0.05)
+    assert "rdma_nvme_target" in (folder / "nvme-sample-write-16-KiB-depth-4.txt").read_text()
     assert "tandem::" in (folder / "channel-ping-64-B.txt").read_text()
     assert "RDS" in (folder / "sizes.svg").read_text()

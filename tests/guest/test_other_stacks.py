@@ -4,12 +4,20 @@
 import pytest
 from scripted import SIZE, Raw, message, play
 
-NETWORKS = [pytest.param("192.0.2.", marks=pytest.mark.debug_too), "2001:db8::"]
+with_rping = pytest.mark.parametrize(
+    ("fabric", "network"),
+    [
+        pytest.param("roce", "192.0.2.", marks=pytest.mark.debug_too),
+        ("roce", "2001:db8::"),
+        ("iwarp", "192.0.2."),
+        pytest.param("iwarp", "2001:db8::", marks=pytest.mark.soak),
+    ],
+)
 
 
-@pytest.mark.parametrize("network", NETWORKS)
-def test_rping_passes_as_our_client(node1, node2, network):
-    node2.insmod("rdma_rping")
+@with_rping
+def test_rping_passes_as_our_client(node1, node2, fabric, network):
+    node2.insmod("rdma_rping", address="::" * ((fabric, network) == ("iwarp", "2001:db8::")))
     for size, rounds in ((64, 5), (65535, 2)):
         client = node1.run(f"rping -c -V -v -S {size} -C {rounds} -a {network}2")
         assert client.output.count("ping data: rdma-ping-") == rounds
@@ -18,7 +26,7 @@ def test_rping_passes_as_our_client(node1, node2, network):
     assert f"request from {network}1" in node2.dmesg()
 
 
-@pytest.mark.parametrize("network", NETWORKS)
+@with_rping
 @pytest.mark.debug_soak
 def test_rping_passes_as_our_server(node1, node2, network):
     server = node2.start(f"exec rping -s -V -v -a {network}2")
@@ -29,6 +37,16 @@ def test_rping_passes_as_our_server(node1, node2, network):
     output = server.wait().output
     assert output.count("server ping data: ") == 10
     assert "server ping data: jklmnopqrstuvwxyzabc" in output
+
+
+@pytest.mark.lab(fabric="ib", cables=2)
+def test_the_sample_is_both_ends_of_rping_on_infiniband(node1, node2, ip_network):
+    """Programs cannot use the software adapter."""
+    node2.insmod("rdma_rping")
+    node1.insmod("rdma_rping", peer="192.0.2.2")
+    node1.wait_for_log("all 10 rounds came back")
+    node1.rmmod("rdma_rping")
+    node2.wait_for_log("client gone after 10 rounds")
 
 
 @pytest.mark.debug_too

@@ -21,7 +21,7 @@ use kernel::{
 use rdma::{
     cma::{Connection, Route},
     io::{self, Context, Exposure, Mailbox, OwnedPages, Pages, Queue, Received, Refused},
-    Access, Cause, Client, ClientHandler, ProtectionDomain,
+    Access, Cause, Client, ClientHandler,
 };
 
 module! {
@@ -274,9 +274,7 @@ impl Host {
             lent: 0,
             returned: 0,
         };
-        let queue = ProtectionDomain::new(port.device())
-            .and_then(|pd| Queue::new(&pd, port, config, handler));
-        let queue = queue.inspect_err(log)?;
+        let queue = Queue::new(port, config, handler).inspect_err(log)?;
 
         let (mut data, mut answer) = ([0; 32], [0; 4]);
         for (at, word) in [

@@ -14,11 +14,11 @@ use kernel::{
     time::{delay::fsleep, Delta},
 };
 use rdma::{
-    cma::{Connection, ListenHandler, Listener, Request, Route},
+    cma::{ListenHandler, Listener, Request, Route},
     io::{self, Context, Exposure, Mailbox, OwnedPages, Queue, Received, Refused},
     memory::{Buffer, Remote},
     qp::{self, QueuePair, SendQueue},
-    Access, Cause, Client, ClientHandler, LinkLayer, Port, ProtectionDomain,
+    Access, Address, Cause, Client, ClientHandler, Device, LinkLayer, Path, Port, ProtectionDomain,
 };
 use rdma_support::block::{BlockDevice, Mode, Operation};
 
@@ -31,6 +31,7 @@ module! {
 
 rdma::text_params! {
     address = "", "An address of this node";
+    lid = "", "Instead: the LID of its first port, to connect without rdma_cm";
     disk = "", "Instead: a slow block device of 512-byte blocks";
 }
 
@@ -44,6 +45,7 @@ struct Seen {
     messages: KVec<Received>,
     completions: KVec<(u32, OwnedPages, rdma::Result)>,
     exposures: KVec<Exposure>,
+    posted: usize,
     rooms: usize,
     expirations: usize,
     errands: usize,
@@ -116,16 +118,11 @@ struct End {
 }
 
 impl End {
-    fn new(port: &Port) -> Result<(Self, Queue<Puppet>)> {
+    fn new(port: &Port, depth: usize) -> Result<(Self, Queue<Puppet>)> {
         let seen = Arc::pin_init(new_mutex!(Seen::default()), GFP_KERNEL)?;
-        let mut config = io::Config::new(2, 16, 64);
+        let mut config = io::Config::new(depth, 16, 64);
         (config.sends, config.transfer_pages, config.exposure_pages) = (4, 4, 4);
-        let queue = Queue::new(
-            &ProtectionDomain::new(port.device())?,
-            port,
-            config,
-            Puppet(seen.clone()),
-        )?;
+        let queue = Queue::new(port, config, Puppet(seen.clone()))?;
         let mailbox = queue.mailbox();
         Ok((Self { seen, mailbox }, queue))
     }
@@ -233,7 +230,7 @@ impl Server {
                 echo_qp(request.port()).and_then(|qp| request.accept(qp, b"yes"))?,
             ),
             b'i' => {
-                let (end, queue) = End::new(request.port())?;
+                let (end, queue) = End::new(request.port(), request.private_data()[1].into())?;
                 core::mem::forget(request.accept(queue, &[])?);
                 *self.0.lock() = Some(end);
             }
@@ -251,13 +248,21 @@ impl ListenHandler for Server {
     }
 }
 
-struct Devices;
+/// Keeps the first port.
+struct Devices(Arc<Mutex<Option<Port>>>);
 
-impl ClientHandler for Devices {}
+impl ClientHandler for Devices {
+    fn added(&self, device: Device) {
+        let mut first = self.0.lock();
+        *first = first.take().or(device.ports().next());
+    }
+}
 
 struct Lab {
     client: Client,
     address: SocketAddr,
+    /// To connect by hand instead.
+    path: Option<Path>,
     accepted: Arc<Mutex<Option<End>>>,
 }
 
@@ -266,12 +271,62 @@ impl Lab {
         Route::resolve(&self.client, None, self.address).inspect_err(|error| pr_err!("{}\n", error))
     }
 
-    fn pair(&self) -> Result<(End, End, Connection<Queue<Puppet>>)> {
-        let route = self.route()?;
-        let (near, queue) = End::new(route.port())?;
-        let connection = route.connect(queue, b"i", &mut [])?;
-        wait_until(|| self.accepted.lock().is_some())?;
-        Ok((near, self.accepted.lock().take().ok_or(EINVAL)?, connection))
+    /// The last value keeps the connection, until it is called.
+    fn pair(&self, depth: u8) -> Result<(End, End, impl FnOnce())> {
+        let (near, far, connection, queues);
+        if let Some(path) = &self.path {
+            let [one, other] = [(); 2].map(|()| End::new(path.port(), depth.into()));
+            let ((one, first), (other, second)) = (one?, other?);
+            let (number, psn) = (first.number(), first.psn());
+            let first = first.connect(path, second.number(), second.psn())?;
+            (near, far, connection) = (one, other, None);
+            queues = Some((first, second.connect(path, number, psn)?));
+        } else {
+            let route = self.route()?;
+            let (end, queue) = End::new(route.port(), depth.into())?;
+            connection = Some(route.connect(queue, &[b'i', depth], &mut [])?);
+            wait_until(|| self.accepted.lock().is_some())?;
+            (near, far, queues) = (end, self.accepted.lock().take().ok_or(EINVAL)?, None);
+        }
+        Ok((near, far, move || drop((connection, queues))))
+    }
+
+    /// Posts READs and WRITEs until the table or the send queue is full, again and again.
+    fn pressure(&self) -> Result {
+        let (near, far, _connection) = self.pair(24)?;
+        let [source, sink] = [
+            near.expose(5, Access::Read, 0)?,
+            near.expose(0, Access::Write, 0)?,
+        ];
+        let mut is_right = true;
+        for round in 1..=3 {
+            far.run(move |io, seen| loop {
+                let posted = match seen.posted % 3 {
+                    0 => io.read(filled(0)?, source, 5),
+                    1 if seen.posted < 4 => io.write_unsignalled(filled(6)?, sink, 6),
+                    _ => io.write(filled(6)?, sink, 6),
+                };
+                match cause(posted) {
+                    None => seen.posted += 1,
+                    refusal => {
+                        return (refusal == Some(Cause::QueueFull))
+                            .then_some(())
+                            .ok_or(EINVAL)
+                    }
+                }
+            })?;
+            far.wait(|seen| seen.completions.len() == seen.posted && seen.rooms == round)?;
+            let seen = far.seen.lock();
+            is_right &= seen.posted >= 8 * round;
+            is_right &= (seen.completions.iter())
+                .all(|(tag, pages, result)| result.is_ok() && holds(pages, *tag as u8));
+        }
+        near.revoke()?;
+        check(
+            "a full queue loses nothing",
+            is_right && holds(&near.completion()?.1, 6),
+        );
+        Ok(())
     }
 
     fn handshakes(&self) -> Result {
@@ -311,7 +366,7 @@ impl Lab {
     }
 
     fn transfers(&self) -> Result {
-        let (near, far, _connection) = self.pair()?;
+        let (near, far, _connection) = self.pair(2)?;
         let remote = near.expose(1, Access::ReadWrite, 10)?;
         drop(far.take_message()?);
         far.run(move |io, _| io.read(filled(0)?, remote, 20).map_err(errno))?;
@@ -353,7 +408,7 @@ impl Lab {
     }
 
     fn refusals(&self) -> Result {
-        let (near, far, connection) = self.pair()?;
+        let (near, far, connection) = self.pair(2)?;
         near.run(|io, _| {
             let is_limit = |it| matches!(it, Some(Cause::Limit { .. }));
             check(
@@ -419,7 +474,7 @@ impl Lab {
         near.run(|io, _| Ok(io.send(b"third")?))?;
         far.wait(|seen| seen.messages.len() == 2)?;
 
-        connection.close();
+        connection();
         near.wait(|seen| seen.closed.is_some())?;
         let (tag, _, result) = near.completion()?;
         check(
@@ -442,11 +497,14 @@ impl Lab {
 
     /// Leaves a connection with exposed pages, and a route, to the unloading.
     fn leak(&self) -> Result {
-        let (near, far, connection) = self.pair()?;
+        let (near, far, connection) = self.pair(2)?;
         near.expose(0, Access::ReadWrite, 0)?;
         drop(far.take_message()?);
         near.seen.lock().exposures.clear();
-        core::mem::forget((connection, self.route()?));
+        core::mem::forget((
+            connection,
+            self.path.is_none().then(|| self.route()).transpose()?,
+        ));
         Ok(())
     }
 }
@@ -506,29 +564,40 @@ struct Check;
 
 impl kernel::Module for Check {
     fn init(module: &'static ThisModule) -> Result<Self> {
-        let Some(ip) = address.parse::<IpAddr>()? else {
+        let (ip, own) = (address.parse::<IpAddr>()?, lid.parse::<Address>()?);
+        if ip.is_none() && own.is_none() {
             return check_disk(&disk.value()?).map(|()| Self);
-        };
+        }
+        let port = Arc::pin_init(new_mutex!(None), GFP_KERNEL)?;
+        let client = Client::register(module, c"rdma_io_check", Devices(port.clone()))?;
+        let ends = port.lock().take().zip(own);
         let lab = Lab {
-            client: Client::register(module, c"rdma_io_check", Devices)?,
-            address: SocketAddr::new(ip, 7001),
+            client,
+            address: SocketAddr::new(ip.unwrap_or([0; 4].into()), 7001),
+            path: ends
+                .map(|(port, own)| Path::resolve(&port, own, Default::default()))
+                .transpose()?,
             accepted: Arc::pin_init(new_mutex!(None), GFP_KERNEL)?,
         };
-        let listener = Listener::new(&lab.client, lab.address, Server(lab.accepted.clone()))?;
-        for (name, run) in [
-            ("handshakes", Lab::handshakes as fn(&Lab) -> Result),
-            ("transfers", Lab::transfers),
-            ("refusals", Lab::refusals),
-            ("leaks", Lab::leak),
-        ] {
+        let run = |name, result: Result| {
             check(
                 name,
-                run(&lab)
-                    .inspect_err(|errno| pr_err!("{:?}\n", errno))
-                    .is_ok(),
-            );
+                result.inspect_err(|errno| pr_err!("{:?}\n", errno)).is_ok(),
+            )
+        };
+        if ip.is_some() {
+            core::mem::forget(Listener::new(
+                &lab.client,
+                lab.address,
+                Server(lab.accepted.clone()),
+            )?);
+            run("handshakes", lab.handshakes());
         }
-        core::mem::forget((listener, lab.client));
+        run("transfers", lab.transfers());
+        run("pressure", lab.pressure());
+        run("refusals", lab.refusals());
+        run("leaks", lab.leak());
+        core::mem::forget(lab.client);
         Ok(Self)
     }
 }

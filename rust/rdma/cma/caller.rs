@@ -37,6 +37,7 @@ functions! {
     ) -> Id;
     rdma_destroy_id(Id);
     rdma_bind_addr(Id, *mut sys::sockaddr) -> c_int;
+    rdma_set_afonly(Id, c_int) -> c_int;
     rdma_listen(Id, c_int) -> c_int;
     rdma_resolve_addr(Id, *mut sys::sockaddr, *const sys::sockaddr, c_ulong) -> c_int;
     rdma_resolve_route(Id, c_ulong) -> c_int;

@@ -116,7 +116,8 @@ impl<Q: Connectable> Object for Link<Q> {
             self.end(Cause::Disconnected);
         } else if events.has(sys::RDMA_CM_EVENT_ADDR_CHANGE) {
             self.end(Cause::AddressChanged);
-        } else if self.cm().is_removed() {
+        }
+        if self.cm().is_removed() {
             self.end(Cause::Revoked);
             Id::release(self.cm());
         }

@@ -79,6 +79,8 @@ struct Events {
     status: c_int,
     /// The peer's answer to our request.
     answer: Option<Offer>,
+    /// Destroying the ID may send a message: it has a peer, and neither a rejection nor timewait has ended that.
+    owes_message: bool,
     /// The ID's device is being removed, which waits until the ID is destroyed.
     is_removed: bool,
     is_released: bool,
@@ -118,6 +120,7 @@ impl Id {
             pending: EventSet::default(),
             status: 0,
             answer: None,
+            owes_message: raw.port.is_some(),
             is_removed: false,
             is_released: false,
             observer: None,
@@ -218,6 +221,12 @@ impl Id {
             }
             _ => {}
         }
+        if matches!(
+            event.event,
+            sys::RDMA_CM_EVENT_REJECTED | sys::RDMA_CM_EVENT_TIMEWAIT_EXIT
+        ) {
+            events.owes_message = false;
+        }
         events.observer.iter().for_each(Notifier::notify);
         this.backlog.iter().for_each(|backlog| backlog.wake());
         this.changed.notify_all();
@@ -266,6 +275,11 @@ impl Id {
 
     pub(super) fn is_removed(&self) -> bool {
         self.events.lock().is_removed
+    }
+
+    /// Call it before the request is sent.
+    pub(super) fn expect_peer(&self) {
+        self.events.lock().owes_message = true;
     }
 
     /// Records the port that `rdma_cm` has chosen.
@@ -324,7 +338,10 @@ impl Id {
     }
 
     fn may_send(&self, raw: &Raw) -> bool {
-        raw.id.is_null() || self.is_removed() || self.borrow(raw).check_egress().is_ok()
+        let events = self.events.lock();
+        let is_harmless = events.is_removed || !events.owes_message;
+        drop(events);
+        raw.id.is_null() || is_harmless || self.borrow(raw).check_egress().is_ok()
     }
 
     fn destroy(&self, raw: &mut Raw) {

@@ -4,7 +4,8 @@
 //!
 //! On Soft-RoCE, a CM message that the network stack refuses stops QP1 for good, and the node can never
 //! connect again. `rdma_cm` has no way to destroy an ID silently. So such an ID waits here until its link
-//! and route are back, its device is removed, or `rust_rdma.ko` unloads.
+//! and route are back, its device is removed, or `rust_rdma.ko` unloads. If its source address was
+//! removed, the GID entry never comes back, and only the last two end the wait.
 
 use super::id::Id;
 use crate::runtime::Singleton;

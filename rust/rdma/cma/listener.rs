@@ -173,7 +173,9 @@ impl Binding {
         let listening = id.enter(|id| {
             // SAFETY: The ID is valid and idle, and the address is copied.
             let listening = unsafe {
-                to_result((id.caller.rdma_bind_addr)(id.id, address.as_ptr()))
+                // Soft-iWARP cannot serve IPv4 on an IPv6 listener, so no transport does.
+                to_result((id.caller.rdma_set_afonly)(id.id, 1))
+                    .and_then(|()| to_result((id.caller.rdma_bind_addr)(id.id, address.as_ptr())))
                     .and_then(|()| to_result((id.caller.rdma_listen)(id.id, BACKLOG as c_int)))
             };
             listening.map_err(|errno| match errno {

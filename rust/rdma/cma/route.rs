@@ -127,7 +127,8 @@ impl Route {
     }
 
     /// Connects `queue`, which must be on [`Self::port`], with up to [`REQUEST_PRIVATE_DATA`] bytes for the
-    /// listener. It sleeps until the handshake is over, for up to 30 seconds after any TCP connection is made.
+    /// listener. It sleeps until the handshake is over, for up to 30 seconds. Before that, Soft-iWARP
+    /// waits for its TCP connection as long as TCP does, which also delays the removal of its device.
     ///
     /// `answer` is filled with the private data of the peer's acceptance or rejection, and with zeros after
     /// that.
@@ -172,9 +173,9 @@ impl Route {
 /// Sends the request, waits for the answer, and puts `queue` in service.
 fn request(id: &Id, queue: &impl Connectable, params: &mut Params<'_>) -> CauseResult {
     let (own, port) = (queue.queue().params(), queue.queue().port());
+    id.enter(|id| id.check_port(port).and_then(|()| id.check_egress()))?;
+    id.expect_peer();
     id.enter(|id| {
-        id.check_port(port)?;
-        id.check_egress()?;
         if port.link_layer() == LinkLayer::Iwarp {
             id.advance(queue.queue(), own.reads, own.peer_reads)?;
         }

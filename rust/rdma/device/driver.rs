@@ -19,11 +19,9 @@ pub(crate) struct Driver {
     rounds_reads_up: bool,
     /// Whether it takes `IB_WR_LOCAL_INV`.
     pub(crate) has_local_invalidate: bool,
-    /// An invalidation can complete while a peer's packet is still being copied into the memory.
-    /// Only deregistering waits for that.
+    /// A peer may still reach memory after its key was invalidated. Only our own invalidation, followed by
+    /// a deregistration, ends that for sure.
     pub(crate) invalidates_lazily: bool,
-    /// Whether a completion that reports a peer's invalidation proves that the key was the current one.
-    pub(crate) checks_invalidated_key: bool,
     /// An unsignalled request's memory can still be read after a later request has completed.
     pub(crate) borrows_unsignalled: bool,
     /// Whether it takes a READ without an SGE.
@@ -46,7 +44,6 @@ const OTHER: Driver = Driver {
     rounds_reads_up: true,
     has_local_invalidate: true,
     invalidates_lazily: false,
-    checks_invalidated_key: true,
     borrows_unsignalled: false,
     has_empty_read: true,
     flushes_in_init: true,
@@ -67,7 +64,8 @@ static DRIVERS: &[Driver] = drivers! {
     bnxt_re = RDMA_DRIVER_BNXT_RE { rounds_reads_up: false }
     // erdma_push_one_sqe() wants exactly one SGE in a READ. ERDMA_MAX_INLINE is 96.
     erdma = RDMA_DRIVER_ERDMA { inline_size: 96, rounds_reads_up: false, has_empty_read: false }
-    hfi1 = RDMA_DRIVER_HFI1 { rounds_reads_up: false }
+    // hfi1_rc_rcv() checks the key only for a WRITE's first packet.
+    hfi1 = RDMA_DRIVER_HFI1 { rounds_reads_up: false, invalidates_lazily: true }
     // fill_ext_sge_inl_data() rounds inline data down to slots of 16 bytes, and the next request
     // overwrites the rest. set_rc_opcode() has no case for a local invalidation.
     hns = RDMA_DRIVER_HNS { has_local_invalidate: false }
@@ -82,14 +80,13 @@ static DRIVERS: &[Driver] = drivers! {
     ocrdma = RDMA_DRIVER_OCRDMA {}
     // qed_roce_modify_qp() creates the responder only at RTR.
     qedr = RDMA_DRIVER_QEDR { inline_size: 128, rounds_reads_up: false, flushes_in_init: false }
+    // rxe_invalidate_mr() does not wait for a copy, and a retransmission executes a registration again.
     rxe = RDMA_DRIVER_RXE {
         inline_size: 128, invalidates_lazily: true, error_state_deadlocks: true, egress_errors_are_fatal: true
     }
     // siw_invalidate_stag() ignores the key's low byte. siw_qp_prepare_tx() lends an unsignalled
     // request's pages to TCP, which keeps them until they are acknowledged.
-    siw = RDMA_DRIVER_SIW {
-        rounds_reads_up: false, invalidates_lazily: true, checks_invalidated_key: false, borrows_unsignalled: true
-    }
+    siw = RDMA_DRIVER_SIW { rounds_reads_up: false, invalidates_lazily: true, borrows_unsignalled: true }
     vmw_pvrdma = RDMA_DRIVER_VMW_PVRDMA {}
 };
 

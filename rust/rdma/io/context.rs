@@ -2,7 +2,11 @@
 
 //! Posting requests from a queue's handler.
 
-use super::{runner::State, table::Table, Handler, Mailbox, Pages};
+use super::{
+    runner::State,
+    table::{Table, Transfer},
+    Handler, Mailbox, Pages,
+};
 use crate::{
     memory::Remote,
     runtime::{Access, Cause, CauseResult, Error, Phrase, Refused, Result},
@@ -135,7 +139,7 @@ impl<H: Handler> Context<'_, H> {
             let cause = mismatch!("the connection allows no RDMA READ; see Config::reads");
             return Err(Refused(cause.during(STEP), (pages, tag)));
         }
-        self.transfer(STEP, pages, from, tag, true)
+        self.transfer(STEP, pages, from, tag, Transfer::Read)
     }
 
     /// Writes `pages` over all of `to`. [`Handler::completed`] follows. The peer has the data before any
@@ -148,7 +152,24 @@ impl<H: Handler> Context<'_, H> {
     #[inline]
     #[doc(alias = "IB_WR_RDMA_WRITE")]
     pub fn write(&mut self, pages: H::Pages, to: Remote, tag: H::Tag) -> Posted<H> {
-        self.transfer(phrase!("posting a WRITE"), pages, to, tag, false)
+        self.transfer(phrase!("posting a WRITE"), pages, to, tag, Transfer::Write)
+    }
+
+    /// As [`Self::write`], for a handler that is in no hurry for the pages. That saves an interrupt:
+    /// [`Handler::completed`] may wait until a later request is signalled, as every eighth such WRITE is.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::write`].
+    #[inline]
+    pub fn write_unsignalled(&mut self, pages: H::Pages, to: Remote, tag: H::Tag) -> Posted<H> {
+        self.transfer(
+            phrase!("posting a WRITE"),
+            pages,
+            to,
+            tag,
+            Transfer::UnsignalledWrite,
+        )
     }
 
     #[inline]
@@ -158,7 +179,7 @@ impl<H: Handler> Context<'_, H> {
         pages: H::Pages,
         remote: Remote,
         tag: H::Tag,
-        is_read: bool,
+        kind: Transfer,
     ) -> Posted<H> {
         self.request(step, pages, tag, |table, pages| {
             Cause::limit(
@@ -168,14 +189,13 @@ impl<H: Handler> Context<'_, H> {
             )?;
             // SAFETY: The sizes agree, and `request` keeps the pages.
             Ok((
-                unsafe { table.transfer(pages.segments(), remote, is_read) }?,
+                unsafe { table.transfer(pages.segments(), remote, kind) }?,
                 (),
             ))
         })
     }
 
-    /// Registers `pages` with an MR of the queue's pool, under a new key. The peer can then reach them, and
-    /// so can the peer of any other queue pair in the same protection domain.
+    /// Registers `pages` with an MR of the queue's pool, under a new key. The peer can then reach them.
     ///
     /// # Errors
     ///
@@ -210,7 +230,8 @@ impl<H: Handler> Context<'_, H> {
     }
 
     /// Ends an exposure. [`Handler::completed`] returns its pages once the key is dead. That needs no work
-    /// request if a message of the peer's, which the handler has received, has invalidated the key.
+    /// request if a message of the peer's, which the handler has received, has invalidated the key. The
+    /// exceptions are Soft-RoCE, Soft-iWARP, hfi1 and hns, where only a deregistration is sure to end access.
     ///
     /// If the queue is being torn down, this does nothing, and the pages come back all the same.
     ///
@@ -250,7 +271,7 @@ impl<H: Handler> Context<'_, H> {
     /// Has [`Handler::expired`] called after `delay`, instead of at any earlier setting. `None` stops the
     /// timer.
     pub fn set_timer(&mut self, delay: Option<Delta>) {
-        self.0.timer = delay.map(|delay| (Instant::now(), delay));
+        self.0.timer = delay.map(|delay| (Instant::now(), delay.max(Delta::ZERO)));
     }
 
     /// Ends the connection at once. Requests and sends that have not completed may be lost.

@@ -227,11 +227,24 @@ impl Received {
     pub fn into_payload(self, range: Range<usize>) -> Result<Payload, Refused<Self>> {
         let ends = range.start.saturating_add(1)..=self.len();
         match Cause::limit(phrase!("bytes of the message"), range.end, ends) {
-            // INVARIANT: Checked above.
-            Ok(()) => Ok(Payload {
-                message: self,
-                range: range.start as u32..range.end as u32,
-            }),
+            Ok(()) => {
+                let start = self
+                    .shared
+                    .buffers
+                    .first_byte(self.index)
+                    .wrapping_add(range.start);
+                let segment = Segment {
+                    // SAFETY: The byte is in the block, so in the kernel's linear map.
+                    page: unsafe { sys::virt_to_page(start.cast()) },
+                    offset: (start.addr() % PAGE_SIZE) as u32,
+                    len: range.len() as u32,
+                };
+                // INVARIANT: Checked above.
+                Ok(Payload {
+                    message: self,
+                    segment,
+                })
+            }
             Err(cause) => Err(Refused(cause.during(phrase!("taking a payload")), self)),
         }
     }
@@ -260,11 +273,14 @@ impl Drop for Received {
 ///
 /// # Invariants
 ///
-/// `range` is not empty, and lies within `message`.
+/// `segment` is not empty, and lies within `message`.
 pub struct Payload {
     message: Received,
-    range: Range<u32>,
+    segment: Segment,
 }
+
+// SAFETY: The page is only an address, which `message` keeps valid.
+unsafe impl Send for Payload {}
 
 impl Payload {
     /// The whole message again.
@@ -279,13 +295,6 @@ impl Payload {
 unsafe impl Pages for Payload {
     #[inline]
     fn segments(&self) -> impl ExactSizeIterator<Item = Segment> {
-        let start = self.message.shared.buffers.first_byte(self.message.index);
-        let start = start.wrapping_add(self.range.start as usize);
-        core::iter::once(Segment {
-            // SAFETY: By the type invariant the byte is in the block, so in the kernel's linear map.
-            page: unsafe { sys::virt_to_page(start.cast()) },
-            offset: (start.addr() % PAGE_SIZE) as u32,
-            len: self.range.end - self.range.start,
-        })
+        core::iter::once(self.segment)
     }
 }

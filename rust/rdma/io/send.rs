@@ -14,6 +14,8 @@ use core::ptr;
 use kernel::{dma::DataDirection, error::to_result, prelude::*, types::Opaque};
 use rdma_sys as sys;
 
+/// How many unsignalled requests may keep their pages.
+const MOST_LINGERING: usize = 8;
 const SIGNALLED: c_int = sys::IB_SEND_SIGNALED as c_int;
 
 /// The work requests of one call, from their staging to their completion.
@@ -53,6 +55,9 @@ pub(super) struct SendQueue {
     /// With this many, one is signalled. So a queue that is too full for a request will get a completion.
     signal_period: usize,
     signals_all: bool,
+    /// Requests among those that `unsignalled` counts, and how many make one signalled.
+    lingering: usize,
+    most_lingering: usize,
     free: usize,
     chains: Fifo<Chain>,
     /// READs have their own list, since on siw later requests complete before them.
@@ -86,6 +91,8 @@ impl SendQueue {
             unsignalled: 0,
             signal_period: config.sends.min(spare).div_ceil(2),
             signals_all: false,
+            lingering: 0,
+            most_lingering: config.requests.div_ceil(2).min(MOST_LINGERING),
             free,
             // A request has at most one chain without a work request.
             chains: Fifo::new(free + config.requests)?,
@@ -212,6 +219,7 @@ impl SendQueue {
         unsafe {
             place.write(wr);
             self.stage_plain(place, request, true);
+            self.must_signal |= request.is_some();
         }
         Ok(())
     }
@@ -255,7 +263,21 @@ impl SendQueue {
     #[inline]
     pub(super) unsafe fn stage(&mut self, first: *mut sys::ib_send_wr, request: Option<u16>) {
         // SAFETY: By this function's requirements.
-        unsafe { self.stage_plain(first, request, false) }
+        unsafe { self.stage_plain(first, request, false) };
+        self.must_signal |= request.is_some();
+    }
+
+    /// As [`Self::stage`], but `request` may end only with a later one.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::stage`].
+    #[inline]
+    pub(super) unsafe fn stage_unsignalled(&mut self, first: *mut sys::ib_send_wr, request: u16) {
+        // SAFETY: By this function's requirements.
+        unsafe { self.stage_plain(first, Some(request), false) };
+        self.lingering += usize::from(!self.signals_all);
+        self.must_signal |= self.lingering >= self.most_lingering;
     }
 
     /// # Safety
@@ -275,7 +297,7 @@ impl SendQueue {
             completions = 0;
             self.last_plain = self.last;
             self.unsignalled += usize::from(len);
-            self.must_signal |= request.is_some() || self.unsignalled >= self.signal_period;
+            self.must_signal |= self.unsignalled >= self.signal_period;
         }
         // There is room for as many chains as work requests.
         let _ = self.chains.push(Chain {
@@ -334,11 +356,11 @@ impl SendQueue {
         if !self.has_staged() {
             return Ok(());
         }
-        if let (true, Some(newest)) = (core::mem::take(&mut self.must_signal), self.chains.newest())
-        {
-            // SAFETY: `must_signal` was set together with `last_plain`, which has not been posted.
+        let must_signal = core::mem::take(&mut self.must_signal) && !self.signals_all;
+        if let (true, Some(newest)) = (must_signal, self.chains.newest()) {
+            // SAFETY: Without `signals_all`, it was set together with `last_plain`, which has not been posted.
             unsafe { (*self.last_plain).send_flags |= SIGNALLED };
-            (newest.completions, self.unsignalled) = (1, 0);
+            (newest.completions, self.unsignalled, self.lingering) = (1, 0, 0);
         }
         // INVARIANT: The list is posted below.
         let first = core::mem::replace(&mut self.first, ptr::null_mut());

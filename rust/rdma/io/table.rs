@@ -53,6 +53,13 @@ impl TableMemory {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Transfer {
+    Read,
+    Write,
+    UnsignalledWrite,
+}
+
 /// Where a table is in its queue's life.
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
@@ -206,13 +213,17 @@ impl Table {
         &mut self,
         segments: impl ExactSizeIterator<Item = Segment>,
         remote: Remote,
-        is_read: bool,
+        kind: Transfer,
     ) -> CauseResult<u16> {
         let most = self.memory.config.transfer_pages;
         let started = self.start(segments, most, |this, index| {
             let TableMemory { requests, send, .. } = &mut *this.memory;
             let request = &mut requests[usize::from(index)];
-            let direction = if is_read { FROM_DEVICE } else { TO_DEVICE };
+            let direction = if kind == Transfer::Read {
+                FROM_DEVICE
+            } else {
+                TO_DEVICE
+            };
             // SAFETY: By this function's requirements, and the QP is valid and made for `most` pages.
             let len = unsafe { request.map_transfer(this.qp, this.port, remote, direction) }?;
             if !send.has_room(len) {
@@ -221,9 +232,10 @@ impl Table {
             // SAFETY: It has just been mapped, and stays in use until its chain has completed.
             unsafe {
                 let chain = request.transfer_chain(this.qp, this.port);
-                match is_read {
-                    true => send.stage_read(chain, index),
-                    false => send.stage(chain, Some(index)),
+                match kind {
+                    Transfer::Read => send.stage_read(chain, index),
+                    Transfer::Write => send.stage(chain, Some(index)),
+                    Transfer::UnsignalledWrite => send.stage_unsignalled(chain, index),
                 }
             }
             Ok(())
@@ -321,7 +333,7 @@ impl Table {
     /// Notes that a message of the peer's has invalidated `key`.
     pub(super) fn invalidated(&mut self, key: u32) {
         // Without local invalidation MRs are replaced, and a new one can get an old one's key.
-        if !self.driver.checks_invalidated_key || !self.driver.has_local_invalidate {
+        if self.driver.invalidates_lazily || !self.driver.has_local_invalidate {
             return;
         }
         let mut requests = self.memory.requests.iter_mut();

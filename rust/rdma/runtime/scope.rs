@@ -80,6 +80,8 @@ pub(crate) struct Scope {
     #[pin]
     pending: Pending,
     next_serial: Atomic<u64>,
+    /// A copy of the one in `contents`, whose lock can be held while memory is reclaimed.
+    is_revoked: Atomic<bool>,
     waker: Waker,
 }
 
@@ -102,6 +104,7 @@ impl Scope {
             contents <- new_mutex!(contents, "rdma::Scope::contents"),
             pending <- Pending::new(),
             next_serial: Atomic::new(0),
+            is_revoked: Atomic::new(false),
             waker,
         });
         Arc::pin_init(scope, GFP_KERNEL)
@@ -118,8 +121,9 @@ impl Scope {
         })
     }
 
+    #[inline]
     pub(crate) fn is_revoked(&self) -> bool {
-        self.contents.lock().is_revoked
+        self.is_revoked.load(Relaxed)
     }
 
     /// Adds `object` to the scope. Do this before making its C object, so that no later failure can
@@ -254,6 +258,7 @@ impl Scope {
     /// Only the scope's worker calls this.
     pub(crate) unsafe fn revoke(&self) {
         self.gate.lock().0 = None;
+        self.is_revoked.store(true, Relaxed);
         self.pending.close();
         let mut objects = {
             let mut contents = self.contents.lock();
