@@ -26,7 +26,7 @@
 //! C header: [`include/linux/bio.h`](srctree/include/linux/bio.h)
 
 use crate::pages::{OwnedPages, Pages};
-use core::{alloc::Layout, ptr::NonNull};
+use core::ptr::NonNull;
 use kernel::{
     error::{from_err_ptr, to_result},
     page::PAGE_SIZE,
@@ -165,7 +165,9 @@ impl BlockDevice {
     ///   [`MAX_SEGMENTS`] segments that are each aligned to a block or to a page.
     /// - `EROFS` for a write in [`Mode::ReadOnly`].
     /// - `EPERM` if the calling module is not the one that opened the device.
-    /// - `ENOMEM` if memory runs out.
+    ///
+    /// The bio holds `pages` and `done`, and comes from a mempool, so a lack of memory only delays it. The
+    /// compiler checks that the two have at most 168 bytes, and an alignment of at most 8.
     #[inline]
     #[doc(alias = "submit_bio")]
     pub fn submit<P: Pages>(
@@ -225,14 +227,18 @@ impl BlockDevice {
             return done(pages, Err(EPERM));
         }
         let (disk, count) = (self.raw.as_ptr(), pages.segments().len() as u16);
-        let layout = Layout::new::<InFlight<P, F>>();
+        const {
+            assert!(
+                size_of::<InFlight<P, F>>() <= sys::RUST_RDMA_BIO_PAD as usize
+                    && align_of::<InFlight<P, F>>() <= 8,
+                "the pages and the callback do not fit in a bio; box what the callback captures"
+            );
+        }
         // SAFETY: `disk` is open, and `count` is within the limit.
-        let owner =
-            unsafe { sys::disk_bio(disk, flags, offset, count, layout.size(), layout.align()) };
-        let owner = match from_err_ptr(owner) {
-            Ok(owner) => owner,
-            Err(errno) => return done(pages, Err(errno)),
-        };
+        let owner = unsafe { sys::disk_bio(disk, flags, offset, count) };
+        if owner.is_null() {
+            return done(pages, Err(ENODEV));
+        }
         // SAFETY: The shim has made room for an `InFlight`, and filled in its start. The bio has room too,
         // since the list does not change. The `InFlight` keeps the pages until the shim calls `end`, once.
         unsafe {

@@ -42,6 +42,8 @@ const blk_opf_t rust_rdma_BIO_FLUSH = REQ_OP_WRITE | REQ_PREFLUSH;
 #endif
 
 /* block.c */
+#define RUST_RDMA_BIO_PAD 192
+
 struct rust_rdma_disk;
 
 struct rust_rdma_bio_owner {
@@ -57,7 +59,7 @@ void rust_rdma_disk_close(struct rust_rdma_disk *disk);
 void rust_rdma_disk_limits(struct rust_rdma_disk *disk, u32 *block_size, u32 *dma_mask);
 u64 rust_rdma_disk_size(struct rust_rdma_disk *disk);
 struct rust_rdma_bio_owner *rust_rdma_disk_bio(struct rust_rdma_disk *disk, blk_opf_t flags, u64 offset,
-					       u16 segments, size_t size, size_t align);
+					       u16 segments);
 
 /* kernel.c */
 struct rust_rdma_handler_mark {

@@ -14,6 +14,7 @@ struct rust_rdma_disk {
 	/* One reference for each bio, until its owner's end() has returned. */
 	struct percpu_ref bios;
 	struct completion idle;
+	struct bio_set pool;
 	struct list_head node;
 	struct mutex stop_lock;
 };
@@ -37,6 +38,7 @@ static void stop(struct rust_rdma_disk *disk)
 	/* This gives up the claim now, where fput() would leave it to a work item. */
 	bdev_fput(disk->file);
 	disk->file = NULL;
+	bioset_exit(&disk->pool);
 }
 
 /* The callbacks are the owner's code, so they must end before it goes, even if it has leaked the disk. */
@@ -79,16 +81,21 @@ struct rust_rdma_disk *rust_rdma_disk_open(const char *path, bool is_writable, s
 	err = percpu_ref_init(&disk->bios, last_bio_ended, 0, GFP_KERNEL);
 	if (err)
 		goto free;
+	err = bioset_init(&disk->pool, BIO_POOL_SIZE, RUST_RDMA_BIO_PAD, BIOSET_NEED_BVECS | BIOSET_PERCPU_CACHE);
+	if (err)
+		goto exit_ref;
 	/* A holder makes the open exclusive. */
 	disk->file = bdev_file_open_by_path(path, BLK_OPEN_READ | (is_writable ? BLK_OPEN_WRITE : 0), disk, NULL);
 	err = PTR_ERR_OR_ZERO(disk->file);
 	if (err)
-		goto exit_ref;
+		goto exit_pool;
 	disk->bdev = file_bdev(disk->file);
 	scoped_guard(mutex, &disks_lock)
 		list_add(&disk->node, &disks);
 	return disk;
 
+exit_pool:
+	bioset_exit(&disk->pool);
 exit_ref:
 	percpu_ref_exit(&disk->bios);
 free:
@@ -127,31 +134,26 @@ static void bio_ended(struct bio *bio)
 	struct rust_rdma_bio_owner *owner = bio->bi_private;
 	struct rust_rdma_disk *disk = owner->disk;
 
-	bio_uninit(bio);
 	owner->end(owner, blk_status_to_errno(bio->bi_status));
-	kfree(owner);
+	bio_put(bio);
 	percpu_ref_put(&disk->bios);
 }
 
-/* Allocates an owner of @size bytes with an empty bio. The caller must set end(), and submit the bio. */
+/*
+ * Allocates an empty bio, behind RUST_RDMA_BIO_PAD bytes for its owner. The caller must set end(), and submit
+ * the bio. Returns NULL once the disk has stopped.
+ */
 struct rust_rdma_bio_owner *rust_rdma_disk_bio(struct rust_rdma_disk *disk, blk_opf_t flags, u64 offset,
-					       u16 segments, size_t size, size_t align)
+					       u16 segments)
 {
-	size_t bio_size = sizeof(struct bio) + segments * sizeof(struct bio_vec);
 	struct rust_rdma_bio_owner *owner;
 	struct bio *bio;
 
 	if (!percpu_ref_tryget_live(&disk->bios))
-		return ERR_PTR(-ENODEV);
-	size = ALIGN(size, __alignof__(struct bio));
-	/* kmalloc() aligns to the largest power of two that divides the size. */
-	owner = kmalloc(ALIGN(size + bio_size, align), GFP_NOIO);
-	if (!owner) {
-		percpu_ref_put(&disk->bios);
-		return ERR_PTR(-ENOMEM);
-	}
-	bio = (void *)owner + size;
-	bio_init(bio, disk->bdev, (struct bio_vec *)(bio + 1), segments, flags);
+		return NULL;
+	/* This waits for its mempool, and cannot fail. */
+	bio = bio_alloc_bioset(disk->bdev, segments, flags | REQ_ALLOC_CACHE, GFP_NOIO, &disk->pool);
+	owner = (void *)bio - RUST_RDMA_BIO_PAD;
 	bio->bi_iter.bi_sector = offset >> SECTOR_SHIFT;
 	bio->bi_private = owner;
 	bio->bi_end_io = bio_ended;

@@ -45,7 +45,8 @@ def connect(node: Node, address: str, **options: object) -> str:
 
 def disconnect(node: Node) -> None:
     for controller in controllers(node):
-        with contextlib.suppress(FileNotFoundError):
+        # It may be going already.
+        with contextlib.suppress(FileNotFoundError, PermissionError):
             node.write(f"{controller}/delete_controller", 1)
     node.wait_until(lambda: not controllers(node), "the controllers to go")
 

@@ -95,49 +95,56 @@ def test_a_failing_disk_gives_errors_and_no_stale_data(node1, node2):
         assert_pages_cross(node1)
 
 
-@pytest.mark.parametrize("ending", ["unload", "disconnect", pytest.param("removal", marks=pytest.mark.soak)])
+def stall(node1, node2, disk):
+    """Returns two reads and two writes, one in its capsule, which the `mapped` disk holds back."""
+    # This waits for the search for partitions.
+    node1.run(["blockdev", "--rereadpt", disk])
+    remap(node2, "delay {} 0 600000")
+    jobs = [
+        node1.start(f"exec dd {way} count=1 bs={size} seek={seek} skip={seek}")
+        for seek, size in enumerate(["4k", "128k"], 1)
+        for way in (f"if=/dev/zero of={disk} oflag=direct", f"if={disk} of=/dev/null iflag=direct")
+    ]
+    node2.wait_until(lambda: delayed_bios(node2) == 4, "the disk to have the bios")
+    return jobs
+
+
+@pytest.mark.parametrize("ending", ["unload", pytest.param("removal", marks=pytest.mark.soak)])
 @on_three_fabrics
-def test_a_stalled_disk_keeps_its_pages_and_holds_back_the_next_controller(lab, node1, node2, ending):
+def test_a_stalled_disk_keeps_its_pages_when_the_connection_ends(lab, node1, node2, ending):
     with mapped(node2, "linear {} 0") as backing:
         load(node2, backing)
-        disk = connect_linux(node1, ctrl_loss_tmo=0)
-        # This waits for the search for partitions.
-        node1.run(["blockdev", "--rereadpt", disk])
-        remap(node2, "delay {} 0 600000")
-        jobs = [
-            node1.start(f"exec dd {way} count=1 bs={size} seek={seek} skip={seek}")
-            for seek, size in enumerate(["4k", "128k"], 1)
-            for way in (f"if=/dev/zero of={disk} oflag=direct", f"if={disk} of=/dev/null iflag=direct")
-        ]
-        node2.wait_until(lambda: delayed_bios(node2) == 4, "the disk to have the bios")
-
+        jobs = stall(node1, node2, connect_linux(node1, ctrl_loss_tmo=0))
         if ending == "unload":
             unloading = node2.start(["rmmod", MODULE])
-        elif ending == "removal":
+        else:
             lab.fabric.remove_device(node2)
             lab.fabric.stop_managers(node2)
             lab.fabric.restore_device(node2)
-        else:
-            nvme.disconnect(node1)
         assert all("error" in job.wait(check=False).output for job in jobs)
         assert_nothing_is_left(node2)
         assert delayed_bios(node2) == 4
-
         if ending == "unload":
             assert unloading.running
-        elif ending == "disconnect":
-            again = node1.start(f"echo transport=rdma,traddr={TARGET},nqn=tandem,nr_io_queues=1 >/dev/nvme-fabrics")
-            node2.wait_for_log("controller 2 serves")
-            # Another host is not held back.
-            assert play(node1, connect(0), *ENABLE)[-1].result == 1
-            assert again.running
-        # Suspending a delayed disk lets its bios go.
-        remap(node2, "linear {} 0")
-        if ending == "unload":
+            # Suspending a delayed disk lets its bios go.
+            remap(node2, "linear {} 0")
             unloading.wait()
-        elif ending == "disconnect":
-            again.wait()
-            nvme.disconnect(node1)
+
+
+@on_three_fabrics
+def test_a_hosts_next_controller_waits_for_the_writes_that_it_gave_up(node1, node2):
+    with mapped(node2, "linear {} 0") as backing:
+        load(node2, backing)
+        jobs = stall(node1, node2, connect_linux(node1))
+        reset = node1.start(f"echo 1 >{nvme.controllers(node1)[0]}/reset_controller")
+        node2.wait_for_log("controller 2 serves")
+        # Another host is not held back.
+        assert play(node1, connect(0), *ENABLE)[-1].result == 1
+        assert (reset.running, delayed_bios(node2)) == (True, 4)
+        remap(node2, "linear {} 0")
+        for job in (reset, *jobs):
+            job.wait()
+        nvme.disconnect(node1)
 
 
 @pytest.mark.parametrize("how", ["drop_packets", "pull"])
