@@ -165,14 +165,14 @@ impl<H: Handler> QueuePair<H, Init> {
         const STEP: Phrase = phrase!("creating the QP");
         const SEND_STEP: Phrase = phrase!("allocating the send buffers");
         const RECEIVE_STEP: Phrase = phrase!("allocating the receive buffers");
-        let limits = port.device().limits();
-        let config = config.checked(&limits).during(STEP)?;
-        let params = config.params(&limits);
+        let (limits, driver) = (port.device().limits(), port.device().driver());
+        let config = config.checked(&limits, driver).during(STEP)?;
+        let params = config.params(&limits, driver);
         check_may_sleep().during(STEP)?;
 
         // Allocating and zeroing can take long, so it happens before the device's gate is taken.
         let size = config.message_size;
-        let sends = RingMemory::new(params.max_send_wr, size).during(SEND_STEP)?;
+        let sends = RingMemory::new(config.sends, size).during(SEND_STEP)?;
         let receives = RingMemory::new(params.max_recv_wr, size).during(RECEIVE_STEP)?;
         // The closure only borrows the handler, so that a failure does not drop it under the gate.
         let mut handler = Some(handler);

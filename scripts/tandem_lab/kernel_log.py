@@ -15,6 +15,8 @@ WARNING = re.compile(
 )
 # The reports of a failed allocation. kmemleak keeps working without a scan area.
 FAILED_ALLOCATION = re.compile(r"Call [Tt]race:(?=(?:.*\n){1,6}.* warn_alloc\+)|kmemleak: Cannot allocate a scan area")
+# Soft-RoCE's report of a READ that it gave up half way, from its first line to its last.
+ABANDONED_READ = re.compile(r"(-+\[ cut here.*\n.* )?WARNING: .* rxe_completer\+(?:.*\n){1,80}?.* end trace ")
 
 
 def format_record(record: bytes) -> str:
@@ -25,9 +27,9 @@ def format_record(record: bytes) -> str:
     return "\n".join(f"[{seconds:12.6f}] {line}" for line in message.split("\n"))
 
 
-def first_warning(log: str, allocations_may_fail: bool = False) -> str | None:
-    """The first report of a checker, with the lines that follow it."""
-    if allocations_may_fail:
-        log = FAILED_ALLOCATION.sub("", log)
+def first_warning(log: str, expected: re.Pattern[str] | None = None) -> str | None:
+    """The first report of a checker that is not `expected`, with the lines that follow it."""
+    if expected:
+        log = expected.sub("", log)
     match = WARNING.search(log)
     return "\n".join(log[match.start() :].splitlines()[:150]) if match else None

@@ -46,8 +46,8 @@ class Node:
         self.config, self.number, self._folder = config, number, folder
         self.boots = 0
         self.frozen = False
-        self.allocations_may_fail = False
-        """If set, the kernel's reports of failed allocations do not count as warnings. `clear_log` resets it."""
+        self.expected_warning: re.Pattern[str] | None = None
+        """The reports of the kernel that do not count as warnings. `clear_log` resets it."""
         self._log: list[str] = []
         self._log_start = 0
         self._log_lock = threading.Lock()
@@ -264,13 +264,13 @@ class Node:
         # An unfinished line stays, since it may be the start of a warning.
         self._log_start, self._console_start = log_end, console.rfind("\n") + 1
         self._earlier_warning = None
-        self.allocations_may_fail = False
+        self.expected_warning = None
         return warning
 
     def _first_warning(self, log_end: int, console: str) -> str | None:
         """The log has more detail, but only the console has a warning that killed the guest."""
         return (
             self._earlier_warning
-            or first_warning("\n".join(self._log[self._log_start : log_end]), self.allocations_may_fail)
-            or first_warning(console[self._console_start :], self.allocations_may_fail)
+            or first_warning("\n".join(self._log[self._log_start : log_end]), self.expected_warning)
+            or first_warning(console[self._console_start :], self.expected_warning)
         )

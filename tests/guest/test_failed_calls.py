@@ -9,6 +9,8 @@ import pytest
 from endpoint import Endpoint
 from situations import assert_no_qp_is_left, fail_each_verb, load_primary, load_secondary, resources, wait_until_idle
 
+from tandem_lab.kernel_log import FAILED_ALLOCATION
+
 OUR_MODULES = ("rust_rdma_support", "rust_rdma", "ib_tandem")
 SETTINGS = {"role": "secondary", "mode": "channel"}
 
@@ -20,7 +22,7 @@ class Allocator:
         self._node, self._folder = node, f"/sys/kernel/debug/{name}"
         # vmalloc and the slab allocator ask again for fewer pages, so one failure need not reach Tandem.
         self.is_retried = name == "fail_page_alloc"
-        node.allocations_may_fail = True
+        node.expected_warning = FAILED_ALLOCATION
         # Find the modules' addresses. ib_tandem gets the same address each time it is loaded.
         node.insmod("ib_tandem")
         modules = [line.split() for line in node.read("/proc/modules").splitlines()]

@@ -6,7 +6,7 @@ import re
 
 import pytest
 from nvme_host import ENABLE, TARGET, after_start, assert_pages_cross, connect, io, play, start
-from situations import assert_no_qp_is_left, assert_qp1_works, netem, resources, within
+from situations import assert_no_qp_is_left, assert_qp1_works, dropping, netem, resources, within
 from storage import (
     MODULE,
     QUICK_RECONNECT,
@@ -24,6 +24,7 @@ from test_failed_calls import Allocator, sweep
 
 from tandem_lab import nvme
 from tandem_lab.infiniband import PARAMETERS
+from tandem_lab.kernel_log import ABANDONED_READ
 
 pytestmark = pytest.mark.debug_too
 
@@ -55,12 +56,28 @@ def wait_for_writes(node, disk, job):
 @on_three_fabrics
 @pytest.mark.soak
 def test_fio_verifies_through_packet_loss(lab, node1, node2):
+    node2.expected_warning = ABANDONED_READ
     load(node2)
     disk = connect_linux(node1)
     with netem("loss 1%", *lab.nodes):
         assert_verified(node1.start(fio_command(disk, "16M")), timeout=900)
         for node in lab.nodes:
             assert int(re.search(r"dropped (\d+)", node.run("tc -s qdisc show dev eth0").output)[1]) > 10
+
+
+@pytest.mark.soak
+def test_on_soft_roce_a_write_waits_for_the_read_after_its_data(node1, node2):
+    """That driver can report success for half a READ; see test_one_sided.py."""
+    load(node2)
+    disk = connect_linux(node1)
+    is_blank = f"dd if={nvme.RAM_DISK} bs=64k count=1 iflag=direct | cmp -n 65536 /dev/zero"
+    # The opcode of a READ request, and the length in its RETH.
+    with dropping(node1, "match u8 0x0c 0xff at 28 match u32 1 0xffffffff at 52") as dropped:
+        job = node1.start(f"dd if=/dev/urandom of={disk} bs=64k count=1 iflag=fullblock oflag=direct")
+        node1.wait_until(lambda: dropped() >= 2, "the READ of one byte to be sent again")
+        node2.run(is_blank)
+    job.wait()
+    node2.run(f"! {is_blank}")
 
 
 @on_three_fabrics

@@ -36,6 +36,7 @@ def is_blank(node):
 @pytest.mark.debug_soak
 @pytest.mark.parametrize("fabric", ["roce", INFINIBAND, "iwarp"])
 def test_linux_makes_a_file_system_and_fio_verifies_it(node1, node2, ip_network, target):
+    since = node1.mark()
     node1.modprobe("nvme_rdma")
     (record,) = json.loads(node1.run(f"nvme discover -t rdma -a {TARGET} -s 4420 -o json").output)["records"]
     assert (record["subnqn"], record["traddr"], record["trsvcid"]) == ("tandem", TARGET, "4420")
@@ -46,7 +47,7 @@ def test_linux_makes_a_file_system_and_fio_verifies_it(node1, node2, ip_network,
     nvme.disconnect(node1)
     assert_nothing_is_left(node2)
     node2.run(f"rmmod {MODULE}; e2fsck -fn {nvme.RAM_DISK}")
-    assert not re.search("error|fail|warn", node1.dmesg(), re.IGNORECASE)
+    assert not re.search("error|fail|warn", node1.dmesg(since), re.IGNORECASE)
 
 
 def test_a_disk_with_a_cache_gets_flushes_and_fua_from_interrupts(node1, node2):

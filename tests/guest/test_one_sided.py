@@ -15,6 +15,8 @@ from situations import (
     on_all_fabrics_and_kernels,
 )
 
+from tandem_lab.kernel_log import ABANDONED_READ
+
 ACCESS_VIOLATIONS = [
     "one byte beyond",
     "one byte before",
@@ -105,3 +107,17 @@ def test_empty_reads_can_be_sent_again(lab, node2):
         load_primary(lab, mode="read", size=0, count=100, **retries).wait_for_pass()
         assert int(node2.read("/sys/class/infiniband/rxe0/ports/1/hw_counters/duplicate_request")) > 0
         node2.rmmod("ib_tandem")
+
+
+@pytest.mark.soak
+def test_a_read_that_soft_roce_abandons_is_no_success(lab, node1, node2):
+    """An ACK that arrives among a READ's responses makes the driver complete the READ, and stop the QP."""
+    node1.expected_warning = ABANDONED_READ
+    retries = {"ack_timeout": 14, "retry_count": 7}
+    load_secondary(lab, **retries)
+    primary = load_primary(lab, mode="read", count=1, **retries)
+    primary.wait_for_pass()
+    with netem("delay 3ms reorder 50%", node2):
+        for _ in range(8):
+            primary.start(mode="read", size=9000, count=0)
+            primary.wait_for_failure("transport")

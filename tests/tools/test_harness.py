@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tandem_lab.kernel_log import first_warning
+from tandem_lab.kernel_log import ABANDONED_READ, FAILED_ALLOCATION, first_warning
 
 
 @pytest.mark.debug_too
@@ -37,13 +37,21 @@ def test_a_trace_is_a_warning_unless_it_announces_an_expected_failed_allocation(
     lines = ["Call Trace:", " <TASK>", " dump_stack_lvl+0x6d/0x90", " dump_stack+0x14/0x16", f" {caller}+0x10b/0x120"]
     log = "".join(f"[  437.619217] {line}\n" for line in lines)
     assert first_warning(log)
-    assert bool(first_warning(log, allocations_may_fail=True)) == is_warning
+    assert bool(first_warning(log, FAILED_ALLOCATION)) == is_warning
 
 
 @pytest.mark.parametrize(("wanted", "is_warning"), [("a scan area", False), ("a kmemleak_object structure", True)])
 def test_kmemleak_may_lack_only_what_it_can_do_without(wanted, is_warning):
     log = f"[  617.452177] kmemleak: Cannot allocate {wanted}\n"
-    assert bool(first_warning(log, allocations_may_fail=True)) == is_warning
+    assert bool(first_warning(log, FAILED_ALLOCATION)) == is_warning
+
+
+@pytest.mark.parametrize(("function", "is_warning"), [("rxe_completer", False), ("rxe_requester", True)])
+def test_an_expected_report_hides_no_other(function, is_warning):
+    lines = ["---[ cut here ]---", f"WARNING: a.c:8 at {function}+0xb8e/0xee0", "Call Trace:", "---[ end trace 0 ]---"]
+    log = "".join(f"[   16.859011] {line}\n" for line in lines)
+    assert bool(first_warning(log, ABANDONED_READ)) == is_warning
+    assert first_warning(f"{log}[   17.000000] BUG: KASAN\n{log}", ABANDONED_READ)
 
 
 @pytest.mark.parametrize("line", ["Call trace:", "Internal error: Oops: 96000004", "Unable to handle kernel NULL"])

@@ -125,9 +125,10 @@ impl<Q: Connectable> Object for Link<Q> {
         let work = self.queue.take_cm_work();
         if work.early_data {
             // Data proves that the peer got our answer, even if its RTU is lost.
-            // SAFETY: The ID is valid, and `rdma_cm` checks its state.
-            let _ = (self.cm())
-                .enter(|id| Ok(unsafe { (id.caller.rdma_notify)(id.id, sys::IB_EVENT_COMM_EST) }));
+            let _ = self.cm().enter(|id| {
+                // SAFETY: The ID is valid, and `rdma_cm` checks its state.
+                Ok(unsafe { (id.caller.rdma_notify)(id.id, sys::IB_EVENT_COMM_EST) })
+            });
         }
         if work.disconnect {
             self.disconnect();

@@ -195,9 +195,10 @@ impl Id {
         let (this, event) = unsafe { (&*(*id).context.cast::<Self>(), &*event) };
         if event.event == sys::RDMA_CM_EVENT_CONNECT_REQUEST {
             let backlog = this.backlog.as_ref().ok_or(Cause::Revoked);
-            // SAFETY: This is the request's handler, and its result follows from the call's.
-            let taken =
-                backlog.and_then(|it| unsafe { Backlog::receive(it, id, event, this.caller) });
+            let taken = backlog.and_then(|it| {
+                // SAFETY: This is the request's handler, and its result follows from the call's.
+                unsafe { Backlog::receive(it, id, event, this.caller) }
+            });
             // After `ENOMEM` InfiniBand's CM sends no REJ, and the peer tries again.
             return taken.map_or(ENOMEM.to_errno(), |()| 0);
         }
@@ -210,10 +211,10 @@ impl Id {
             sys::RDMA_CM_EVENT_CONNECT_RESPONSE
             | sys::RDMA_CM_EVENT_ESTABLISHED
             | sys::RDMA_CM_EVENT_REJECTED => {
-                // SAFETY: This is the event's handler.
-                events
-                    .answer
-                    .get_or_insert_with(|| unsafe { Offer::of(event) });
+                events.answer.get_or_insert_with(|| {
+                    // SAFETY: This is the event's handler.
+                    unsafe { Offer::of(event) }
+                });
             }
             sys::RDMA_CM_EVENT_DEVICE_REMOVAL => {
                 events.is_removed = true;

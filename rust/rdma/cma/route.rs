@@ -64,9 +64,10 @@ fn resolve_address(id: &Id, source: Option<SocketAddr>, peer: SocketAddr) -> Cau
 }
 
 fn resolve_path(id: &Id, peer: SocketAddr) -> CauseResult {
-    // SAFETY: The ID is valid, and `rdma_cm` checks its state.
-    let started =
-        id.enter(|id| Ok(unsafe { (id.caller.rdma_resolve_route)(id.id, RESOLVE_TIMEOUT_MS) }))?;
+    let started = id.enter(|id| {
+        // SAFETY: The ID is valid, and `rdma_cm` checks its state.
+        Ok(unsafe { (id.caller.rdma_resolve_route)(id.id, RESOLVE_TIMEOUT_MS) })
+    })?;
     let wanted = [
         sys::RDMA_CM_EVENT_ROUTE_RESOLVED,
         sys::RDMA_CM_EVENT_ROUTE_ERROR,

@@ -24,6 +24,8 @@ pub(crate) struct Driver {
     pub(crate) invalidates_lazily: bool,
     /// An unsignalled request's memory can still be read after a later request has completed.
     pub(crate) borrows_unsignalled: bool,
+    /// A READ that fails half way can complete successfully. Only the next request shows the failure.
+    pub(crate) abandons_reads: bool,
     /// Whether it takes a READ without an SGE.
     pub(crate) has_empty_read: bool,
     /// Whether a QP that never left INIT flushes its receives in the error state.
@@ -45,6 +47,7 @@ const OTHER: Driver = Driver {
     has_local_invalidate: true,
     invalidates_lazily: false,
     borrows_unsignalled: false,
+    abandons_reads: false,
     has_empty_read: true,
     flushes_in_init: true,
     error_state_deadlocks: false,
@@ -81,8 +84,10 @@ static DRIVERS: &[Driver] = drivers! {
     // qed_roce_modify_qp() creates the responder only at RTR.
     qedr = RDMA_DRIVER_QEDR { inline_size: 128, rounds_reads_up: false, flushes_in_init: false }
     // rxe_invalidate_mr() does not wait for a copy, and a retransmission executes a registration again.
+    // After a late ACK among a READ's responses, check_ack() fails the QP without setting a status.
     rxe = RDMA_DRIVER_RXE {
-        inline_size: 128, invalidates_lazily: true, error_state_deadlocks: true, egress_errors_are_fatal: true
+        inline_size: 128, invalidates_lazily: true, abandons_reads: true,
+        error_state_deadlocks: true, egress_errors_are_fatal: true
     }
     // siw_invalidate_stag() ignores the key's low byte. siw_qp_prepare_tx() lends an unsignalled
     // request's pages to TCP, which keeps them until they are acknowledged.
@@ -93,6 +98,12 @@ static DRIVERS: &[Driver] = drivers! {
 impl Driver {
     pub(super) fn find(id: sys::rdma_driver_id) -> &'static Self {
         DRIVERS.iter().find(|it| it.id == id).unwrap_or(&OTHER)
+    }
+
+    /// Where READs can be abandoned, each is followed by a READ of one of its bytes, whose completion stands
+    /// for both. An empty one would not do: after it, rxe's read_reply() cannot repeat the first.
+    pub(crate) fn requests_per_read(&self) -> usize {
+        1 + usize::from(self.abandons_reads)
     }
 
     /// The most outstanding READs to ask for, so that the adapter never sends more than `allowed`.

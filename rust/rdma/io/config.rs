@@ -61,6 +61,8 @@ pub(super) struct Sizes {
     pub(super) params: Params,
     /// The most work requests that one request can need.
     pub(super) longest_chain: usize,
+    /// Whether a READ of one byte follows each READ. See [`crate::device::Driver::requests_per_read`].
+    pub(super) confirms_reads: bool,
 }
 
 /// The most work requests that `rdma_rw` makes of `pages` segments on `port`.
@@ -135,7 +137,9 @@ impl Config {
         limit(phrase!("pages per exposure"), self.exposure_pages, 0..=most)?;
 
         let exposes = self.exposure_pages != 0;
-        let longest_chain = transfer_chain(port, self.transfer_pages).max(1);
+        let confirms_reads = port.device().driver().abandons_reads && self.transfer_pages != 0;
+        let longest_chain =
+            transfer_chain(port, self.transfer_pages).max(1) + usize::from(confirms_reads);
         // An exposure's registration may be unsignalled, and still count when it is invalidated.
         let per_request = longest_chain.max(2 * usize::from(exposes));
         let reads = self.reads.min(limits.reads);
@@ -162,6 +166,7 @@ impl Config {
         Ok(Sizes {
             params,
             longest_chain,
+            confirms_reads,
         })
     }
 }

@@ -188,10 +188,8 @@ impl<H: Handler> Context<'_, H> {
                 remote.size()..=remote.size(),
             )?;
             // SAFETY: The sizes agree, and `request` keeps the pages.
-            Ok((
-                unsafe { table.transfer(pages.segments(), remote, kind) }?,
-                (),
-            ))
+            let index = unsafe { table.transfer(pages.segments(), remote, kind) }?;
+            Ok((index, ()))
         })
     }
 

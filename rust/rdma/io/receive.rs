@@ -12,7 +12,9 @@ use core::{
     ops::{Deref, Range},
     ptr,
 };
-use kernel::{dma::DataDirection, error::to_result, page::PAGE_SIZE, prelude::*, sync::Arc};
+use kernel::{
+    dma::DataDirection::FromDevice, error::to_result, page::PAGE_SIZE, prelude::*, sync::Arc,
+};
 use rdma_sys as sys;
 
 /// The memory of every receive. It lasts as long as any message, even after the device has gone.
@@ -100,8 +102,7 @@ impl Receives {
     ) -> CauseResult {
         for block in &buffers.blocks {
             // SAFETY: By this function's requirements.
-            let mapping =
-                unsafe { Mapping::new((*parts.qp).device, block, DataDirection::FromDevice) }?;
+            let mapping = unsafe { Mapping::new((*parts.qp).device, block, FromDevice) }?;
             let mut wr = sys::ib_recv_wr {
                 num_sge: 1,
                 ..Default::default()

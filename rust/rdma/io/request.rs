@@ -156,9 +156,9 @@ impl Request {
     pub(super) unsafe fn allocate_mr(&mut self, pd: *mut sys::ib_pd, pages: u32) -> CauseResult {
         if self.mr.is_null() {
             // SAFETY: By this function's requirement.
+            let mr = unsafe { sys::ib_alloc_mr(pd, sys::IB_MR_TYPE_MEM_REG, pages) };
             // INVARIANT: The result is valid.
-            self.mr =
-                from_err_ptr(unsafe { sys::ib_alloc_mr(pd, sys::IB_MR_TYPE_MEM_REG, pages) })?;
+            self.mr = from_err_ptr(mr)?;
         }
         Ok(())
     }

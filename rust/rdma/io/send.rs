@@ -38,6 +38,12 @@ struct Message {
     device_len: usize,
 }
 
+/// Reads one byte of the READ before it again.
+struct Reread {
+    wr: sys::ib_rdma_wr,
+    sge: sys::ib_sge,
+}
+
 /// # Invariants
 ///
 /// - `first` to `last` is a list of work requests that have not been posted, or both are null.
@@ -62,6 +68,8 @@ pub(super) struct SendQueue {
     chains: Fifo<Chain>,
     /// READs have their own list, since on siw later requests complete before them.
     reads: Fifo<Chain>,
+    /// One for each request with [`Sizes::confirms_reads`], and otherwise none.
+    rereads: KVVec<Opaque<Reread>>,
     send_cqe: *mut sys::ib_cqe,
     read_cqe: *mut sys::ib_cqe,
     /// The memory of `messages`, until it is mapped.
@@ -81,6 +89,10 @@ impl SendQueue {
         for _ in 0..config.sends {
             blocks.push(Block::new(config.send_size)?, GFP_KERNEL)?;
         }
+        let mut rereads = KVVec::new();
+        for _ in (0..config.requests).filter(|_| sizes.confirms_reads) {
+            rereads.push(Opaque::uninit(), GFP_KERNEL)?;
+        }
         let spare = (free + 1).saturating_sub(sizes.longest_chain);
         // INVARIANT: Nothing is staged or posted.
         Ok(Self {
@@ -97,6 +109,7 @@ impl SendQueue {
             // A request has at most one chain without a work request.
             chains: Fifo::new(free + config.requests)?,
             reads: Fifo::new(config.requests)?,
+            rereads,
             send_cqe: ptr::null_mut(),
             read_cqe: ptr::null_mut(),
             blocks,
@@ -137,6 +150,12 @@ impl SendQueue {
     #[inline]
     pub(super) fn has_room(&self, len: usize) -> bool {
         len <= self.free
+    }
+
+    /// As [`Self::has_room`], for the work requests of a READ.
+    #[inline]
+    pub(super) fn has_room_to_read(&self, len: usize) -> bool {
+        self.has_room(len + usize::from(!self.rereads.is_empty()))
     }
 
     /// Checks that a message of `len` bytes can be staged.
@@ -312,12 +331,23 @@ impl SendQueue {
     ///
     /// # Safety
     ///
-    /// As for [`Self::stage`].
+    /// As for [`Self::stage`], by [`Self::has_room_to_read`]. No other READ of `request` is staged.
     #[inline]
     pub(super) unsafe fn stage_read(&mut self, first: *mut sys::ib_send_wr, request: u16) {
-        // SAFETY: By this function's requirements. `last` is the end of that list.
+        // SAFETY: By this function's requirements. `last` is the end of the list, which `rdma_rw` makes an
+        // `ib_rdma_wr` with an SGE. The `Reread` is this request's own, and stays within that SGE.
         let len = unsafe {
-            let len = self.append(first, self.read_cqe, false);
+            let mut len = self.append(first, self.read_cqe, false);
+            if let Some(reread) = self.rereads.get(usize::from(request)).map(Opaque::get) {
+                let mut wr = self.last.cast::<sys::ib_rdma_wr>().read();
+                let sge = sys::ib_sge {
+                    length: 1,
+                    ..wr.wr.sg_list.read()
+                };
+                (wr.wr.sg_list, wr.wr.num_sge) = (&raw mut (*reread).sge, 1);
+                reread.write(Reread { wr, sge });
+                len += self.append(&raw mut (*reread).wr.wr, self.read_cqe, false);
+            }
             (*self.last).send_flags |= SIGNALLED;
             len
         };

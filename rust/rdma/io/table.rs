@@ -226,7 +226,11 @@ impl Table {
             };
             // SAFETY: By this function's requirements, and the QP is valid and made for `most` pages.
             let len = unsafe { request.map_transfer(this.qp, this.port, remote, direction) }?;
-            if !send.has_room(len) {
+            let has_room = match kind {
+                Transfer::Read => send.has_room_to_read(len),
+                _ => send.has_room(len),
+            };
+            if !has_room {
                 return Err(Cause::QueueFull);
             }
             // SAFETY: It has just been mapped, and stays in use until its chain has completed.
@@ -319,7 +323,7 @@ impl Table {
             None => unsafe { self.end(index) },
             Some(_) if !self.driver.has_local_invalidate => {
                 send.stage_barrier(index);
-                return self.retire(0, 0);
+                self.retire(0, 0)
             }
             Some(_) if !send.has_room(1) => self.note(Err(Cause::QueueFull)),
             Some(key) => {

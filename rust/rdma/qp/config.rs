@@ -4,7 +4,7 @@
 
 use super::{receive::ReceiveRing, MAX_MESSAGE_SIZE};
 use crate::{
-    device::Limits,
+    device::{Driver, Limits},
     queue::{Params, Polling},
     runtime::{Access, AckTimeout, Cause, CauseResult, RetryCount},
 };
@@ -58,9 +58,10 @@ impl Config {
     }
 
     /// Checks the sizes against `limits`, and lowers `reads` to fit.
-    pub(super) fn checked(mut self, limits: &Limits) -> CauseResult<Self> {
+    pub(super) fn checked(mut self, limits: &Limits, driver: &Driver) -> CauseResult<Self> {
         let (depth, size) = (limits.queue_depth, self.message_size);
-        Cause::limit(phrase!("sends"), self.sends, 1..=depth)?;
+        let most = depth / driver.requests_per_read();
+        Cause::limit(phrase!("sends"), self.sends, 1..=most)?;
         Cause::limit(phrase!("receives"), self.receives, 1..=depth)?;
         Cause::limit(phrase!("bytes per message"), size, 1..=MAX_MESSAGE_SIZE)?;
         Cause::limit(phrase!("segments"), self.segments, 1..=limits.segments)?;
@@ -69,9 +70,9 @@ impl Config {
     }
 
     /// The parameters of the queue under the rings.
-    pub(super) fn params(&self, limits: &Limits) -> Params {
+    pub(super) fn params(&self, limits: &Limits, driver: &Driver) -> Params {
         Params {
-            max_send_wr: self.sends,
+            max_send_wr: self.sends * driver.requests_per_read(),
             max_recv_wr: ReceiveRing::size_for(self.receives, limits.queue_depth),
             max_send_sge: self.segments,
             transfers: (0, 0),

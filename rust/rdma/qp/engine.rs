@@ -223,7 +223,7 @@ impl<H: Handler> Engine<H> {
     }
 }
 
-// SAFETY: Each ring has one entry for each request that the QP has room for, and keeps an entry's
+// SAFETY: The QP has room for the requests of every entry of a ring. A ring keeps an entry's
 // memory while it is posted. By the type invariant, a closed engine posts nothing. `leak` covers both
 // rings. `must_stop` is set only on the transition to `Phase::Closed`.
 unsafe impl<H: Handler> Consumer for Engine<H> {

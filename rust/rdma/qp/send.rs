@@ -71,6 +71,8 @@ pub(super) struct Entry {
     request: WorkRequest,
     /// `None` for a SEND. Every other request is signalled.
     memory: Option<PostedMemory>,
+    /// With `memory`, an unsignalled READ that goes before `request`. See [`SendRing::stage_read`].
+    read: Option<WorkRequest>,
     sge: sys::ib_sge,
     /// How many bytes of `buffer` were synced for the device, and need a sync before the CPU uses them.
     device_len: usize,
@@ -147,6 +149,7 @@ impl SendRing {
                 }?,
                 request: WorkRequest::plain(ring.request(sys::IB_WR_SEND, 0)),
                 memory: None,
+                read: None,
                 sge: sys::ib_sge {
                     lkey: pd.local_key(),
                     ..Default::default()
@@ -182,10 +185,35 @@ impl SendRing {
     pub(super) unsafe fn stage(&mut self, request: WorkRequest, memory: PostedMemory) {
         let index = self.index(self.posted + self.staged);
         let entry = &mut self.entries[index];
-        (entry.request, entry.memory) = (request, Some(memory));
+        (entry.request, entry.memory, entry.read) = (request, Some(memory), None);
         // INVARIANT: That was the first free entry.
         self.staged += 1;
         self.unsignalled = 0;
+    }
+
+    /// As [`Self::stage`], for a READ that counts only when its first byte has been read again.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::stage`], and `read` is not empty. The driver abandons READs, so the QP has room for
+    /// two requests per entry.
+    pub(super) unsafe fn stage_read(&mut self, mut read: sys::ib_rdma_wr, memory: PostedMemory) {
+        let index = self.index(self.posted + self.staged);
+        let sge = &mut self.entries[index].sge;
+        // SAFETY: The list has an SGE. Its key is the PD's, as that of `sge` is.
+        sge.addr = unsafe { (*read.wr.sg_list).addr };
+        sge.length = 1;
+        let again = sys::ib_rdma_wr {
+            wr: sys::ib_send_wr {
+                num_sge: 1,
+                ..self.request(sys::IB_WR_RDMA_READ, 0)
+            },
+            ..read
+        };
+        // SAFETY: By this function's requirements.
+        unsafe { self.stage(WorkRequest::transfer(again), memory) };
+        read.wr.send_flags = 0;
+        self.entries[index].read = Some(WorkRequest::transfer(read));
     }
 
     #[inline]
@@ -261,18 +289,24 @@ impl SendRing {
         for offset in staged.clone().rev() {
             // SAFETY: The index is in bounds, and this is the only reference to that entry.
             let entry = unsafe { &mut *entries.add(self.index(offset)) };
-            if entry.memory.is_none() {
-                entry.request.wr().sg_list = &raw mut entry.sge;
-            }
             entry.request.wr().next = chain;
             chain = (&raw mut entry.request).cast();
+            if entry.memory.is_none() {
+                entry.request.wr().sg_list = &raw mut entry.sge;
+            } else if let Some(read) = &mut entry.read {
+                entry.request.wr().sg_list = &raw mut entry.sge;
+                read.wr().next = chain;
+                chain = ptr::from_mut(read).cast();
+            }
         }
         let mut refused = ptr::null();
         // SAFETY: `qp` is valid, the driver copies the chain, and the ring keeps the buffers.
         let status = to_result(unsafe { sys::ib_post_send(self.qp, chain, &mut refused) });
-        let is_refused =
-            |&offset: &usize| ptr::addr_eq(&self.entries[self.index(offset)].request, refused);
-        // INVARIANT: The driver has posted the requests before the refused one.
+        let is_refused = |&offset: &usize| {
+            let entry = &self.entries[self.index(offset)];
+            entry.read.is_none() && ptr::addr_eq(&entry.request, refused)
+        };
+        // INVARIANT: The driver has posted the requests before the refused one. In doubt, all count.
         self.posted = match status {
             Ok(()) => staged.end,
             Err(_) => staged.clone().find(is_refused).unwrap_or(staged.end),
