@@ -21,9 +21,11 @@ $(call interface,ib_tandem,rust/exports/ib_tandem,tandem)
 
 $(call simple-module,rdma_echo,samples/rdma_echo,rdma)
 $(call simple-module,tandem_kv,samples/tandem_kv,rdma_support tandem)
-$(call simple-module,rdma_rping,samples/rdma_rping,rdma)
 $(call simple-module,rdma_apm,samples/rdma_apm,rdma)
+ifdef CONFIG_INFINIBAND_ADDR_TRANS
+$(call simple-module,rdma_rping,samples/rdma_rping,rdma)
 $(call simple-module,rdma_nvme_target,samples/nvme_target/lib,rdma rdma_support)
+endif
 
 $(call library,softhca_wire,rust/softhca/wire/lib)
 $(call library,softhca_model,rust/softhca/model/lib,softhca_wire)
@@ -45,7 +47,7 @@ $(call simple-module,rdma_one_sided,tests/modules/rdma_one_sided,rdma)
 $(call simple-module,scripted_peer,tests/modules/scripted_peer,rdma)
 $(call simple-module,rdma_reader,tests/modules/rdma_reader,rdma)
 $(call simple-module,nvme_host,tests/modules/nvme_host,rdma)
-$(call simple-module,rdma_io_check,tests/modules/rdma_io_check,rdma rdma_support)
+$(call simple-module,rdma_io_check,tests/modules/rdma_io_check,rdma)
 obj-m += softhca_probe.o
 softhca_probe-y := $(addprefix tests/modules/softhca_probe/,main.o end.o scenarios.o observations.o)
 obj-m += verbs_peer.o

@@ -14,7 +14,7 @@
 //! [`memory`] adds RDMA READ and WRITE, and [`work`] has work items and timers.
 //!
 //! A storage protocol takes two other parts: an [`io::Queue`] transfers pages of the caller's own, and
-//! [`cma`] connects by IP address through `rdma_cm`, on iWARP too.
+//! [`cma`] connects by IP address through `rdma_cm`, on iWARP too. [`block`] gives such pages to a disk.
 //!
 //! # Examples
 //!
@@ -144,7 +144,7 @@ pub use device::{Device, GidEntry, Limits, LinkLayer, Netdev, Port, PortStatus};
 pub use memory::pd::ProtectionDomain;
 pub use path::{Path, PathOptions, PathQuery};
 pub use rdma_address::{split_zone, Address, Gid, Guid, Lid, PKey, ParseError, Subnet};
-pub use rdma_support::{compat::errno, param::TextParam, text::Text, text_params};
+pub use rdma_support::{block, compat::errno, param::TextParam, text::Text, text_params};
 pub use runtime::{
     work, Access, AckTimeout, Cause, CompletionStatus, Error, Event, Mtu, Psn, Qpn, RejectReason,
     Result, RetryCount, RnrTimer, ServiceLevel,

@@ -6,9 +6,9 @@
 //!
 //! ```
 //! use kernel::prelude::*;
-//! use rdma_support::{
+//! use rdma::{
 //!     block::{BlockDevice, Mode, Operation},
-//!     pages::OwnedPages,
+//!     io::OwnedPages,
 //! };
 //!
 //! fn log_first_byte(path: &CStr) -> Result {

@@ -10,8 +10,7 @@ use crate::{
 };
 use core::fmt::Display;
 use kernel::prelude::*;
-use rdma::{io::OwnedPages, Text};
-use rdma_support::block::Mode;
+use rdma::{block::Mode, io::OwnedPages, Text};
 
 const PAGE: usize = 4096;
 const FIRMWARE: &str = "1";

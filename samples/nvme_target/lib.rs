@@ -19,8 +19,11 @@
 
 use core::net::{IpAddr, SocketAddr, SocketAddrV6};
 use kernel::{prelude::*, str::CString, sync::Arc};
-use rdma::{cma::Listener, Client, ClientHandler, Netdev, Text};
-use rdma_support::block::{BlockDevice, Mode};
+use rdma::{
+    block::{BlockDevice, Mode},
+    cma::Listener,
+    Client, ClientHandler, Netdev, Text,
+};
 
 mod admin;
 mod identify;

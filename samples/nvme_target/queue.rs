@@ -14,11 +14,11 @@ use crate::{
 use core::net::{IpAddr, SocketAddr};
 use kernel::{prelude::*, sync::Arc, time::Delta};
 use rdma::{
+    block::{Mode, Operation},
     io::{self, Context, OwnedPages, Payload, Received, Refused},
     memory::Remote,
     Cause, Text,
 };
-use rdma_support::block::{Mode, Operation};
 
 pub(crate) const IN_CAPSULE_SIZE: usize = 4096;
 /// How much memory a queue keeps for its next commands. Fresh pages would have to be zeroed.

@@ -14,8 +14,8 @@ use kernel::{
         Arc, Mutex,
     },
 };
-use rdma::{io::Mailbox, Text};
-use rdma_support::{block::BlockDevice, ratelimit::RateLimit};
+use rdma::{block::BlockDevice, io::Mailbox, Text};
+use rdma_support::ratelimit::RateLimit;
 
 /// A controller that has ended still counts until the disk has finished its commands.
 const MAX_CONTROLLERS: usize = 64;

@@ -79,3 +79,15 @@ whole_kernels() {
 		done
 	done
 }
+
+make_siw() {
+	cp "$siw_source"/* "$1"
+	logged "$1.log" make -C "$1/../build" M="$1" -j"$(nproc)" \
+		CONFIG_RDMA_SIW=m DEBUG_CFLAGS= CONFIG_DEBUG_INFO_BTF_MODULES= modules
+}
+
+# add_siw KERNEL SOURCE: build Soft-iWARP, which Debian leaves out, into KERNEL/siw.
+add_siw() {
+	local siw_source=$2/drivers/infiniband/sw/siw
+	stage "$1/siw" "$(cat "$1.key")" make_siw
+}

@@ -68,3 +68,16 @@ def test_what_the_adapter_can_still_reach_is_leaked_and_logged(node1):
 
     # The warnings above are expected.
     node1.clear_log()
+
+
+def test_exposed_pages_are_leaked_if_their_key_may_live_on(node1):
+    """Revocation destroys the newest queue's QP and CQ, and then its MRs."""
+    for nth, verb, line in [(1, "destroy_qp", "did not destroy a QP"), (3, "dereg_mr", "did not deregister an MR")]:
+        before, since = resources(node1), node1.mark()
+        node1.insmod("rdma_io_check", lid=1, leak="true")
+        node1.write(COUNTDOWN, nth)
+        node1.rmmod("rdma_io_check")
+        log = node1.dmesg(since)
+        assert re.findall(r"failing (\w+) on request", log) == [verb]
+        assert f"{line} (ENOMEM); leaking" in log
+        assert resources(node1)["pd"] == before["pd"] + 1

@@ -29,20 +29,22 @@ def assert_checks_pass(node, count, **parameters):
 @pytest.mark.debug_too
 @pytest.mark.parametrize("fabric", ["roce", INFINIBAND, IWARP])
 def test_the_queue_keeps_its_promises(node1, ip_network, fabric):
-    assert_checks_pass(node1, 24 + (fabric == "iwarp"), address="192.0.2.1")
-    # The module has leaked connections, a route and a listener.
+    assert_checks_pass(node1, 23 + (fabric == "iwarp"), address="192.0.2.1")
+
+
+@pytest.mark.debug_too
+@pytest.mark.leaks("the handles, on purpose")
+def test_unloading_destroys_what_a_module_has_leaked(node1):
+    assert_checks_pass(node1, 24, address="192.0.2.1", leak="true")
     assert "rdma_io_check" not in node1.run("rdma resource show cm_id; rdma resource show pd").output
 
 
 @pytest.mark.debug_too
-def test_bios_are_checked_and_outlive_no_module(node1):
+@pytest.mark.parametrize("leak", ["false", pytest.param("true", marks=pytest.mark.leaks("the handle, on purpose"))])
+def test_bios_are_checked_and_outlive_no_module(node1, leak):
     nvme.make_ram_disk(node1)
-    with mapped(node1, "delay {} 0 500") as disk:
-        since = node1.mark()
-        node1.insmod("rdma_io_check", disk=disk)
-        node1.rmmod("rdma_io_check")
-        log = node1.dmesg(since)
-        assert ("FAILED" in log, log.count(": ok: ")) == (False, 7)
+    with mapped(node1, "delay {} 0 300") as disk:
+        assert_checks_pass(node1, 7, disk=disk, leak=leak)
 
 
 @pytest.mark.debug_too
@@ -59,7 +61,7 @@ def test_a_host_moves_its_own_pages_through_linuxs_target(node1, node2, ip_netwo
 @pytest.mark.lab(fabric="ib-small")
 def test_the_queue_keeps_its_promises_on_the_small_adapter(node1):
     """IPoIB does not fit that adapter, so rdma_cm has no address there."""
-    assert_checks_pass(node1, 20, lid=1)
+    assert_checks_pass(node1, 19, lid=1)
 
 
 @pytest.mark.lab(fabric="ib", nodes=1, strict_dma=True)
@@ -72,7 +74,7 @@ def test_both_roles_map_and_sync_all_that_they_move(node1, ip_network):
     assert_pages_cross(node1, peer="192.0.2.1")
     assert_no_qp_is_left(node1)
     before = int(node1.read(slots))
-    assert_checks_pass(node1, 24, address="192.0.2.1")
+    assert_checks_pass(node1, 23, address="192.0.2.1")
     assert_pages_cross(node1, peer="192.0.2.1", largest=256 << 10)
     # IPoIB's own mappings come and go with its packets.
     node1.wait_until(lambda: int(node1.read(slots)) <= before, "the mappings to end")
@@ -83,11 +85,15 @@ def test_both_roles_map_and_sync_all_that_they_move(node1, ip_network):
 def test_both_roles_work_on_a_drivers_profile(lab, node1, node2, driver):
     in_parallel(lambda node: lab.fabric.imitate(node, driver), lab.nodes)
     in_parallel(lab.fabric.wait_until_ready, lab.nodes)
+    if driver == "erdma":
+        # IPoIB does not fit this profile, so rdma_cm has no address.
+        assert_checks_pass(node1, 19, lid=1)
+        return
     in_parallel(lab.fabric.start_ip, lab.nodes)
     nvme.make_ram_disk(node2)
     load(node2)
     assert_pages_cross(node1, largest=256 << 10)
-    assert_checks_pass(node1, 24, address="192.0.2.1")
+    assert_checks_pass(node1, 23, address="192.0.2.1")
     in_parallel(lab.fabric.stop_ip, lab.nodes)
 
 

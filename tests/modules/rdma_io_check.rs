@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! Checks the promises of `rdma::io`, `rdma::cma` and `rdma_support::block` while it loads, by connecting to
-//! itself. It logs one line for each check, and leaks what it has made, for the unloading to clean up.
+//! itself. It logs one line for each check, and with `leak` it leaves objects to the unloading.
 
 #![forbid(unsafe_code)]
 
@@ -14,13 +14,13 @@ use kernel::{
     time::{delay::fsleep, Delta},
 };
 use rdma::{
+    block::{BlockDevice, Mode, Operation},
     cma::{ListenHandler, Listener, Request, Route},
     io::{self, Context, Exposure, Mailbox, OwnedPages, Queue, Received, Refused},
     memory::{Buffer, Remote},
     qp::{self, QueuePair, SendQueue},
     Access, Address, Cause, Client, ClientHandler, Device, LinkLayer, Path, Port, ProtectionDomain,
 };
-use rdma_support::block::{BlockDevice, Mode, Operation};
 
 module! {
     type: Check,
@@ -32,6 +32,7 @@ module! {
 rdma::text_params! {
     address = "", "An address of this node";
     lid = "", "Instead: the LID of its first port, to connect without rdma_cm";
+    leak = "false", "Whether to leak a connection, a route, the listener and the client, or the disk";
     disk = "", "Instead: a slow block device of 512-byte blocks";
 }
 
@@ -221,17 +222,22 @@ fn echo_qp(port: &Port) -> rdma::Result<QueuePair<Echo, qp::Init>> {
 }
 
 /// The request's first byte says what to do.
-struct Server(Arc<Mutex<Option<End>>>);
+struct Server(Arc<Mutex<Option<End>>>, KVec<KBox<dyn Send>>);
 
 impl Server {
-    fn answer(&self, request: Request) -> Result {
+    fn keep(&mut self, connection: impl Send + 'static) -> Result {
+        let connection: KBox<dyn Send> = KBox::new(connection, GFP_KERNEL)?;
+        Ok(self.1.push(connection, GFP_KERNEL)?)
+    }
+
+    fn answer(&mut self, request: Request) -> Result {
         match request.private_data()[0] {
-            b'q' => core::mem::forget(
-                echo_qp(request.port()).and_then(|qp| request.accept(qp, b"yes"))?,
-            ),
+            b'q' => {
+                self.keep(echo_qp(request.port()).and_then(|qp| request.accept(qp, b"yes"))?)?
+            }
             b'i' => {
                 let (end, queue) = End::new(request.port(), request.private_data()[1].into())?;
-                core::mem::forget(request.accept(queue, &[])?);
+                self.keep(request.accept(queue, &[])?)?;
                 *self.0.lock() = Some(end);
             }
             _ => request.reject(b"no")?,
@@ -330,7 +336,11 @@ impl Lab {
     }
 
     fn handshakes(&self) -> Result {
-        let again = Listener::new(&self.client, self.address, Server(self.accepted.clone()));
+        let again = Listener::new(
+            &self.client,
+            self.address,
+            Server(self.accepted.clone(), KVec::new()),
+        );
         check(
             "a port has one listener",
             again.is_err_and(|it| it.cause() == Cause::AddressInUse(self.address)),
@@ -515,7 +525,7 @@ fn give_back(
     move |io, _| io.revoke(exposure.take().ok_or(EINVAL)?).map_err(errno)
 }
 
-/// The last bio is still with the disk when this returns, and the disk is leaked.
+/// The last bio is still with the disk when the disk is dropped or leaked.
 fn check_disk(path: &CStr) -> Result {
     let expect = |name, wanted| move |_, result: Result| check(name, result == Err(wanted));
     let device = BlockDevice::open(path, Mode::ReadOnly)?;
@@ -554,9 +564,11 @@ fn check_disk(path: &CStr) -> Result {
         expect("a bio is within the disk", EINVAL),
     );
     device.submit(Operation::Read, 0, OwnedPages::new(512)?, |_, result| {
-        check("unloading waits for a bio", result.is_ok())
+        check("the last bio has ended", result.is_ok())
     });
-    core::mem::forget(device);
+    if leak.parse()? == Some(true) {
+        core::mem::forget(device);
+    }
     Ok(())
 }
 
@@ -585,19 +597,22 @@ impl kernel::Module for Check {
                 result.inspect_err(|errno| pr_err!("{:?}\n", errno)).is_ok(),
             )
         };
+        let mut listener = None;
         if ip.is_some() {
-            core::mem::forget(Listener::new(
+            listener = Some(Listener::new(
                 &lab.client,
                 lab.address,
-                Server(lab.accepted.clone()),
+                Server(lab.accepted.clone(), KVec::new()),
             )?);
             run("handshakes", lab.handshakes());
         }
         run("transfers", lab.transfers());
         run("pressure", lab.pressure());
         run("refusals", lab.refusals());
-        run("leaks", lab.leak());
-        core::mem::forget(lab.client);
+        if leak.parse()? == Some(true) {
+            run("leaks", lab.leak());
+            core::mem::forget((listener, lab.client));
+        }
         Ok(Self)
     }
 }

@@ -19,7 +19,7 @@ from pathlib import Path
 ROOT = Path("/src")
 TREE = Path("/cache/kernel/stock/build")
 DOCUMENTED = ["rdma", "tandem"]
-# The reference shows some items of these crates, but not their module comments.
+# The reference shows some items of these crates, but of their module comments only that of `block`.
 REEXPORTED = ["address", "support"]
 OTHER_LANGUAGES = {"text", "sh", "c"}
 
@@ -70,7 +70,7 @@ def all_examples() -> list[Example]:
         for crate in DOCUMENTED + REEXPORTED
         for source in sorted((ROOT / "rust" / crate).rglob("*.rs"))
         for example in examples_in(source)
-        if crate in DOCUMENTED or not example.is_in_module_comment
+        if crate in DOCUMENTED or not example.is_in_module_comment or source.stem == "block"
     ]
 
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0
-"""make demo and make demo-sockets, as a user runs them."""
+"""The demonstrations of the Makefile, as a user runs them."""
 
 import re
 import subprocess
@@ -40,3 +40,12 @@ def test_the_sockets_demo_runs_the_benchmark_through_each_outage(monkeypatch, ar
     steps = [r"\$ tandem run redis-server", r"\$ tandem run redis-benchmark -h 192.0.2.2 -c 50", "benchmark runs"]
     steps += [step for fault in faults for step in (fault, "benchmark waits", "benchmark runs")]
     assert_shows(monkeypatch, ["demo-sockets", *arguments], [*steps, "MSET[^\n]* requests per second", "Passed"])
+
+
+@pytest.mark.soak
+@pytest.mark.guests
+@pytest.mark.usefixtures("modules")
+@pytest.mark.parametrize("fabric", ["roce", "ib", "iwarp"])
+def test_the_nvme_demo_verifies_a_file_system(monkeypatch, fabric):
+    steps = ["insmod rdma_nvme_target.ko", "subnqn: +tandem", "Tandem NVMe target", "mkfs.ext4", "err= 0", "Passed"]
+    assert_shows(monkeypatch, ["demo-nvme", f"FABRIC={fabric}"], steps)

@@ -9,7 +9,9 @@ import pytest
 LARGEST_FRAME = 2560
 
 
-@pytest.mark.parametrize("name", ["rust_rdma_support", "rust_rdma", "ib_tandem", "ib_softhca", "rdma_rping"])
+@pytest.mark.parametrize(
+    "name", ["rust_rdma_support", "rust_rdma", "ib_tandem", "ib_softhca", "rdma_rping", "rdma_nvme_target"]
+)
 def test_no_function_has_a_large_frame(modules, name):
     listing = subprocess.check_output(["objdump", "-dC", "--no-show-raw-insn", modules / f"{name}.ko"], text=True)
     frames = {
