@@ -25,7 +25,11 @@
 //!
 //! C header: [`include/linux/bio.h`](srctree/include/linux/bio.h)
 
-use crate::pages::{OwnedPages, Pages};
+use crate::{
+    compat::errno::EDEADLK,
+    lock::in_atomic_context,
+    pages::{OwnedPages, Pages},
+};
 use core::ptr::NonNull;
 use kernel::{
     error::{from_err_ptr, to_result},
@@ -114,6 +118,7 @@ impl BlockDevice {
     /// - `ENOENT` if there is no such file, and `ENOTBLK` if it is not a block device.
     /// - `EBUSY` if the device is mounted, or claimed by something else.
     /// - `EACCES` or `EROFS` if `mode` asks for writing and the device is read-only.
+    /// - `EDEADLK` if the caller must not sleep.
     /// - `ENOMEM`, or an error of the device's driver.
     #[inline(always)]
     #[doc(alias = "bdev_file_open_by_path")]
@@ -122,6 +127,9 @@ impl BlockDevice {
     }
 
     fn open_for(owner: *mut sys::module, path: &CStr, mode: Mode) -> Result<Self> {
+        if in_atomic_context() {
+            return Err(EDEADLK);
+        }
         // SAFETY: `path` is a C string, and `owner` is only compared.
         let raw = unsafe { sys::disk_open(path.as_char_ptr(), mode == Mode::ReadWrite, owner) };
         let raw = NonNull::new(from_err_ptr(raw)?).ok_or(ENOMEM)?;
@@ -164,6 +172,7 @@ impl BlockDevice {
     /// - `EINVAL` unless the range is one or more whole blocks within the device, in at most
     ///   [`MAX_SEGMENTS`] segments that are each aligned to a block or to a page.
     /// - `EROFS` for a write in [`Mode::ReadOnly`].
+    /// - `EDEADLK` if the caller must not sleep.
     /// - `EPERM` if the calling module is not the one that opened the device.
     ///
     /// The bio holds `pages` and `done`, and comes from a mempool, so a lack of memory only delays it. The
@@ -225,6 +234,9 @@ impl BlockDevice {
         // Only the owner's unloading waits for the bios, and `end` is compiled into the caller.
         if calling_module() != self.owner {
             return done(pages, Err(EPERM));
+        }
+        if in_atomic_context() {
+            return done(pages, Err(EDEADLK));
         }
         let (disk, count) = (self.raw.as_ptr(), pages.segments().len() as u16);
         const {

@@ -68,6 +68,23 @@ void rust_rdma_disks_exit(void)
 	unregister_module_notifier(&unloading);
 }
 
+/* As bdev_file_open_by_path(), which keeps a read-only device claimed for a while after refusing it. */
+static struct file *claim(const char *path, bool is_writable, void *holder)
+{
+	struct file *file;
+	dev_t dev;
+	int err;
+
+	err = lookup_bdev(path, &dev);
+	if (err)
+		return ERR_PTR(err);
+	file = bdev_file_open_by_dev(dev, BLK_OPEN_READ | (is_writable ? BLK_OPEN_WRITE : 0), holder, NULL);
+	if (IS_ERR(file) || !is_writable || !bdev_read_only(file_bdev(file)))
+		return file;
+	bdev_fput(file);
+	return ERR_PTR(-EACCES);
+}
+
 struct rust_rdma_disk *rust_rdma_disk_open(const char *path, bool is_writable, struct module *owner)
 {
 	struct rust_rdma_disk *disk = kzalloc(sizeof(*disk), GFP_KERNEL);
@@ -84,8 +101,7 @@ struct rust_rdma_disk *rust_rdma_disk_open(const char *path, bool is_writable, s
 	err = bioset_init(&disk->pool, BIO_POOL_SIZE, RUST_RDMA_BIO_PAD, BIOSET_NEED_BVECS | BIOSET_PERCPU_CACHE);
 	if (err)
 		goto exit_ref;
-	/* A holder makes the open exclusive. */
-	disk->file = bdev_file_open_by_path(path, BLK_OPEN_READ | (is_writable ? BLK_OPEN_WRITE : 0), disk, NULL);
+	disk->file = claim(path, is_writable, disk);
 	err = PTR_ERR_OR_ZERO(disk->file);
 	if (err)
 		goto exit_pool;

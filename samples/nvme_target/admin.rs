@@ -188,15 +188,18 @@ impl Admin {
             (0x14, false) => Ok(self.configuration.into()),
             // CSTS, which the host polls until the controller is ready.
             (0x1c, false) => {
-                if self.configuration & ENABLE != 0 && !controller.is_ready() {
+                let is_enabled = self.configuration & ENABLE != 0;
+                if self.configuration & SHUTDOWN != 0 {
+                    return Ok(u64::from(is_enabled) | 1 << 3);
+                }
+                if is_enabled && !controller.is_ready() {
                     // Linux sends no Keep Alive while it waits.
                     self.restart_timer(io);
                     if controller.is_discovery || !subsystem.has_orphans(&controller.host) {
                         controller.enable();
                     }
                 }
-                let is_shut_down = self.configuration & SHUTDOWN != 0;
-                Ok(u64::from(controller.is_ready()) | u64::from(is_shut_down) << 3)
+                Ok(controller.is_ready().into())
             }
             _ => Err(Status::INVALID_FIELD),
         }
@@ -208,7 +211,8 @@ impl Admin {
             return Err(Status::INVALID_FIELD);
         }
         self.configuration = command.dword(12);
-        if self.configuration & ENABLE == 0 {
+        // A shutdown gives commands up too, and its flush may stall.
+        if self.configuration & (ENABLE | SHUTDOWN) != ENABLE {
             controller.disable();
             self.async_events = 0;
         }

@@ -2,7 +2,6 @@
 
 //! Pages belong to the adapter or the disk from their posting to their completion, and an exposure ends once.
 
-use kernel::prelude::*;
 use rdma::{
     block::{BlockDevice, Operation},
     cma::{Connection, Request},
@@ -46,7 +45,7 @@ pub fn expose(io: &mut Context<'_, Ulp>, pages: OwnedPages) -> rdma::Result {
 pub fn keep(exposure: &Exposure) -> Remote {
     #[cfg(mistake = "copy_an_exposure")]
     let _ = Exposure::clone(exposure);
-    //~^ copy_an_exposure E0599 no function or associated item named `clone`
+    //~^ copy_an_exposure E0277 `Exposure: Clone` is not satisfied
     exposure.remote()
 }
 
@@ -63,7 +62,7 @@ pub fn store(disk: &BlockDevice, capsule: Received) -> rdma::Result<u8> {
 pub fn load(disk: &BlockDevice, pages: OwnedPages) {
     let tag = 7;
     #[cfg(mistake = "give_the_disk_a_vector")]
-    disk.submit(Operation::Read, 0, KVec::<u8>::new(), |_, _| ());
+    disk.submit(Operation::Read, 0, kernel::alloc::KVec::<u8>::new(), |_, _| ());
     //~^ give_the_disk_a_vector E0277 Pages` is not satisfied
     #[cfg(mistake = "let_a_bio_borrow_the_stack")]
     disk.flush(|_| assert!(tag != 0));

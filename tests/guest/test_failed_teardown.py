@@ -70,6 +70,7 @@ def test_what_the_adapter_can_still_reach_is_leaked_and_logged(node1):
     node1.clear_log()
 
 
+@pytest.mark.soak
 def test_exposed_pages_are_leaked_if_their_key_may_live_on(node1):
     """Revocation destroys the newest queue's QP and CQ, and then its MRs."""
     for nth, verb, line in [(1, "destroy_qp", "did not destroy a QP"), (3, "dereg_mr", "did not deregister an MR")]:

@@ -4,6 +4,7 @@
 import re
 
 import guide
+import pytest
 from guide import blocks
 from situations import assert_no_qp_is_left
 
@@ -68,6 +69,7 @@ impl kernel::Module for Both {
 """
 
 
+@pytest.mark.soak
 def test_the_guides_storage_chapter_fetches_a_block(lab, node1, modules):
     chapter = guide.TEXT.partition("\nStorage protocols\n")[2]
     source = "\n".join(["//! The chapter's code.", STORAGE_MODULE, *blocks("rust", chapter)])

@@ -44,7 +44,7 @@ def test_unloading_destroys_what_a_module_has_leaked(node1):
 def test_bios_are_checked_and_outlive_no_module(node1, leak):
     nvme.make_ram_disk(node1)
     with mapped(node1, "delay {} 0 300") as disk:
-        assert_checks_pass(node1, 7, disk=disk, leak=leak)
+        assert_checks_pass(node1, 8, disk=disk, leak=leak)
 
 
 @pytest.mark.debug_too
@@ -81,7 +81,8 @@ def test_both_roles_map_and_sync_all_that_they_move(node1, ip_network):
 
 
 @pytest.mark.lab(fabric="ib", cables=2)
-@pytest.mark.parametrize("driver", [pytest.param(it, marks=[pytest.mark.soak] * (it != "hns")) for it in PROFILES])
+@pytest.mark.soak
+@pytest.mark.parametrize("driver", PROFILES)
 def test_both_roles_work_on_a_drivers_profile(lab, node1, node2, driver):
     in_parallel(lambda node: lab.fabric.imitate(node, driver), lab.nodes)
     in_parallel(lab.fabric.wait_until_ready, lab.nodes)

@@ -164,7 +164,7 @@ def test_a_hosts_next_controller_waits_for_the_writes_that_it_gave_up(node1, nod
         nvme.disconnect(node1)
 
 
-@pytest.mark.parametrize("how", ["drop_packets", "pull"])
+@pytest.mark.parametrize("how", ["drop_packets", pytest.param("pull", marks=pytest.mark.soak)])
 @on_three_fabrics
 @pytest.mark.debug_soak
 def test_a_vanished_host_is_freed_when_its_keep_alive_expires(lab, node1, node2, how):

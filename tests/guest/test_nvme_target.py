@@ -34,7 +34,7 @@ def is_blank(node):
 
 @pytest.mark.debug_too
 @pytest.mark.debug_soak
-@pytest.mark.parametrize("fabric", ["roce", INFINIBAND, "iwarp"])
+@pytest.mark.parametrize("fabric", ["roce", INFINIBAND, pytest.param("iwarp", marks=pytest.mark.soak)])
 def test_linux_makes_a_file_system_and_fio_verifies_it(node1, node2, ip_network, target):
     since = node1.mark()
     node1.modprobe("nvme_rdma")
@@ -168,6 +168,13 @@ def test_more_commands_than_the_queue_holds_end_the_connection(node1, node2, tar
     events = command("n", 0, {0: 0x0C}, count=5)
     assert len(play(node1, connect(0, 4), *ENABLE, events, size=4)) == 3
     node2.wait_for_log("queue 0 of 192.0.2.1: the host has sent more commands than the queue holds")
+
+
+def test_a_shutdown_ends_the_io_queues_at_once(node1, node2, target):
+    shut_down, status = command("n", 0, {0: 0x7F, 44: 0x14, 48: 0x464001}), ENABLE[-1]
+    answers = after_start(node1, shut_down, status, io("w", 0, 512))
+    assert [answer[:2] for answer in answers] in ([(0, 0), (0, 9)], [(0, 0), (0, 9), (8, 0)])
+    assert is_blank(node2)
 
 
 def test_a_disk_that_fills_nothing_leaks_nothing(node1, node2):

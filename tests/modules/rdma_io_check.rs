@@ -10,7 +10,7 @@ use kernel::{
     new_mutex,
     page::PAGE_SIZE,
     prelude::*,
-    sync::{Arc, Mutex},
+    sync::{rcu, Arc, Mutex},
     time::{delay::fsleep, Delta},
 };
 use rdma::{
@@ -327,6 +327,9 @@ impl Lab {
             is_right &= (seen.completions.iter())
                 .all(|(tag, pages, result)| result.is_ok() && holds(pages, *tag as u8));
         }
+        // Exposures could fill the rest of the table, so this must end by itself.
+        far.run(move |io, _| io.write_unsignalled(filled(6)?, sink, 6).map_err(errno))?;
+        far.wait(|seen| seen.completions.len() > seen.posted)?;
         near.revoke()?;
         check(
             "a full queue loses nothing",
@@ -563,6 +566,13 @@ fn check_disk(path: &CStr) -> Result {
         OwnedPages::new(512)?,
         expect("a bio is within the disk", EINVAL),
     );
+    let (block, atomic) = (OwnedPages::new(512)?, rcu::read_lock());
+    let refusal = expect(
+        "no bio starts in atomic context",
+        Error::from_errno(-(kernel::bindings::EDEADLK as i32)),
+    );
+    device.submit(Operation::Read, 0, block, refusal);
+    drop(atomic);
     device.submit(Operation::Read, 0, OwnedPages::new(512)?, |_, result| {
         check("the last bio has ended", result.is_ok())
     });

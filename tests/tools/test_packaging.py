@@ -101,6 +101,7 @@ def test_the_shim_needs_a_compiler(tmp_path):
         ("7.3.4", "RUST", "was built without CONFIG_RUST"),
         ("7.3.4", "INFINIBAND", "was built without CONFIG_INFINIBAND"),
         ("7.3.4", "CONFIGFS_FS", "was built without CONFIG_CONFIGFS_FS"),
+        ("7.3.4", "BLOCK", "was built without CONFIG_BLOCK"),
     ],
 )
 def test_dkms_conf_rules_out_a_kernel_and_says_why(tmp_path, release, lacks, why):
@@ -108,7 +109,7 @@ def test_dkms_conf_rules_out_a_kernel_and_says_why(tmp_path, release, lacks, why
     (tmp_path / "dkms.conf").write_text(Path("/src/packaging/dkms.conf").read_text())
     (tmp_path / "include/generated").mkdir(parents=True)
     (tmp_path / "include/generated/utsrelease.h").write_text(f'#define UTS_RELEASE "{release}"\n')
-    options = {"RUST", "INFINIBAND", "CONFIGFS_FS"} - {lacks}
+    options = {"RUST", "INFINIBAND", "CONFIGFS_FS", "BLOCK"} - {lacks}
     (tmp_path / ".config").write_text("".join(f"CONFIG_{name}=y\n" for name in options))
 
     def read_for(action):

@@ -156,7 +156,8 @@ impl<H: Handler> Context<'_, H> {
     }
 
     /// As [`Self::write`], for a handler that is in no hurry for the pages. That saves an interrupt:
-    /// [`Handler::completed`] may wait until a later request is signalled, as every eighth such WRITE is.
+    /// [`Handler::completed`] may wait until a later WRITE or message is signalled, as every eighth such
+    /// WRITE is. On a queue that can expose pages, this is the same as [`Self::write`].
     ///
     /// # Errors
     ///

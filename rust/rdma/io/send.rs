@@ -38,7 +38,7 @@ struct Message {
     device_len: usize,
 }
 
-/// Reads one byte of the READ before it again.
+/// Reads one byte of the READ before it again, into [`SendQueue::sink`].
 struct Reread {
     wr: sys::ib_rdma_wr,
     sge: sys::ib_sge,
@@ -70,6 +70,8 @@ pub(super) struct SendQueue {
     reads: Fifo<Chain>,
     /// One for each request with [`Sizes::confirms_reads`], and otherwise none.
     rereads: KVVec<Opaque<Reread>>,
+    /// Takes the byte of every [`Reread`]. The CPU never touches it.
+    sink: Option<DmaBuffer>,
     send_cqe: *mut sys::ib_cqe,
     read_cqe: *mut sys::ib_cqe,
     /// The memory of `messages`, until it is mapped.
@@ -104,12 +106,17 @@ impl SendQueue {
             signal_period: config.sends.min(spare).div_ceil(2),
             signals_all: false,
             lingering: 0,
-            most_lingering: config.requests.div_ceil(2).min(MOST_LINGERING),
+            // The rest of the table must come free by itself, which exposures do not.
+            most_lingering: match config.exposure_pages {
+                0 => config.requests.div_ceil(2).min(MOST_LINGERING),
+                _ => 1,
+            },
             free,
             // A request has at most one chain without a work request.
             chains: Fifo::new(free + config.requests)?,
             reads: Fifo::new(config.requests)?,
             rereads,
+            sink: None,
             send_cqe: ptr::null_mut(),
             read_cqe: ptr::null_mut(),
             blocks,
@@ -131,6 +138,10 @@ impl SendQueue {
         (self.inline_size, self.lkey) = (parts.inline_size, lkey);
         // Without a local invalidation, a revocation must know that the registration has been executed.
         self.signals_all = driver.borrows_unsignalled || !driver.has_local_invalidate;
+        if !self.rereads.is_empty() {
+            // SAFETY: By this function's requirements.
+            self.sink = Some(unsafe { DmaBuffer::sink((*parts.qp).device) }?);
+        }
         for block in core::mem::take(&mut self.blocks) {
             let message = Message {
                 // SAFETY: By this function's requirements.
@@ -155,7 +166,7 @@ impl SendQueue {
     /// As [`Self::has_room`], for the work requests of a READ.
     #[inline]
     pub(super) fn has_room_to_read(&self, len: usize) -> bool {
-        self.has_room(len + usize::from(!self.rereads.is_empty()))
+        self.has_room(len + usize::from(self.sink.is_some()))
     }
 
     /// Checks that a message of `len` bytes can be staged.
@@ -335,14 +346,16 @@ impl SendQueue {
     #[inline]
     pub(super) unsafe fn stage_read(&mut self, first: *mut sys::ib_send_wr, request: u16) {
         // SAFETY: By this function's requirements. `last` is the end of the list, which `rdma_rw` makes an
-        // `ib_rdma_wr` with an SGE. The `Reread` is this request's own, and stays within that SGE.
+        // `ib_rdma_wr` that is not empty. The `Reread` is this request's own, and the sink outlasts it.
         let len = unsafe {
             let mut len = self.append(first, self.read_cqe, false);
-            if let Some(reread) = self.rereads.get(usize::from(request)).map(Opaque::get) {
+            if let Some(addr) = self.sink.as_ref().map(DmaBuffer::address) {
+                let reread = self.rereads[usize::from(request)].get();
                 let mut wr = self.last.cast::<sys::ib_rdma_wr>().read();
                 let sge = sys::ib_sge {
+                    addr,
                     length: 1,
-                    ..wr.wr.sg_list.read()
+                    lkey: self.lkey,
                 };
                 (wr.wr.sg_list, wr.wr.num_sge) = (&raw mut (*reread).sge, 1);
                 reread.write(Reread { wr, sge });
@@ -429,10 +442,11 @@ impl SendQueue {
     /// Frees the message buffers. Nothing must be staged or posted afterwards.
     pub(super) fn unmap(&mut self) {
         self.messages.clear();
+        self.sink = None;
     }
 
     /// As [`Self::unmap`], but keeps the buffers for ever.
     pub(super) fn leak(&mut self) {
-        core::mem::forget(core::mem::take(&mut self.messages));
+        core::mem::forget((core::mem::take(&mut self.messages), self.sink.take()));
     }
 }

@@ -163,6 +163,16 @@ impl DmaBuffer {
         Ok(Self { mapping, block })
     }
 
+    /// One byte, for READs whose data nobody wants.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::new`].
+    pub(crate) unsafe fn sink(device: *mut sys::ib_device) -> CauseResult<Self> {
+        // SAFETY: By this function's requirements.
+        unsafe { Self::new(device, Block::new(1)?, DataDirection::FromDevice) }
+    }
+
     /// The address for the adapter.
     #[inline]
     pub(crate) fn address(&self) -> u64 {

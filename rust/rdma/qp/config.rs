@@ -13,7 +13,7 @@ use crate::{
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Config {
-    /// How many sends can be in flight.
+    /// How many sends can be in flight: up to the adapter's queue depth, or half of it on Soft-RoCE.
     pub sends: usize,
     /// At least this many receives are posted whenever the handler's sends go out, so the peer can be
     /// given this many credits.

@@ -101,10 +101,9 @@ impl SendQueue<'_> {
             rkey: if count == 0 { 0 } else { remote.key },
         };
         let memory = PostedMemory::Transfer(buffer);
-        let is_read = opcode == sys::IB_WR_RDMA_READ && count != 0;
         // SAFETY: An entry is free. The list describes `buffer`, which is in this PD and stays in the ring.
         unsafe {
-            if is_read && self.0.pd.device().driver().abandons_reads {
+            if opcode == sys::IB_WR_RDMA_READ && count != 0 {
                 self.0.stage_read(rdma, memory);
             } else {
                 self.0.stage(WorkRequest::transfer(rdma), memory);

@@ -83,10 +83,13 @@ pub(super) struct Entry {
 /// - From index `first`, wrapping round, come `posted` entries that the adapter may read, then `staged`
 ///   entries that wait for [`Self::post`], and then the free entries.
 /// - `qp` and `cqe` are valid whenever the ring posts.
+/// - With a `sink`, the QP has room for two requests per entry.
 pub(super) struct SendRing {
     qp: *mut sys::ib_qp,
     cqe: *mut sys::ib_cqe,
     entries: KVVec<Entry>,
+    /// If the driver abandons READs, this takes the byte that is read again. The CPU never touches it.
+    sink: Option<DmaBuffer>,
     first: usize,
     posted: usize,
     staged: usize,
@@ -124,6 +127,7 @@ impl SendRing {
             qp: parts.qp,
             cqe: parts.send_cqe,
             entries: memory.entries,
+            sink: None,
             first: 0,
             posted: 0,
             staged: 0,
@@ -141,6 +145,11 @@ impl SendRing {
             reads: 0,
             wants_disconnect: false,
         };
+        if pd.device().driver().abandons_reads {
+            // SAFETY: By this function's requirements.
+            // INVARIANT: `Config::params` has made that room.
+            ring.sink = Some(unsafe { DmaBuffer::sink((*parts.qp).device) }?);
+        }
         for block in memory.blocks {
             let entry = Entry {
                 // SAFETY: By this function's requirements.
@@ -191,18 +200,20 @@ impl SendRing {
         self.unsignalled = 0;
     }
 
-    /// As [`Self::stage`], for a READ that counts only when its first byte has been read again.
+    /// As [`Self::stage`], for a READ that is not empty. If the driver abandons READs, it counts only when
+    /// its first byte has been read again.
     ///
     /// # Safety
     ///
-    /// As for [`Self::stage`], and `read` is not empty. The driver abandons READs, so the QP has room for
-    /// two requests per entry.
+    /// As for [`Self::stage`].
     pub(super) unsafe fn stage_read(&mut self, mut read: sys::ib_rdma_wr, memory: PostedMemory) {
+        let Some(addr) = self.sink.as_ref().map(DmaBuffer::address) else {
+            // SAFETY: By this function's requirements.
+            return unsafe { self.stage(WorkRequest::transfer(read), memory) };
+        };
         let index = self.index(self.posted + self.staged);
         let sge = &mut self.entries[index].sge;
-        // SAFETY: The list has an SGE. Its key is the PD's, as that of `sge` is.
-        sge.addr = unsafe { (*read.wr.sg_list).addr };
-        sge.length = 1;
+        (sge.addr, sge.length) = (addr, 1);
         let again = sys::ib_rdma_wr {
             wr: sys::ib_send_wr {
                 num_sge: 1,
@@ -210,7 +221,7 @@ impl SendRing {
             },
             ..read
         };
-        // SAFETY: By this function's requirements.
+        // SAFETY: By this function's requirements, and the ring keeps the sink.
         unsafe { self.stage(WorkRequest::transfer(again), memory) };
         read.wr.send_flags = 0;
         self.entries[index].read = Some(WorkRequest::transfer(read));
@@ -270,7 +281,7 @@ impl SendRing {
                 PostedMemory::Registration(raw) => raw.leak(),
             }
         }
-        core::mem::forget(core::mem::take(&mut self.entries));
+        core::mem::forget((core::mem::take(&mut self.entries), self.sink.take()));
     }
 
     /// Posts the staged entries as one chain. After a failure, nothing more must be staged.
@@ -290,21 +301,24 @@ impl SendRing {
             // SAFETY: The index is in bounds, and this is the only reference to that entry.
             let entry = unsafe { &mut *entries.add(self.index(offset)) };
             entry.request.wr().next = chain;
-            chain = (&raw mut entry.request).cast();
-            if entry.memory.is_none() {
+            chain = if entry.memory.is_none() {
                 entry.request.wr().sg_list = &raw mut entry.sge;
+                (&raw mut entry.request).cast()
             } else if let Some(read) = &mut entry.read {
                 entry.request.wr().sg_list = &raw mut entry.sge;
-                read.wr().next = chain;
-                chain = ptr::from_mut(read).cast();
-            }
+                read.wr().next = (&raw mut entry.request).cast();
+                ptr::from_mut(read).cast()
+            } else {
+                (&raw mut entry.request).cast()
+            };
         }
         let mut refused = ptr::null();
         // SAFETY: `qp` is valid, the driver copies the chain, and the ring keeps the buffers.
         let status = to_result(unsafe { sys::ib_post_send(self.qp, chain, &mut refused) });
         let is_refused = |&offset: &usize| {
             let entry = &self.entries[self.index(offset)];
-            entry.read.is_none() && ptr::addr_eq(&entry.request, refused)
+            (entry.memory.is_none() || entry.read.is_none())
+                && ptr::addr_eq(&entry.request, refused)
         };
         // INVARIANT: The driver has posted the requests before the refused one. In doubt, all count.
         self.posted = match status {
