@@ -14,7 +14,9 @@ WARNING = re.compile(
     re.MULTILINE | re.VERBOSE,
 )
 # The reports of a failed allocation. kmemleak keeps working without a scan area.
-FAILED_ALLOCATION = re.compile(r"Call [Tt]race:(?=(?:.*\n){1,6}.* warn_alloc\+)|kmemleak: Cannot allocate a scan area")
+FAILED_ALLOCATION = re.compile(
+    r"Call [Tt]race:(?=(?:.*\n){1,6}.* (warn_alloc|__kmem_cache_create_args)\+)|kmemleak: Cannot allocate a scan area"
+)
 # Soft-RoCE's report of a READ that it gave up half way, from its first line to its last.
 ABANDONED_READ = re.compile(r"(-+\[ cut here.*\n.* )?WARNING: .* rxe_completer\+(?:.*\n){1,80}?.* end trace ")
 

@@ -203,7 +203,10 @@ def use_once(node, **parameters):
 )
 @pytest.mark.parametrize("fabric", ["roce", IWARP])
 @pytest.mark.parametrize("role", ["target", pytest.param("host", marks=pytest.mark.soak)])
-def test_allocations_fail_in_turn(node1, node2, role, allocator, stride):
+def test_allocations_fail_in_turn(node1, node2, fabric, role, allocator, stride):
+    if (fabric, allocator) == ("iwarp", "failslab"):
+        # To listen, iw_cm and siw allocate hundreds of work entries, all alike.
+        stride = max(stride, 30)
     node = node2 if role == "target" else node1
     allocator, outcomes = Allocator(node, allocator), set()
 
