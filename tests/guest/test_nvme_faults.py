@@ -203,21 +203,32 @@ def use_once(node, **parameters):
 )
 @pytest.mark.parametrize("fabric", ["roce", IWARP])
 @pytest.mark.parametrize("role", ["target", pytest.param("host", marks=pytest.mark.soak)])
-def test_allocations_fail_in_turn(node1, node2, fabric, role, allocator, stride):
-    if (fabric, allocator) == ("iwarp", "failslab"):
-        # To listen, iw_cm and siw allocate hundreds of work entries, all alike.
-        stride = max(stride, 30)
-    node = node2 if role == "target" else node1
-    allocator, outcomes = Allocator(node, allocator), set()
+def test_allocations_fail_in_turn(node1, node2, role, allocator, stride):
+    allocator, outcomes = Allocator(node2 if role == "target" else node1, allocator), set()
+    load(node2)
+
+    def attempt():
+        outcomes.add(use_once(node1))
+        assert_nothing_is_left(node2)
+
+    assert sweep(allocator, attempt, stride, recover=lambda: None) > 1
+    assert False in outcomes or allocator.is_retried
+    assert use_once(node1)
+    assert_nothing_is_left(node2)
+
+
+@pytest.mark.soak
+@pytest.mark.debug_only
+@pytest.mark.parametrize(("fabric", "stride"), [("roce", 1), ("iwarp", 30)])
+def test_allocations_fail_while_the_target_loads(node1, node2, stride):
+    """To listen, iw_cm and siw allocate hundreds of work entries, all alike."""
 
     def attempt():
         with contextlib.suppress(OSError):
             load(node2)
-            outcomes.add(use_once(node1))
             node2.rmmod(MODULE)
 
-    assert sweep(allocator, attempt, stride, recover=lambda: None) > 1
-    assert False in outcomes or allocator.is_retried
+    assert sweep(Allocator(node2, "failslab"), attempt, stride, recover=lambda: None) > 1
     load(node2)
     assert use_once(node1)
     assert_nothing_is_left(node2)
