@@ -9,15 +9,12 @@ use crate::{
 };
 use core::ptr;
 use kernel::{
+    dma::DataDirection,
     error::{from_err_ptr, to_result},
     prelude::*,
     types::Opaque,
 };
-use rdma_sys::{self as sys, dma_data_direction as Direction};
-
-pub(super) const TO_DEVICE: Direction = Direction::DMA_TO_DEVICE;
-pub(super) const FROM_DEVICE: Direction = Direction::DMA_FROM_DEVICE;
-const BIDIRECTIONAL: Direction = Direction::DMA_BIDIRECTIONAL;
+use rdma_sys as sys;
 
 /// How the adapter can reach a request's pages.
 #[derive(Clone, Copy, PartialEq)]
@@ -40,7 +37,7 @@ pub(super) enum Use {
 /// - `mr` is null or valid.
 pub(super) struct Request {
     pub(super) state: Use,
-    direction: Direction,
+    direction: DataDirection,
     list: KVec<sys::scatterlist>,
     /// These are linked into the chain to post, so the request never moves while it is in use.
     rw: Opaque<sys::rdma_rw_ctx>,
@@ -54,7 +51,7 @@ impl Request {
         // INVARIANT: It is idle, and has no MR.
         Self {
             state: Use::Idle,
-            direction: TO_DEVICE,
+            direction: DataDirection::ToDevice,
             list: KVec::new(),
             rw: Opaque::zeroed(),
             registration: Opaque::zeroed(),
@@ -98,13 +95,14 @@ impl Request {
         qp: *mut sys::ib_qp,
         port: u32,
         remote: Remote,
-        direction: Direction,
+        direction: DataDirection,
     ) -> CauseResult<usize> {
         let (rw, count) = (self.rw.get(), self.list.len() as u32);
         let (list, address, key) = (self.list.as_mut_ptr(), remote.address(), remote.key());
         // SAFETY: By this function's requirements.
-        let status =
-            unsafe { sys::rdma_rw_ctx_init(rw, qp, port, list, count, 0, address, key, direction) };
+        let status = unsafe {
+            sys::rdma_rw_ctx_init(rw, qp, port, list, count, 0, address, key, direction.into())
+        };
         to_result(status)?;
         // INVARIANT: Mapped above.
         (self.state, self.direction) = (Use::Transfer, direction);
@@ -135,11 +133,11 @@ impl Request {
     pub(super) unsafe fn map(
         &mut self,
         device: *mut sys::ib_device,
-        direction: Direction,
+        direction: DataDirection,
     ) -> CauseResult<&mut [sys::scatterlist]> {
         let (list, count) = (self.list.as_mut_ptr(), self.list.len() as c_int);
         // SAFETY: By this function's requirements.
-        let mapped = unsafe { sys::ib_dma_map_sg(device, list, count, direction) };
+        let mapped = unsafe { sys::ib_dma_map_sg(device, list, count, direction.into()) };
         if mapped <= 0 {
             return Err(ENOMEM.into());
         }
@@ -178,9 +176,9 @@ impl Request {
     ) -> CauseResult<(*mut sys::ib_send_wr, Remote)> {
         let mr = self.mr;
         let direction = match access {
-            Access::Read => TO_DEVICE,
-            Access::Write => FROM_DEVICE,
-            _ => BIDIRECTIONAL,
+            Access::Read => DataDirection::ToDevice,
+            Access::Write => DataDirection::FromDevice,
+            _ => DataDirection::Bidirectional,
         };
         // SAFETY: By this function's requirements.
         let list = unsafe { self.map(device, direction) }?;
@@ -278,10 +276,10 @@ impl Request {
                     port,
                     list,
                     count as u32,
-                    self.direction,
+                    self.direction.into(),
                 ),
                 Use::Mapped | Use::Exposed => {
-                    sys::ib_dma_unmap_sg(device, list, count as c_int, self.direction)
+                    sys::ib_dma_unmap_sg(device, list, count as c_int, self.direction.into())
                 }
             }
         }

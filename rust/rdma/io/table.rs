@@ -8,7 +8,7 @@
 use super::{
     config::Sizes,
     receive::{ReceiveBuffers, Receives},
-    request::{Request, Use, FROM_DEVICE, TO_DEVICE},
+    request::{Request, Use},
     send::SendQueue,
     Config, Segment,
 };
@@ -18,7 +18,7 @@ use crate::{
     queue::Parts,
     runtime::{Access, Cause, CauseResult, Fifo},
 };
-use kernel::{page::PAGE_SIZE, prelude::*};
+use kernel::{dma::DataDirection, page::PAGE_SIZE, prelude::*};
 use rdma_sys as sys;
 
 /// All the memory of a [`Table`], not yet mapped. Allocating it needs no device.
@@ -220,9 +220,9 @@ impl Table {
             let TableMemory { requests, send, .. } = &mut *this.memory;
             let request = &mut requests[usize::from(index)];
             let direction = if kind == Transfer::Read {
-                FROM_DEVICE
+                DataDirection::FromDevice
             } else {
-                TO_DEVICE
+                DataDirection::ToDevice
             };
             // SAFETY: By this function's requirements, and the QP is valid and made for `most` pages.
             let len = unsafe { request.map_transfer(this.qp, this.port, remote, direction) }?;
@@ -275,7 +275,8 @@ impl Table {
             // SAFETY: By this function's requirements. The request stays in use until its chain has
             // completed, and `most` leaves an SGE for the bytes.
             unsafe {
-                let list = requests[usize::from(index)].map(this.device, TO_DEVICE)?;
+                let list =
+                    requests[usize::from(index)].map(this.device, DataDirection::ToDevice)?;
                 send.stage_message(bytes, None, Some((index, list)))
             }
         });
