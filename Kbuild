@@ -48,6 +48,10 @@ $(call simple-module,scripted_peer,tests/modules/scripted_peer,rdma)
 $(call simple-module,rdma_reader,tests/modules/rdma_reader,rdma)
 $(call simple-module,nvme_host,tests/modules/nvme_host,rdma)
 $(call simple-module,rdma_io_check,tests/modules/rdma_io_check,rdma)
+ifdef CONFIG_KRETPROBES
+obj-m += late_accept.o
+late_accept-y := tests/modules/late_accept.o
+endif
 obj-m += softhca_probe.o
 softhca_probe-y := $(addprefix tests/modules/softhca_probe/,main.o end.o scenarios.o observations.o)
 obj-m += verbs_peer.o

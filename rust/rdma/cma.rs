@@ -73,6 +73,7 @@ mod connection;
 mod id;
 mod janitor;
 mod listener;
+mod nudge;
 mod request;
 mod route;
 mod watch;

@@ -114,7 +114,7 @@ impl Device {
             scope,
             name: Name::new(name)?,
             guid: Guid(u64::from_be(guid)),
-            limits: Limits::from_raw(attrs, vectors),
+            limits: Limits::from_raw(attrs, driver, vectors),
             driver,
             cm_backoff: Backoff::new(),
             has_stalled: Atomic::new(false),

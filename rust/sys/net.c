@@ -7,9 +7,11 @@
 #include <linux/inetdevice.h>
 #include <linux/nsproxy.h>
 #include <net/addrconf.h>
+#include <net/inet6_hashtables.h>
 #include <net/ip6_route.h>
 #include <net/route.h>
 #include <net/sch_generic.h>
+#include <net/tcp.h>
 
 bool rust_rdma_in_initial_netns(void)
 {
@@ -122,6 +124,38 @@ int rust_rdma_cma_roce_route(const struct rdma_cm_id *id)
 	const struct ib_gid_attr *source = id->route.addr.dev_addr.sgid_attr;
 
 	return source && id->route.path_rec ? rust_rdma_roce_route_mtu(source, &id->route.path_rec->dgid) : 0;
+}
+
+/* The TCP socket between the addresses of @id, with a reference, or NULL. */
+static struct sock *socket_of(const struct rdma_cm_id *id)
+{
+	const struct rdma_addr *addr = &id->route.addr;
+	const struct sockaddr_in6 *own6 = (void *)&addr->src_addr, *peer6 = (void *)&addr->dst_addr;
+	const struct sockaddr_in *own = (void *)own6, *peer = (void *)peer6;
+	int ifindex = addr->dev_addr.bound_dev_if;
+
+	guard(rcu)();
+	if (own->sin_family == AF_INET)
+		return inet_lookup_established(&init_net, peer->sin_addr.s_addr, peer->sin_port,
+					       own->sin_addr.s_addr, own->sin_port, ifindex);
+	return __inet6_lookup_established(&init_net, &peer6->sin6_addr, peer6->sin6_port, &own6->sin6_addr,
+					  ntohs(own6->sin6_port), ifindex, 0);
+}
+
+/* Tells Soft-iWARP of any data that waits in the socket of a connected ID, as TCP did when it arrived. */
+void rust_rdma_cma_read_socket(const struct rdma_cm_id *id)
+{
+	struct sock *sk = socket_of(id);
+
+	if (!sk)
+		return;
+	if (sk_fullsock(sk)) {
+		lock_sock(sk);
+		if (tcp_inq(sk) > 0)
+			READ_ONCE(sk->sk_data_ready)(sk);
+		release_sock(sk);
+	}
+	sock_gen_put(sk);
 }
 
 /* Starts or stops notifying @block of IP addresses that are added or removed. IPv6 calls it atomically. */

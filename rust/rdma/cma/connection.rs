@@ -5,6 +5,7 @@
 use super::{
     id::{Id, Owner},
     listener::Ending,
+    nudge::Nudges,
     Connectable,
 };
 use crate::{
@@ -12,7 +13,8 @@ use crate::{
     qp::{self, QueuePair},
     queue::Managed,
     runtime::{
-        code_of, Cause, CauseResult, Error, Event, Handle, Object, RejectReason, Result, Scope,
+        code_of, work::Work, Cause, CauseResult, Error, Event, Handle, Object, RejectReason,
+        Result, Scope,
     },
 };
 use core::net::SocketAddr;
@@ -117,6 +119,11 @@ impl<Q: Connectable> Object for Link<Q> {
         } else if events.has(sys::RDMA_CM_EVENT_ADDR_CHANGE) {
             self.end(Cause::AddressChanged);
         }
+        if events.has(sys::RDMA_CM_EVENT_USER) {
+            // This fails only if the connection is ending.
+            // SAFETY: Only `Nudges` raises the event, `Driver::nudges` times, and a QP connects only once.
+            let _ = unsafe { self.queue.queue().nudge() };
+        }
         if self.cm().is_removed() {
             self.end(Cause::Revoked);
             Id::release(self.cm());
@@ -156,6 +163,7 @@ impl<Q: Connectable> Object for Link<Q> {
 pub struct Connection<Q: Connectable> {
     link: Handle<Link<Q>>,
     ends: (SocketAddr, SocketAddr),
+    nudges: Option<Work>,
 }
 
 impl<Q: Connectable> Connection<Q> {
@@ -178,7 +186,11 @@ impl<Q: Connectable> Connection<Q> {
             ending <- new_shared!(Mutex(ending), "rdma::cma::Connection"),
         });
         let link = Scope::adopt_calling(&scope, link, code_of::<Q>())?;
-        Ok(Self { link, ends })
+        Ok(Self {
+            link,
+            ends,
+            nudges: None,
+        })
     }
 
     /// Lets the scope's worker act on the events of the ID and of the queue.
@@ -187,6 +199,14 @@ impl<Q: Connectable> Connection<Q> {
         (self.link.queue).attach_cm(self.link.notifier().clone(), is_accepted)?;
         self.link.cm().observe(self.link.notifier());
         Ok(())
+    }
+
+    /// For the side that has connected.
+    pub(super) fn with_nudges(mut self) -> CauseResult<Self> {
+        let count = self.link.queue.queue().port().device().driver().nudges();
+        let start = || Nudges::start(self.link.scope(), self.link.cm().clone(), count);
+        self.nudges = (count > 0).then(start).transpose()?;
+        Ok(self)
     }
 
     /// Calls `run`, during which the QP is not destroyed. After a failure the ID is gone first.

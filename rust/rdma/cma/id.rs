@@ -240,6 +240,13 @@ impl Id {
         observer.notify();
     }
 
+    /// Gives the observer a `RDMA_CM_EVENT_USER`, which `rdma_cm` itself sends only to user space's IDs.
+    pub(super) fn raise_user_event(&self) {
+        let mut events = self.events.lock();
+        events.pending.0 |= 1 << sys::RDMA_CM_EVENT_USER;
+        events.observer.iter().for_each(Notifier::notify);
+    }
+
     /// Takes the events that have arrived, with the last status.
     pub(super) fn take_events(&self) -> (EventSet, c_int) {
         let mut events = self.events.lock();
@@ -441,7 +448,12 @@ impl IdRef<'_> {
             (self.caller.rdma_unlock_handler)(self.id);
             status
         };
-        to_result(status).map_err(withdrawn_or)
+        to_result(status).map_err(withdrawn_or)?;
+        if (self.port).is_some_and(|port| port.device().driver().overlooks_early_data) {
+            // SAFETY: The ID is valid and connected, so its addresses no longer change.
+            unsafe { sys::cma_read_socket(self.id) };
+        }
+        Ok(())
     }
 }
 

@@ -167,7 +167,7 @@ impl Route {
             connected
         });
         connected.and_then(|()| connection.start()).during(STEP)?;
-        Ok(connection)
+        connection.with_nudges().during(STEP)
     }
 }
 

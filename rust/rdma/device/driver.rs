@@ -35,6 +35,8 @@ pub(crate) struct Driver {
     /// When the network stack refuses a packet, the driver flushes the QP that sent it. If that is
     /// QP1, it stays dead.
     pub(crate) egress_errors_are_fatal: bool,
+    /// Data that arrives during an accept stays unread until more follows. `cma/nudge.rs` has the cure.
+    pub(crate) overlooks_early_data: bool,
 }
 
 /// Assumes nothing beyond what Linux's own ULPs rely on.
@@ -52,6 +54,7 @@ const OTHER: Driver = Driver {
     flushes_in_init: true,
     error_state_deadlocks: false,
     egress_errors_are_fatal: false,
+    overlooks_early_data: false,
 };
 
 /// Builds the table. A row names only what differs from [`OTHER`].
@@ -91,7 +94,10 @@ static DRIVERS: &[Driver] = drivers! {
     }
     // siw_invalidate_stag() ignores the key's low byte. siw_qp_prepare_tx() lends an unsignalled
     // request's pages to TCP, which keeps them until they are acknowledged.
-    siw = RDMA_DRIVER_SIW { rounds_reads_up: false, invalidates_lazily: true, borrows_unsignalled: true }
+    siw = RDMA_DRIVER_SIW {
+        rounds_reads_up: false, invalidates_lazily: true, borrows_unsignalled: true,
+        overlooks_early_data: true
+    }
     vmw_pvrdma = RDMA_DRIVER_VMW_PVRDMA {}
 };
 
@@ -104,6 +110,12 @@ impl Driver {
     /// for both. An empty one would not do: after it, rxe's read_reply() cannot repeat the first.
     pub(crate) fn requests_per_read(&self) -> usize {
         1 + usize::from(self.abandons_reads)
+    }
+
+    /// How many empty WRITEs follow a connect: the last after about a minute. Each has its own entry in
+    /// the send queue, outside [`crate::Limits::queue_depth`].
+    pub(crate) fn nudges(&self) -> usize {
+        7 * usize::from(self.overlooks_early_data)
     }
 
     /// The most outstanding READs to ask for, so that the adapter never sends more than `allowed`.

@@ -2,6 +2,7 @@
 
 //! A device's limits and optional features.
 
+use super::Driver;
 use crate::runtime::AckTimeout;
 use kernel::page::PAGE_SIZE;
 use rdma_sys as sys;
@@ -32,7 +33,11 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub(super) fn from_raw(attrs: &sys::ib_device_attr, completion_vectors: u32) -> Self {
+    pub(super) fn from_raw(
+        attrs: &sys::ib_device_attr,
+        driver: &Driver,
+        completion_vectors: u32,
+    ) -> Self {
         let has_fast_reg = attrs.device_cap_flags & sys::IB_DEVICE_MEM_MGT_EXTENSIONS as u64 != 0;
         // Memory is aligned only to the CPU's pages. irdma takes 4 KiB and 2 MiB but not 16 or 64 KiB,
         // and treats a size that it lacks as 4 KiB without an error.
@@ -45,7 +50,7 @@ impl Limits {
         let reads = attrs.max_qp_rd_atom.min(attrs.max_qp_init_rd_atom);
         Self {
             // Both queues share one completion queue.
-            queue_depth: attrs.max_qp_wr.min(attrs.max_cqe / 2) as usize,
+            queue_depth: attrs.max_qp_wr.min(attrs.max_cqe / 2) as usize - driver.nudges(),
             // The cap keeps a transfer's length within 32 bits.
             segments: attrs.max_send_sge.min(attrs.max_sge_rd).clamp(1, 1024) as usize,
             reads: reads.try_into().unwrap_or(u8::MAX),

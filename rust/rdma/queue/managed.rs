@@ -114,6 +114,17 @@ impl<C: Consumer> Queue<C> {
         result
     }
 
+    /// Sends the peer a packet that its program does not see.
+    ///
+    /// # Safety
+    ///
+    /// It is called at most `Driver::nudges` times for a QP.
+    pub(crate) unsafe fn nudge(&self) -> CauseResult {
+        let gate = self.enter()?;
+        // SAFETY: This is the queue's gate, and we hold a handle. The caller keeps the count.
+        unsafe { self.raw.post_empty_write(&gate) }
+    }
+
     /// Moves from INIT as far as `rdma_cm` leaves it to the ULP: to RTS, or on iWARP to RTR.
     /// `attributes_for` asks `rdma_cm`. `reads` and `peer_reads` have been agreed with the peer.
     ///

@@ -65,7 +65,7 @@ impl<C> Unpin for Locked<C> {}
 ///
 /// - Until the release, `qp` and `cq` are each null or valid. They change only under the gate.
 /// - While there is a consumer, `cq` is valid, and so is `qp` unless the consumer has closed.
-/// - Only the consumer posts on `qp`.
+/// - Only the consumer and [`Self::post_empty_write`] post on `qp`.
 #[pin_data]
 pub(super) struct RawQueue<C> {
     #[pin]
@@ -155,7 +155,7 @@ impl<C: Consumer> RawQueue<C> {
         let with_marker =
             |requests: usize| (requests + usize::from(self.is_drained())).min(depth) as u32;
         let (max_send_wr, max_recv_wr) = (
-            with_marker(params.max_send_wr),
+            with_marker(params.max_send_wr) + self.driver.nudges() as u32,
             with_marker(params.max_recv_wr),
         );
         let max_rdma_ctxs = match params.transfers {
@@ -322,6 +322,31 @@ impl<C: Consumer> RawQueue<C> {
         };
         to_result(status)?;
         Ok(Attributes::from_raw(Qpn::masked(qpn), &attr))
+    }
+
+    /// Posts an RDMA WRITE of no bytes, which completes only if it fails.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::modify`]. It is called at most [`Driver::nudges`] times.
+    pub(super) unsafe fn post_empty_write(&self, _gate: &Gate<'_>) -> CauseResult {
+        let qp = self.qp.load(Relaxed);
+        if qp.is_null() {
+            return Err(Cause::Disconnected);
+        }
+        let (mut write, mut nothing) = (sys::ib_rdma_wr::default(), sys::ib_sge::default());
+        write.wr.opcode = sys::IB_WR_RDMA_WRITE;
+        (write.wr.sg_list, write.wr.num_sge) = (&raw mut nothing, 1);
+        // A peer must not check the key of an empty WRITE, but 0 is special to some adapters.
+        write.rkey = 1;
+        let mut bad = ptr::null();
+        // SAFETY: The union is zeroed, which is valid for every member. `qp` is valid by the type
+        // invariant, and has room. The request refers to no memory, and the driver copies it.
+        let status = unsafe {
+            *write.wr.__bindgen_anon_1.wr_cqe.as_mut() = self.send_cqe.get();
+            sys::ib_post_send(qp, (&raw const write).cast(), &mut bad)
+        };
+        Ok(to_result(status)?)
     }
 
     /// Calls `run` under the lock, if the caller's context allows that.
