@@ -128,7 +128,7 @@ bool rust_rdma_netdev_of_gid(const struct ib_gid_attr *gid, struct rust_rdma_net
 bool rust_rdma_port_netdev_is_foreign(struct ib_device *device, u32 port);
 int rust_rdma_roce_route_mtu(const struct ib_gid_attr *source, const union ib_gid *dgid);
 int rust_rdma_cma_roce_route(const struct rdma_cm_id *id);
-void rust_rdma_cma_read_socket(const struct rdma_cm_id *id);
+u64 rust_rdma_cma_read_socket(const struct rdma_cm_id *id);
 void rust_rdma_address_notifier(struct notifier_block *block, bool is_ipv6, bool is_on);
 void rust_rdma_rdma_gid2ip(struct sockaddr *out, const union ib_gid *gid);
 bool rust_rdma_ip_source(int ifindex, const union ib_gid *peer, union ib_gid *out);

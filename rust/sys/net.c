@@ -130,32 +130,42 @@ int rust_rdma_cma_roce_route(const struct rdma_cm_id *id)
 static struct sock *socket_of(const struct rdma_cm_id *id)
 {
 	const struct rdma_addr *addr = &id->route.addr;
-	const struct sockaddr_in6 *own6 = (void *)&addr->src_addr, *peer6 = (void *)&addr->dst_addr;
-	const struct sockaddr_in *own = (void *)own6, *peer = (void *)peer6;
+	const struct sockaddr_in *own = (void *)&addr->src_addr, *peer = (void *)&addr->dst_addr;
 	int ifindex = addr->dev_addr.bound_dev_if;
 
 	guard(rcu)();
-	if (own->sin_family == AF_INET)
-		return inet_lookup_established(&init_net, peer->sin_addr.s_addr, peer->sin_port,
-					       own->sin_addr.s_addr, own->sin_port, ifindex);
-	return __inet6_lookup_established(&init_net, &peer6->sin6_addr, peer6->sin6_port, &own6->sin6_addr,
-					  ntohs(own6->sin6_port), ifindex, 0);
+#if IS_ENABLED(CONFIG_IPV6)
+	if (own->sin_family == AF_INET6) {
+		const struct sockaddr_in6 *own6 = (void *)own, *peer6 = (void *)peer;
+
+		return __inet6_lookup_established(&init_net, &peer6->sin6_addr, peer6->sin6_port,
+						  &own6->sin6_addr, ntohs(own6->sin6_port), ifindex, 0);
+	}
+#endif
+	return inet_lookup_established(&init_net, peer->sin_addr.s_addr, peer->sin_port,
+				       own->sin_addr.s_addr, own->sin_port, ifindex);
 }
 
-/* Tells Soft-iWARP of any data that waits in the socket of a connected ID, as TCP did when it arrived. */
-void rust_rdma_cma_read_socket(const struct rdma_cm_id *id)
+/*
+ * Tells Soft-iWARP of any data that waits in the socket of a connected ID, as TCP did when it arrived.
+ * Returns how many bytes the peer has sent in all, or 0 if the socket is gone.
+ */
+u64 rust_rdma_cma_read_socket(const struct rdma_cm_id *id)
 {
 	struct sock *sk = socket_of(id);
+	u64 received = 0;
 
 	if (!sk)
-		return;
+		return 0;
 	if (sk_fullsock(sk)) {
 		lock_sock(sk);
 		if (tcp_inq(sk) > 0)
 			READ_ONCE(sk->sk_data_ready)(sk);
+		received = tcp_sk(sk)->bytes_received;
 		release_sock(sk);
 	}
 	sock_gen_put(sk);
+	return received;
 }
 
 /* Starts or stops notifying @block of IP addresses that are added or removed. IPv6 calls it atomically. */

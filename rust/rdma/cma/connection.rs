@@ -121,7 +121,7 @@ impl<Q: Connectable> Object for Link<Q> {
         }
         if events.has(sys::RDMA_CM_EVENT_USER) {
             // This fails only if the connection is ending.
-            // SAFETY: Only `Nudges` raises the event, `Driver::nudges` times, and a QP connects only once.
+            // SAFETY: Only `Nudges` raises the event, within `Driver::nudges`. A QP connects only once.
             let _ = unsafe { self.queue.queue().nudge() };
         }
         if self.cm().is_removed() {
@@ -201,16 +201,19 @@ impl<Q: Connectable> Connection<Q> {
         Ok(())
     }
 
-    /// For the side that has connected.
-    pub(super) fn with_nudges(mut self) -> CauseResult<Self> {
+    /// For the side that has connected, and has `received` bytes in the handshake.
+    pub(super) fn with_nudges(mut self, received: u64) -> CauseResult<Self> {
         let count = self.link.queue.queue().port().device().driver().nudges();
-        let start = || Nudges::start(self.link.scope(), self.link.cm().clone(), count);
+        let start = || Nudges::start(self.link.scope(), self.link.cm().clone(), received, count);
         self.nudges = (count > 0).then(start).transpose()?;
         Ok(self)
     }
 
     /// Calls `run`, during which the QP is not destroyed. After a failure the ID is gone first.
-    pub(super) fn handshake(&self, run: impl FnOnce(&Id, &Q) -> CauseResult) -> CauseResult {
+    pub(super) fn handshake<T>(
+        &self,
+        run: impl FnOnce(&Id, &Q) -> CauseResult<T>,
+    ) -> CauseResult<T> {
         let (id, queue) = (self.link.cm(), &self.link.queue);
         (queue.queue()).hold(|| run(id, queue).inspect_err(|_| Id::release(id)))
     }

@@ -449,11 +449,18 @@ impl IdRef<'_> {
             status
         };
         to_result(status).map_err(withdrawn_or)?;
-        if (self.port).is_some_and(|port| port.device().driver().overlooks_early_data) {
-            // SAFETY: The ID is valid and connected, so its addresses no longer change.
-            unsafe { sys::cma_read_socket(self.id) };
-        }
+        self.read_socket();
         Ok(())
+    }
+
+    /// Makes a driver that overlooks early data read what waits in its socket. Returns how many bytes the
+    /// peer has sent, or 0 with other drivers. The handshake must be over.
+    pub(super) fn read_socket(self) -> u64 {
+        if !(self.port).is_some_and(|port| port.device().driver().overlooks_early_data) {
+            return 0;
+        }
+        // SAFETY: The ID is valid. Its addresses are only compared with those of the sockets.
+        unsafe { sys::cma_read_socket(self.id) }
     }
 }
 

@@ -5,7 +5,8 @@
 //! `siw_accept` sends its answer before it installs the socket's callback. What arrives in between stays
 //! unread until more arrives, so a protocol whose client speaks first hangs. After our own accept, we read
 //! the socket once. Another listener does not, and nothing shows when it is ready. So after connecting, we
-//! send a few empty WRITEs at growing intervals, which its program never sees.
+//! send a few empty WRITEs at growing intervals, which its program never sees. They end when it speaks: if it
+//! has closed its socket behind an answer, they would make its TCP drop the rest.
 
 use super::id::Id;
 use crate::runtime::{
@@ -19,15 +20,23 @@ const FIRST_DELAY_MS: i64 = 10;
 /// The timer. The connection posts each nudge, since a handle to its queue here would keep the QP alive.
 pub(super) struct Nudges {
     id: Arc<Id>,
+    /// How many bytes the peer had sent at the end of the handshake.
+    received: u64,
     left: usize,
     delay_ms: i64,
 }
 
 impl Nudges {
-    /// Raises `count` times a `RDMA_CM_EVENT_USER` on `id`, unless the result is dropped first.
-    pub(super) fn start(scope: &Arc<Scope>, id: Arc<Id>, count: usize) -> CauseResult<Work> {
+    /// Raises a `RDMA_CM_EVENT_USER` on `id` up to `count` times, until the result is dropped.
+    pub(super) fn start(
+        scope: &Arc<Scope>,
+        id: Arc<Id>,
+        received: u64,
+        count: usize,
+    ) -> CauseResult<Work> {
         let nudges = Self {
             id,
+            received,
             left: count,
             delay_ms: FIRST_DELAY_MS,
         };
@@ -39,6 +48,9 @@ impl Nudges {
 
 impl Handler for Nudges {
     fn run(&mut self, scheduler: &Scheduler) {
+        if self.id.enter(|id| Ok(id.read_socket())) != Ok(self.received) {
+            return;
+        }
         self.id.raise_user_event();
         self.left -= 1;
         if self.left > 0 {

@@ -75,7 +75,8 @@ impl Request {
     }
 
     /// Connects `queue`, which must be on [`Self::port`], and answers with up to [`ACCEPT_PRIVATE_DATA`]
-    /// bytes. It sleeps, but does not wait for the end of the handshake.
+    /// bytes. It sleeps, but does not wait for the end of the handshake. On iWARP, the peer must send the
+    /// first message.
     ///
     /// # Errors
     ///

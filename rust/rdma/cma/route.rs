@@ -166,13 +166,15 @@ impl Route {
             (answer.iter_mut().zip(data.into_iter().flatten())).for_each(|(to, byte)| *to = byte);
             connected
         });
-        connected.and_then(|()| connection.start()).during(STEP)?;
-        connection.with_nudges().during(STEP)
+        let received = connected.during(STEP)?;
+        connection.start().during(STEP)?;
+        connection.with_nudges(received).during(STEP)
     }
 }
 
-/// Sends the request, waits for the answer, and puts `queue` in service.
-fn request(id: &Id, queue: &impl Connectable, params: &mut Params<'_>) -> CauseResult {
+/// Sends the request, waits for the answer, and puts `queue` in service. Returns what
+/// `read_socket` did before that.
+fn request(id: &Id, queue: &impl Connectable, params: &mut Params<'_>) -> CauseResult<u64> {
     let (own, port) = (queue.queue().params(), queue.queue().port());
     id.enter(|id| id.check_port(port).and_then(|()| id.check_egress()))?;
     id.expect_peer();
@@ -212,6 +214,7 @@ fn request(id: &Id, queue: &impl Connectable, params: &mut Params<'_>) -> CauseR
     } else {
         reads
     })?;
+    let received = id.enter(|id| Ok(id.read_socket()))?;
     queue.open();
-    Ok(())
+    Ok(received)
 }

@@ -112,8 +112,8 @@ impl Driver {
         1 + usize::from(self.abandons_reads)
     }
 
-    /// How many empty WRITEs follow a connect: the last after about a minute. Each has its own entry in
-    /// the send queue, outside [`crate::Limits::queue_depth`].
+    /// How many empty WRITEs can follow a connect, the last after about a minute. Each has its own entry
+    /// in the send queue, outside [`crate::Limits::queue_depth`].
     pub(crate) fn nudges(&self) -> usize {
         7 * usize::from(self.overlooks_early_data)
     }

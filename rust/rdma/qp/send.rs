@@ -373,7 +373,8 @@ impl SendQueue<'_> {
     /// [`super::Handler::closed`] follows, and the CM, if it is used, tells the peer.
     ///
     /// If the same call has queued a request, the connection ends only when the peer's adapter has
-    /// acknowledged all requests. Otherwise it ends at once, and sends in flight may be lost.
+    /// acknowledged all requests. Otherwise it ends at once, and sends in flight may be lost. Soft-iWARP
+    /// counts a request as acknowledged when TCP has taken it.
     #[doc(alias = "ib_send_cm_dreq")]
     pub fn disconnect(&mut self) {
         self.0.wants_disconnect = true;
