@@ -59,15 +59,10 @@ pub fn store(disk: &BlockDevice, capsule: Received) -> rdma::Result<u8> {
     Ok(*opcode)
 }
 
-pub fn load(disk: &BlockDevice, pages: OwnedPages) {
+pub fn load(disk: &BlockDevice, pages: OwnedPages, _vector: kernel::alloc::KVec<u8>) {
     let tag = 7;
     #[cfg(mistake = "give_the_disk_a_vector")]
-    disk.submit(
-        Operation::Read,
-        0,
-        kernel::alloc::KVec::<u8>::new(),
-        |_, _| (),
-    );
+    disk.submit(Operation::Read, 0, _vector, |_, _| ());
     //~^ give_the_disk_a_vector E0277 Pages` is not satisfied
     #[cfg(mistake = "let_a_bio_borrow_the_stack")]
     disk.flush(|_| assert!(tag != 0));
