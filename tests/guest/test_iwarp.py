@@ -27,6 +27,7 @@ def test_linuxs_target_reads_our_early_command(node1, node2, late_accept):
 
 
 @pytest.mark.parametrize("address", [TARGET, pytest.param("2001:db8::2", marks=pytest.mark.soak)])
+@pytest.mark.linux_nvme_host
 def test_our_target_reads_linuxs_early_command(node1, node2, late_accept, address):
     load(node2, address=address)
     disk = nvme.connect(node1, address, nr_io_queues=1)

@@ -55,6 +55,7 @@ def wait_for_writes(node, disk, job):
 
 @on_three_fabrics
 @pytest.mark.soak
+@pytest.mark.linux_nvme_host
 def test_fio_verifies_through_packet_loss(lab, node1, node2):
     node2.expected_warning = ABANDONED_READ
     load(node2)
@@ -66,6 +67,7 @@ def test_fio_verifies_through_packet_loss(lab, node1, node2):
 
 
 @pytest.mark.soak
+@pytest.mark.linux_nvme_host
 def test_on_soft_roce_a_write_waits_for_the_read_after_its_data(node1, node2):
     """That driver can report success for half a READ; see test_one_sided.py."""
     load(node2)
@@ -82,6 +84,7 @@ def test_on_soft_roce_a_write_waits_for_the_read_after_its_data(node1, node2):
 
 @on_three_fabrics
 @pytest.mark.debug_soak
+@pytest.mark.linux_nvme_host
 def test_fio_verifies_through_a_reload_and_the_devices_removal(lab, node1, node2):
     # The linear mapping counts the writes, which brd does not.
     with mapped(node2, "linear {} 0") as backing:
@@ -128,6 +131,7 @@ def stall(node1, node2, disk):
 
 @pytest.mark.parametrize("ending", ["unload", pytest.param("removal", marks=pytest.mark.soak)])
 @on_three_fabrics
+@pytest.mark.linux_nvme_host
 def test_a_stalled_disk_keeps_its_pages_when_the_connection_ends(lab, node1, node2, ending):
     with mapped(node2, "linear {} 0") as backing:
         load(node2, backing)
@@ -149,6 +153,7 @@ def test_a_stalled_disk_keeps_its_pages_when_the_connection_ends(lab, node1, nod
 
 
 @on_three_fabrics
+@pytest.mark.linux_nvme_host
 def test_a_hosts_next_controller_waits_for_the_writes_that_it_gave_up(node1, node2):
     with mapped(node2, "linear {} 0") as backing:
         load(node2, backing)

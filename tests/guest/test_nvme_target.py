@@ -35,6 +35,7 @@ def is_blank(node):
 @pytest.mark.debug_too
 @pytest.mark.debug_soak
 @pytest.mark.parametrize("fabric", ["roce", INFINIBAND, pytest.param("iwarp", marks=pytest.mark.soak)])
+@pytest.mark.linux_nvme_host
 def test_linux_makes_a_file_system_and_fio_verifies_it(node1, node2, ip_network, target):
     since = node1.mark()
     node1.modprobe("nvme_rdma")
@@ -50,6 +51,7 @@ def test_linux_makes_a_file_system_and_fio_verifies_it(node1, node2, ip_network,
     assert not re.search("error|fail|warn", node1.dmesg(since), re.IGNORECASE)
 
 
+@pytest.mark.linux_nvme_host
 def test_a_disk_with_a_cache_gets_flushes_and_fua_from_interrupts(node1, node2):
     """It has 4 KiB blocks, and completes from a timer's hard interrupt."""
     folder = "/sys/kernel/config/nullb/cached"

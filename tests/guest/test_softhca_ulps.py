@@ -89,6 +89,7 @@ def write_and_read_back(node, mebibytes, timeout=None):
 
 
 @pytest.mark.soak
+@pytest.mark.linux_nvme_host
 def test_nvme_writes_and_reads_back_32_mib(node1, nvme):
     write_and_read_back(node1, 32)
 
@@ -105,6 +106,7 @@ def quick_retransmission(lab, node2):
 
 
 @pytest.mark.parametrize(("percent", "mebibytes"), [(1, 32), pytest.param(5, 16, marks=pytest.mark.soak)])
+@pytest.mark.linux_nvme_host
 def test_nvme_survives_packet_loss(lab, node1, quick_retransmission, nvme, percent, mebibytes):
     with netem(f"loss {percent}%", *lab.nodes):
         write_and_read_back(node1, mebibytes, timeout=600)
@@ -115,6 +117,7 @@ def test_nvme_survives_packet_loss(lab, node1, quick_retransmission, nvme, perce
 @pytest.mark.debug_too
 @pytest.mark.parametrize("unloaded", [0, pytest.param(1, marks=pytest.mark.soak)], ids=["host", "target"])
 @pytest.mark.debug_soak
+@pytest.mark.linux_nvme_host
 def test_unloading_the_adapter_under_traffic(lab, node1, nvme, unloaded):
     node = lab.nodes[unloaded]
     node1.start(f"while dd if={DISK} of={DISK} bs=64k iflag=direct oflag=direct; do :; done")

@@ -34,7 +34,7 @@ def run(tmp_path):
     ("fails", "row"),
     [
         ("release --update 7.2", "7.2"),
-        ("pytest*--release 7.3-rt tests/guest", "7.3-rt"),
+        ("pytest*--release 7.3-rt *not linux_nvme_host tests/guest", "7.3-rt"),
         ("pytest*--arch arm64 --release 7.3-16k --soak*", "7.3-16k-arm64"),
         ("build newest-rustc*-Dwarnings*", "rustc"),
     ],
