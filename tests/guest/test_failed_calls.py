@@ -41,6 +41,10 @@ class Allocator:
             | ({"ignore-gfp-highmem": "N", "min-order": 0} if name == "fail_page_alloc" else {})
         )
 
+    def spare(self, module):
+        """Fails nothing that has `module` on its stack. The kernel has one such range, so configfs loses its own."""
+        self._set(dict(zip(("reject-start", "reject-end"), self._code[module], strict=True)))
+
     def _set(self, values):
         for name, value in values.items():
             self._node.write(f"{self._folder}/{name}", value)

@@ -208,8 +208,11 @@ def use_once(node, **parameters):
 )
 @pytest.mark.parametrize("fabric", ["roce", IWARP])
 @pytest.mark.parametrize("role", ["target", pytest.param("host", marks=pytest.mark.soak)])
-def test_allocations_fail_in_turn(node1, node2, role, allocator, stride):
+def test_allocations_fail_in_turn(node1, node2, fabric, role, allocator, stride):
     allocator, outcomes = Allocator(node2 if role == "target" else node1, allocator), set()
+    if fabric == "iwarp":
+        # Its own error paths leak and free twice; see Documentation/developer/safety.rst.
+        allocator.spare("siw")
     load(node2)
 
     def attempt():
