@@ -24,6 +24,9 @@ use rdma_address::PKey;
 /// The maximum number of entries in `allow`.
 pub const MAX_ALLOWED: usize = 32;
 
+/// The largest value of `connections`.
+pub const MAX_CONNECTIONS: usize = 64;
+
 /// The service on which the sockets listen.
 pub const SOCKETS_SERVICE: u16 = 7469;
 
@@ -89,6 +92,8 @@ pub struct Settings<L> {
     pub size: u32,
     /// The maximum number of sends in flight.
     pub depth: usize,
+    /// The number of QPs in a check, or of channels to each peer of the sockets.
+    pub connections: usize,
     /// How long to wait for a connection, or 0 for no limit.
     pub connect_timeout_ms: u32,
     /// How long the peer may be silent.
@@ -124,6 +129,7 @@ impl<L: AllowList> Default for Settings<L> {
             count: 0,
             size: 0,
             depth: 0,
+            connections: 0,
             connect_timeout_ms: 0,
             peer_timeout_ms: 0,
             pkey: None,
@@ -155,6 +161,14 @@ impl<L: AllowList> Settings<L> {
         }
         if self.is_manual && (self.peer.is_some() || has_alternate) {
             return Err(Conflict::ManualWithAddress);
+        }
+        // Without a role, `connections` is only for the sockets.
+        let has_several = self.role.is_some() && self.connections > 1;
+        if has_several && self.is_manual {
+            return Err(Conflict::ManualConnections);
+        }
+        if has_several && self.mode == Mode::Channel {
+            return Err(Conflict::ChannelConnections);
         }
         if self.alt_peer.is_some() && !is_primary {
             return Err(Conflict::AltPeerNeedsPrimary);
@@ -246,6 +260,8 @@ impl<L: AllowList> fmt::Display for Settings<L> {
             write!(f, " count={} size={}", self.count, self.size)?;
         }
         write!(f, " depth={}", self.depth)?;
+        let connections = Some(self.connections).filter(|&number| number > 1);
+        optional(f, "connections", connections)?;
         write!(f, " connect_timeout_ms={}", self.connect_timeout_ms)?;
         write!(f, " peer_timeout_ms={}", self.peer_timeout_ms)?;
         optional(f, "pkey", self.pkey)?;

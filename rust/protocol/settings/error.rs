@@ -129,6 +129,10 @@ pub enum Conflict {
     ManualChannel,
     /// `connect=manual` with `peer`, `alt_peer` or `alt_device`.
     ManualWithAddress,
+    /// `connect=manual` with more than one connection.
+    ManualConnections,
+    /// `mode=channel` with more than one connection.
+    ChannelConnections,
     /// `alt_peer` without `role=primary`.
     AltPeerNeedsPrimary,
     /// `alt_device` without `alt_peer`, except on a secondary.
@@ -150,6 +154,13 @@ impl fmt::Display for Conflict {
             Self::ManualWithAddress => f.write_str(
                 "connect=manual: takes no peer, alt_peer or alt_device; the address comes from \
                  remote_info",
+            ),
+            Self::ManualConnections => f.write_str(
+                "connections: must be 1 with connect=manual; local_info describes one QP",
+            ),
+            Self::ChannelConnections => f.write_str(
+                "connections: must be 1 with mode=channel, which keeps its messages in order on \
+                 one QP",
             ),
             Self::AltPeerNeedsPrimary => f.write_str(
                 "alt_peer: only for role=primary; a secondary takes the alternate path that it is \

@@ -29,6 +29,7 @@ macro_rules! with_keys {
             18 alt_device "" "The port of the alternate path, in the syntax of device (default: another port that reaches alt_peer); on a secondary, a second port to listen on";
             19 connect "cm" "cm, or manual: exchange local_info and remote_info in sysfs (default cm)";
             20 key "" "The description of a logon or user key in the caller's keyring; only peers with the same secret may connect (default: none)";
+            21 connections "1" "QPs in a check, or channels to each peer of the sockets, 1 to 64 (default 1)";
         }
     };
 }

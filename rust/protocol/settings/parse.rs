@@ -2,7 +2,9 @@
 
 //! The parser: each setting's syntax and range.
 
-use super::{AllowList, Allowed, BadValue, Expected, Role, Settings, KEYS, MAX_ALLOWED};
+use super::{
+    AllowList, Allowed, BadValue, Expected, Role, Settings, KEYS, MAX_ALLOWED, MAX_CONNECTIONS,
+};
 use crate::wire::{
     hello::{Mode, MIN_TIMEOUT_MS},
     number, MAX_MESSAGE,
@@ -114,6 +116,7 @@ impl<L: AllowList> Settings<L> {
             "count" => self.count = within(text, 0..=u64::MAX)?,
             "size" => self.size = size(text)?,
             "depth" => self.depth = within(text, 1..=1024)?,
+            "connections" => self.connections = within(text, 1..=MAX_CONNECTIONS as u64)?,
             "connect_timeout_ms" => self.connect_timeout_ms = within(text, 0..=u32::MAX.into())?,
             "peer_timeout_ms" => {
                 self.peer_timeout_ms = within(text, MIN_TIMEOUT_MS.into()..=MAX_TIMEOUT_MS)?

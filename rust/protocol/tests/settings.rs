@@ -97,10 +97,11 @@ fn words_are_read_in_either_case() {
 
 #[test]
 fn each_number_has_its_range() {
-    let ranges: [(&str, u64, u64); 10] = [
+    let ranges: [(&str, u64, u64); 11] = [
         ("service", 1, 65535),
         ("count", 0, u64::MAX),
         ("depth", 1, 1024),
+        ("connections", 1, 64),
         ("connect_timeout_ms", 0, u32::MAX.into()),
         ("peer_timeout_ms", 100, 3_600_000),
         ("sl", 0, 15),
@@ -110,7 +111,9 @@ fn each_number_has_its_range() {
         ("rnr_retry", 0, 7),
     ];
     for (key, min, max) in ranges {
-        for n in [min, max] {
+        // The log does not mention a single connection.
+        let first_logged = if key == "connections" { min + 1 } else { min };
+        for n in [first_logged, max] {
             let spellings = [format!("{n:#x}"), format!("0X{n:X}"), format!("0_0{n}")];
             accepts(
                 key,
@@ -342,6 +345,9 @@ fn settings_that_go_together_are_accepted() {
         "role=secondary connect=manual allow=0x1",
         "role=secondary device=softhca0/1 alt_device=softhca0/2",
         "role=loopback allow=192.0.2.1 mode=channel",
+        "role=primary peer=0x2 alt_peer=0xc mode=read connections=64",
+        "role=loopback mode=channel connections=1",
+        "mode=channel connections=2",
     ] {
         assert_eq!(parse(line).unwrap().check(), Ok(()), "{line}");
     }
@@ -349,7 +355,15 @@ fn settings_that_go_together_are_accepted() {
 
 #[test]
 fn settings_that_conflict_are_named() {
-    let cases: [(&[&str], &str); 7] = [
+    let cases: [(&[&str], &str); 9] = [
+        (
+            &["role=primary connect=manual connections=2", "role=secondary connect=manual connections=2"],
+            "connections: must be 1 with connect=manual; local_info describes one QP",
+        ),
+        (
+            &["role=loopback mode=channel connections=2", "role=secondary mode=channel connections=64"],
+            "connections: must be 1 with mode=channel, which keeps its messages in order on one QP",
+        ),
         (
             &["role=primary", "role=primary alt_peer=0xc", "role=primary allow=0x1"],
             "role=primary needs peer=: the secondary's LID, GID, port GUID or IP address",
@@ -389,6 +403,15 @@ fn settings_that_conflict_are_named() {
             assert_eq!(conflict.to_string(), expected, "{line}");
         }
     }
+}
+
+#[test]
+fn the_sockets_keep_connections() {
+    let settings = parse("connections=4").unwrap();
+    assert_eq!(
+        settings.into_sockets(settings::Role::Primary).connections,
+        4
+    );
 }
 
 #[test]

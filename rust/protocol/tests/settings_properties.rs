@@ -54,6 +54,7 @@ fn value(dice: &mut Seed, key: &str) -> String {
         "count" => (0, usize::MAX - 1),
         "size" => (0, 1 << 20),
         "depth" => (1, 1024),
+        "connections" => (1, 64),
         "connect_timeout_ms" => (0, u32::MAX as usize),
         "peer_timeout_ms" => (100, 3_600_000),
         "pkey" => (0x8001, 0xffff),

@@ -38,6 +38,9 @@ pub struct Config {
     pub segments: usize,
     /// Where completions are polled. Default: [`Polling::SoftIrq`].
     pub polling: Polling,
+    /// The completion vector, modulo the number that the device has. Default: `None`, which lets the core
+    /// choose.
+    pub vector: Option<u32>,
 }
 
 impl Config {
@@ -54,6 +57,7 @@ impl Config {
             reads: 4,
             segments: 1,
             polling: Polling::SoftIrq,
+            vector: None,
         }
     }
 
@@ -77,7 +81,9 @@ impl Config {
             max_send_sge: self.segments,
             transfers: (0, 0),
             polling: self.polling,
-            vector: None,
+            vector: self
+                .vector
+                .and_then(|it| it.checked_rem(limits.completion_vectors)),
             remote_access: self.remote_access,
             reads: self.reads,
             peer_reads: self.peer_reads(),
