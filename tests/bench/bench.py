@@ -17,6 +17,7 @@ CONFIGFS = "/sys/kernel/config/tandem"
 ENDPOINTS = "/sys/class/tandem"
 SECOND_ADDRESS = "192.0.2.101"
 """RDS needs one for each end."""
+RDS_OPTIONS = (f"sndbuf={4 << 20}", f"rcvbuf={4 << 20}")
 POLLING_CONTEXTS = {"C": ("softirq", "workqueue", "unbound"), "library": ("softirq", "workqueue")}
 
 
@@ -71,10 +72,10 @@ class Held:
     """For one."""
 
 
-def compile_c(source: str, output: Path, *options: str) -> None:
-    command = ["gcc", "-O2", "-Wall", "-Werror", *options, "-o", str(output), str(SOURCES / source)]
+def compile_c(pattern: str, output: Path, *options: str) -> None:
+    command = ["gcc", "-O2", "-Wall", "-Werror", *options, "-o", str(output), *map(str, sorted(SOURCES.glob(pattern)))]
     if subprocess.run(command, check=False).returncode:
-        raise LabError(f"{source} did not compile")
+        raise LabError(f"{pattern} did not compile")
 
 
 class Bench:
@@ -95,7 +96,7 @@ class Bench:
         folder.mkdir(parents=True, exist_ok=True)
         compile_c("plugin.c", folder / "plugin.so", "-shared", "-fPIC")
         # Without vector instructions, as in the kernel.
-        compile_c("driver.c", folder / "driver", "-static", "-fno-tree-vectorize")
+        compile_c("driver/*.c", folder / "driver", "-static", "-flto", "-fno-tree-vectorize")
         with Lab(Config(nodes=1, icount=True, plugin=f"{folder}/plugin.so,out={folder}/counts")) as lab:
             yield cls(lab, folder)
             lab.check_kernels()
@@ -160,7 +161,11 @@ class Bench:
             return self._exchange("channel", work, "/dev/tandem/tandem0", "/dev/tandem/tandem1")
 
     def rds(self, work: Work) -> Run:
-        return self._exchange("rds", work, self._address, SECOND_ADDRESS)
+        return self._exchange("rds", work, self._address, SECOND_ADDRESS, *RDS_OPTIONS)
+
+    def seqpacket(self, work: Work) -> Run:
+        with self._loaded("ib_tandem", sockets="on"):
+            return self._exchange("seqpacket", work, self._address)
 
     def sockets(self, work: Work) -> Run:
         """Call it within `sockets_on`. In the mode `open`, a message is a connection."""
@@ -209,7 +214,7 @@ class Bench:
         return Cost(result["ns"] / work.count, profile.beyond(Profile(), work.count))
 
     def _exchange(self, kind: str, work: Work, *ends: str) -> Run:
-        result, profile = self._drive(work.size, kind, work.mode, work.size, work.count, *ends)
+        result, profile = self._drive(work.size, "exchange", work.mode, work.size, work.count, kind, *ends)
         return Run(result["ns"], profile)
 
     # Measurements.

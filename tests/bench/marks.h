@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* x86 no-ops that no compiler emits. driver.c executes them, and plugin.c watches for them. */
+/* x86 no-ops that no compiler emits. The driver executes them, and plugin.c watches for them. */
 #define ARM_MARK	0x0f, 0x1f, 0x80, 0x54, 0x4e, 0x44, 0x00
 #define START_MARK	0x0f, 0x1f, 0x80, 0x54, 0x4e, 0x44, 0x01
 #define STOP_MARK	0x0f, 0x1f, 0x80, 0x54, 0x4e, 0x44, 0x02

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* The bytes of Tandem's checks, for the C module and for driver.c. x86 is little-endian, as they are. */
+/* The bytes of Tandem's checks, for the C module and for the driver. x86 is little-endian, as they are. */
 
 #define PATTERN_SEED	0x9e3779b97f4a7c15ULL
 #define PATTERN_STEP	0xd1b54a32d192ed03ULL

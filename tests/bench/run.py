@@ -27,6 +27,7 @@ PEERS: dict[str, Callable[..., Run]] = {
     "check": Bench.check,
     "RDS": Bench.rds,
     "channel": Bench.channel,
+    "seqpacket": Bench.seqpacket,
 }
 SIZES = (64, 256, KIB, 4 * KIB, 16 * KIB, 64 * KIB)
 CONNECTIONS = (1, 16, 256)
@@ -76,15 +77,19 @@ class Row:
 
 
 ROWS = [
-    Row("library", "C", Work("ping", 64, 5000), 1.02),
-    Row("library", "C", Work("stream", 64, 10000), 1.02),
-    Row("library", "C", Work("write", 64 * KIB, 500), 1.02),
+    Row("library", "C", Work("ping", 64, 5000), 1.015),
+    Row("library", "C", Work("stream", 64, 10000), 1.015),
+    Row("library", "C", Work("write", 64 * KIB, 500), 1.015),
     Row("check", "C", Work("ping", 64, 5000), 1.05),
     Row("check", "C", Work("stream", 64, 10000), 0.08),
     Row("check", "C", Work("stream", 64 * KIB, 500), 1.10),
-    Row("channel", "RDS", Work("ping", 64, 2000), 0.80),
-    Row("channel", "RDS", Work("stream", 64, 30000), 0.15),
-    Row("channel", "RDS", Work("stream", 64 * KIB, 500), 0.65),
+    Row("channel", "RDS", Work("ping", 64, 2000), 0.78),
+    Row("channel", "RDS", Work("stream", 64, 30000), 0.14),
+    Row("channel", "RDS", Work("stream", 64 * KIB, 500), 0.63),
+    Row("seqpacket", "RDS", Work("ping", 64, 2000), 0.78),
+    Row("seqpacket", "RDS", Work("stream", 64, 30000), 0.14),
+    Row("seqpacket", "RDS", Work("stream", 64 * KIB, 500), 0.63),
+    Row("seqpacket", "RDS", Work("mmsg", 64, 500 * 64), 0.10),
 ]
 
 
@@ -100,7 +105,7 @@ class Report:
     def _verdict(self, name: str, ratio: float, target: float) -> str:
         if ratio > target:
             self.missed.append(name)
-        return f"{ratio:>7.3f}{target:>7.2f}  {'met' if ratio <= target else 'MISSED'}"
+        return f"{ratio:>7.3f}{target:>7.3f}  {'met' if ratio <= target else 'MISSED'}"
 
     def _keep_profile(self, name: str, profile: Profile) -> None:
         (self._folder / f"{re.sub(r'\W+', '-', name)}.txt").write_text(profile.text())
@@ -231,10 +236,10 @@ class Report:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="run the parts whose names contain this")
-    only = " ".join(parser.parse_args().only.lower().split())
+    parser.add_argument("--only", default="", help="run the parts whose names contain one of these, split by commas")
+    wanted = [" ".join(name.split()) for name in parser.parse_args().only.lower().split(",")]
     names = {f"{row.ours} {row.title}": row for row in ROWS}
-    rows = [row for name, row in names.items() if only in name.lower()]
+    rows = [row for name, row in names.items() if any(only in name.lower() for only in wanted)]
     others = {
         "scaling": Report.scale,
         "idle": Report.idle,
@@ -242,9 +247,10 @@ def main() -> None:
         "nvme": Report.nvme,
         "plot": Report.plot,
     }
-    parts = [part for name, part in others.items() if only in name]
-    if not rows and not parts:
-        raise LabError(f"no part of the benchmark is called {only!r}; they are: {', '.join([*names, *others])}")
+    parts = [part for name, part in others.items() if any(only in name for only in wanted)]
+    for only in wanted:
+        if not any(only in name.lower() for name in [*names, *others]):
+            raise LabError(f"no part of the benchmark is called {only!r}; they are: {', '.join([*names, *others])}")
 
     Config().build(tests=True)
     folder = CHECKOUT / "build/bench"

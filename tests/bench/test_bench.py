@@ -16,7 +16,7 @@ def test_every_part_of_the_benchmark_runs(modules):
     folder = CHECKOUT / "build/bench-test"
     with Bench.boot(folder) as bench:
         report = Report(bench, folder, runs=1)
-        report.compare([replace(ROWS[-3], work=Work("ping", 64, 100))])
+        report.compare([replace(ROWS[6], work=Work("ping", 64, 100)), replace(ROWS[-1], work=Work("mmsg", 64, 200))])
         report.scale(connections=(2,), messages=200)
         report.idle(counts=(0, 64, 256))
         report.sockets({name: replace(work, count=100) for name, work in SOCKET_WORK.items()}, idle=200)
