@@ -10,6 +10,7 @@
 //! | A primary | [`ports`], and [`Connector`], which combines [`Backoff`], the rotation of [`Candidate`]s and `connect_timeout_ms` |
 //! | A secondary | [`admission`] and [`ReconnectDeadline`] |
 //! | Each connection | [`Keepalive`], [`Progress`] and [`Arming`] |
+//! | The sockets | [`lanes`] |
 
 pub mod admission;
 mod arming;
@@ -18,6 +19,7 @@ mod candidate;
 mod connector;
 mod deadline;
 mod keepalive;
+pub mod lanes;
 mod list;
 pub mod ports;
 mod progress;

@@ -19,7 +19,7 @@ pub use names::{Allowed, DeviceName, InterfaceName, KeyName, PeerName};
 
 use crate::wire::hello::Mode;
 use core::fmt;
-use rdma_address::PKey;
+use rdma_address::{Address, PKey};
 
 /// The maximum number of entries in `allow`.
 pub const MAX_ALLOWED: usize = 32;
@@ -181,6 +181,22 @@ impl<L: AllowList> Settings<L> {
             (false, Some(peer), _) => Err(Conflict::PeerNeedsPrimary(peer)),
             (true, _, Some(&first)) => Err(Conflict::AllowOnPrimary(first)),
             _ => Ok(()),
+        }
+    }
+
+    /// As [`Self::check`], for the module's parameters with `sockets=on`. The sockets' second path
+    /// needs no role.
+    ///
+    /// # Errors
+    ///
+    /// The first conflict found.
+    pub fn check_with_sockets(&self) -> Result<(), Conflict> {
+        let is_ip = |peer: PeerName| matches!(peer.address, Address::Gid(_));
+        match (self.role, self.peer, self.alt_peer) {
+            (Some(_), ..) => self.check(),
+            (None, Some(peer), Some(_)) if is_ip(peer) => Ok(()),
+            (None, None, None) if self.alt_device.is_none() || self.device.is_some() => Ok(()),
+            _ => Err(Conflict::SocketsNeedPair),
         }
     }
 

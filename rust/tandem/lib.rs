@@ -57,8 +57,8 @@ struct Tandem {
 impl kernel::InPlaceModule for Tandem {
     fn init(module: &'static ThisModule) -> impl PinInit<Self, Error> {
         pin_init::pin_init_scope(move || {
-            let settings = config::Settings::from_parameters()?;
             let has_sockets = config::has_sockets()?;
+            let settings = config::Settings::from_parameters(has_sockets)?;
             let registration = endpoint::Registration::new::<Self>(module, control::sysfs::LAYOUT)?;
             let sockets = has_sockets
                 .then(|| socket::Sockets::new(&settings, control::sysfs::SOCKETS_LAYOUT))

@@ -131,6 +131,12 @@ impl<P: Platform> Connector<P> {
         self.pause = (now, Duration::ZERO);
     }
 
+    /// As [`restart`](Self::restart), and the next attempt is on `route` if that has a candidate.
+    pub fn turn_to(&mut self, now: Instant, route: Route) {
+        self.restart(now);
+        self.round.start_with(route);
+    }
+
     /// The rest of the pause before the next attempt.
     pub fn pause_left(&self, now: Instant) -> Duration {
         let (start, length) = self.pause;

@@ -2,7 +2,7 @@
 
 //! The order in which a primary tries its candidates, and which failure it reports.
 
-use super::{Candidate, List, OutOfMemory};
+use super::{Candidate, List, OutOfMemory, Route};
 
 /// How far a failed attempt got. The failure that got furthest says most about the peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,6 +23,8 @@ pub(super) struct Round<C, L, F> {
     tried: L,
     /// The candidate that last carried a connection. It goes first in every round.
     preferred: Option<C>,
+    /// The route whose candidates come next after that.
+    first: Option<Route>,
     furthest: Option<(Stage, F)>,
 }
 
@@ -35,6 +37,7 @@ impl<C: Candidate, L: List<C>, F> Round<C, L, F> {
         Self {
             tried: L::default(),
             preferred: None,
+            first: None,
             furthest: None,
         }
     }
@@ -43,7 +46,7 @@ impl<C: Candidate, L: List<C>, F> Round<C, L, F> {
     pub(super) fn next<'a>(&self, candidates: &'a [C]) -> Option<&'a C> {
         let is_preferred = |it: &C| self.preferred.iter().any(|other| is_same(it, other));
         let untried = candidates.iter().filter(|it| !self.is_tried(it));
-        untried.min_by_key(|it| !is_preferred(it))
+        untried.min_by_key(|it| (!is_preferred(it), Some(it.route()) != self.first))
     }
 
     fn is_tried(&self, candidate: &C) -> bool {
@@ -65,6 +68,12 @@ impl<C: Candidate, L: List<C>, F> Round<C, L, F> {
 
     pub(super) fn prefer(&mut self, candidate: C) {
         self.preferred = Some(candidate);
+    }
+
+    /// Starts a new round, in which `route` goes first.
+    pub(super) fn start_with(&mut self, route: Route) {
+        self.restart();
+        (self.preferred, self.first) = (None, Some(route));
     }
 
     /// Keeps `fault`, unless an earlier attempt of this round got at least as far.

@@ -143,6 +143,8 @@ pub enum Conflict {
     PeerNeedsPrimary(PeerName),
     /// `allow`, whose first entry is this, with `role=primary`.
     AllowOnPrimary(Allowed),
+    /// `sockets=on` without a role, and with half of what describes a second path.
+    SocketsNeedPair,
 }
 
 impl fmt::Display for Conflict {
@@ -179,6 +181,10 @@ impl fmt::Display for Conflict {
             Self::AllowOnPrimary(first) => write!(
                 f,
                 "allow={first}: only for role=secondary; a primary names its peer with peer="
+            ),
+            Self::SocketsNeedPair => f.write_str(
+                "two paths for the sockets need device= and alt_device=, or a node's IP address in \
+                 peer= and its other address in alt_peer=",
             ),
         }
     }

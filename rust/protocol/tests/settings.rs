@@ -406,6 +406,29 @@ fn settings_that_conflict_are_named() {
 }
 
 #[test]
+fn the_sockets_take_two_paths_without_a_role() {
+    let check = |line| parse(line).unwrap().check_with_sockets();
+    for line in [
+        "device=eth0",
+        "device=eth0 alt_device=eth1",
+        "peer=192.0.2.2 alt_peer=198.51.100.2",
+        "peer=192.0.2.2 alt_peer=0xc alt_device=softhca0/2",
+    ] {
+        assert_eq!(check(line), Ok(()), "{line}");
+    }
+    for line in [
+        "alt_device=eth1",
+        "peer=192.0.2.2",
+        "alt_peer=198.51.100.2",
+        "peer=0x2 alt_peer=0xc",
+    ] {
+        assert_eq!(check(line), Err(settings::Conflict::SocketsNeedPair));
+    }
+    let without_peer = Err(settings::Conflict::PrimaryNeedsPeer);
+    assert_eq!(check("role=primary"), without_peer);
+}
+
+#[test]
 fn the_sockets_keep_connections() {
     let settings = parse("connections=4").unwrap();
     assert_eq!(

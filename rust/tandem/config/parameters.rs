@@ -24,8 +24,12 @@ mod module_wide {
 
 impl Settings {
     /// Parses the module parameters.
-    pub(crate) fn from_parameters() -> Result<Self> {
-        Self::parse(c"tandem0", |index| PARAMETERS[index].value())
+    pub(crate) fn from_parameters(has_sockets: bool) -> Result<Self> {
+        let value_of = |index: usize| PARAMETERS[index].value();
+        Self::parse_with(c"tandem0", value_of, |parsed| match has_sockets {
+            true => parsed.check_with_sockets(),
+            false => parsed.check(),
+        })
     }
 }
 

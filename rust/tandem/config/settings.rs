@@ -8,7 +8,7 @@ use kernel::{prelude::*, sync::Arc, time::Delta};
 use rdma::{cm::ServiceId, AckTimeout, PathOptions, Port, RetryCount, ServiceLevel};
 use tandem_protocol::{
     policy::Route,
-    settings::{AllowList, Role, KEYS},
+    settings::{AllowList, Conflict, Role, KEYS},
 };
 
 /// Logs why a request to `endpoint` is refused, and returns `EINVAL`.
@@ -91,13 +91,22 @@ impl Settings {
     /// [`KEYS`] to that setting's text.
     pub(crate) fn parse<V: Deref<Target = CStr>>(
         endpoint: &CStr,
+        value_of: impl FnMut(usize) -> Result<V>,
+    ) -> Result<Self> {
+        Self::parse_with(endpoint, value_of, Parsed::check)
+    }
+
+    /// As [`Self::parse`], with another `check`.
+    pub(super) fn parse_with<V: Deref<Target = CStr>>(
+        endpoint: &CStr,
         mut value_of: impl FnMut(usize) -> Result<V>,
+        check: impl FnOnce(&Parsed) -> Result<(), Conflict>,
     ) -> Result<Self> {
         let mut parsed = Parsed::default();
         for (index, (key, _)) in KEYS.iter().enumerate() {
             set(&mut parsed, endpoint, key, value_of(index)?.to_bytes())?;
         }
-        parsed.check().map_err(|error| refuse(endpoint, error))?;
+        check(&parsed).map_err(|error| refuse(endpoint, error))?;
         Ok(parsed.into())
     }
 

@@ -11,7 +11,10 @@ use super::{
     session::{Session, SessionState},
     stats::{Counter, Totals},
 };
-use crate::fabric::fault::Fault;
+use crate::{
+    config::{Route, Settings},
+    fabric::fault::Fault,
+};
 use core::fmt;
 use kernel::{prelude::*, sync::Arc};
 use rdma::{
@@ -25,7 +28,7 @@ use tandem_protocol::{
     channel::Admission,
     check::Verdict,
     flow::Traffic,
-    wire::{hello::Hello, Side},
+    wire::{hello::Hello, refusal::Reason, Side},
 };
 
 /// The implementation of one value of `mode`. Its methods run on the endpoint's worker, and may sleep.
@@ -106,6 +109,18 @@ pub(crate) trait Persistent {
 
     /// On a primary: every candidate has failed, and `fault` got furthest. Returns a fault to report.
     fn round_failed(&self, _fault: &Fault) -> Option<Fault> {
+        None
+    }
+
+    /// On a primary: the secondary has refused an attempt. Returns whether that is all the workload
+    /// wanted to know, so that the primary stops without a fault.
+    fn refused(&self, _reason: Reason) -> bool {
+        false
+    }
+
+    /// On a primary, at its start and after each run: `route` carries the connection, if there is one.
+    /// The workload may change `alt_peer`, and may return a route on which to connect anew.
+    fn steer(&self, _settings: &mut Settings, _route: Option<Route>) -> Option<Route> {
         None
     }
 

@@ -71,6 +71,7 @@ impl Job for Primary {
         }
         let step = core::mem::replace(&mut self.step, Step::Idle);
         self.step = self.advance(step);
+        self.steer();
         self.next_run()
     }
 }
@@ -114,6 +115,21 @@ impl Primary {
         *self.settings = self.shared.status.settings();
         self.connector = new_connector(&self.shared, &self.settings);
         self.step = Step::Pause;
+        self.steer();
+    }
+
+    /// Lets a persistent workload choose the path.
+    #[inline(never)]
+    fn steer(&mut self) {
+        let route = self.connector.candidate().map(|it| it.route);
+        let route = route.filter(|_| self.step.is_established());
+        let persistent = self.shared.persistent();
+        let turn = persistent.and_then(|it| it.steer(&mut self.settings, route));
+        if let Some(route) = turn.filter(|_| !matches!(self.step, Step::Idle)) {
+            let step = core::mem::replace(&mut self.step, Step::Pause);
+            self.disconnect(step);
+            self.connector.turn_to(clock::now(), route);
+        }
     }
 
     /// Whether the previous attempt's queue pair still waits to be destroyed.

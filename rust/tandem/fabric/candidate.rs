@@ -49,6 +49,8 @@ impl Candidate {
     pub(crate) fn options(&self, settings: &Settings) -> PathOptions {
         let mut options = settings.path;
         options.netdev = self.netdev;
+        // The sockets' `alt_peer` can be an InfiniBand GID.
+        options.is_ip &= self.route == Route::Main;
         options
     }
 

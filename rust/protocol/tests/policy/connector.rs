@@ -333,3 +333,14 @@ fn a_step_is_logged_by_the_first_attempt_that_reaches_it() {
     primary.fail(lost(true, true), "lost");
     assert_eq!(attempt(&mut primary, 1), [true]);
 }
+
+#[test]
+fn a_channel_that_is_turned_to_a_route_tries_it_first_and_at_once() {
+    let mut primary = Primary::new(true, &[A, C]);
+    primary.expect(A, lost(true, true), "closed", "reconnect (closed) 25");
+    primary.connector.turn_to(at(5000), Route::Alternate);
+    assert_eq!(primary.connector.pause_left(at(5000)), ms(0));
+    assert_eq!(primary.connector.time_left(at(5000)), Some(ms(1000)));
+    primary.expect(C, Failure::Other, "no path", "next (no path) 0");
+    assert_eq!(primary.choose(), Some(A));
+}

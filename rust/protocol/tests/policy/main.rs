@@ -6,6 +6,7 @@ mod admission;
 #[path = "../common/mod.rs"]
 mod common;
 mod connector;
+mod lanes;
 mod ports;
 mod timers;
 mod unproven;

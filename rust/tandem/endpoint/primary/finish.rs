@@ -34,6 +34,11 @@ impl Primary {
     /// Asks the connector what follows `failure`, and carries that out.
     #[inline(never)]
     pub(super) fn handle_failure(&mut self, failure: Failure, fault: Fault) -> Step {
+        if let (Failure::Refused(refusal), Some(workload)) = (&failure, self.shared.persistent()) {
+            if workload.refused(refusal.reason) {
+                return Step::Idle;
+            }
+        }
         let candidates = || candidate::all(&self.watch.fabric, &self.settings).unwrap_or_default();
         let (now, random, shared) = (clock::now(), random::next_u64(), &self.shared);
         match self
