@@ -184,6 +184,7 @@ impl<'a> QpSetup<'a> {
             hello,
             qpn: granted.qpn,
             psn,
+            vector: granted.completion_vector,
             meter,
             peer_timeout: self.peer_timeout,
             notifier,
@@ -198,6 +199,7 @@ pub(crate) struct Prepared {
     pub(crate) hello: Hello,
     pub(crate) qpn: Qpn,
     pub(crate) psn: Psn,
+    vector: u32,
     meter: Arc<Meter>,
     peer_timeout: Delta,
     notifier: Notifier,
@@ -235,6 +237,7 @@ impl Prepared {
         Supervisor::new(
             transport,
             path,
+            self.vector,
             self.meter,
             self.peer_timeout,
             self.notifier,

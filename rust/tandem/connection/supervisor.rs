@@ -55,6 +55,7 @@ impl Supervisor {
     pub(super) fn new(
         transport: KBox<dyn Transport>,
         path: &Path,
+        vector: u32,
         meter: Arc<Meter>,
         peer_timeout: Delta,
         notifier: Notifier,
@@ -65,7 +66,7 @@ impl Supervisor {
             .ok()
             .and_then(|report| report.data.acknowledged);
         Ok(Self {
-            view: View::new(path.clone(), meter)?,
+            view: View::new(path.clone(), vector, meter)?,
             transport,
             notifier,
             keepalive: Keepalive::new(now, clock::duration(peer_timeout)),

@@ -29,13 +29,15 @@ pub(crate) struct View {
     pub(crate) path: Path,
     /// The P_Key in our port's table, whose membership bit can differ from the path's.
     pub(crate) pkey: PKey,
+    /// The completion vector of its CQ.
+    pub(crate) vector: u32,
     pub(crate) meter: Arc<Meter>,
     #[pin]
     state: Mutex<QpState>,
 }
 
 impl View {
-    pub(super) fn new(path: Path, meter: Arc<Meter>) -> Result<Arc<Self>> {
+    pub(super) fn new(path: Path, vector: u32, meter: Arc<Meter>) -> Result<Arc<Self>> {
         let pkey = path.port().membership(path.pkey()).unwrap_or(path.pkey());
         let state = init!(QpState {
             qp: None,
@@ -43,7 +45,7 @@ impl View {
             migrated_to: None,
         });
         Arc::pin_init(
-            pin_init!(Self { path, pkey, meter, state <- new_mutex!(state) }),
+            pin_init!(Self { path, pkey, vector, meter, state <- new_mutex!(state) }),
             GFP_KERNEL,
         )
     }
