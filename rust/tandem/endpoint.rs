@@ -17,7 +17,7 @@ mod state;
 mod status;
 
 pub use api::Channel;
-pub(crate) use internal::{Front, Internal};
+pub(crate) use internal::{fabric, Front, Internal};
 pub(crate) use registry::{check_name, check_namespace, Registration, SysfsLayout};
 pub(crate) use remote_info::store_remote_info;
 pub(crate) use shared::{BoxedWorkload, Common, Shared};

@@ -8,21 +8,26 @@
 //! |--------------------------|-------------------------------------------------------------|
 //! | [`owner`]                | A connection's memory, and waking its program               |
 //! | [`ports`], [`listener`]  | Bound ports, and the connections that wait for `accept`     |
+//! | [`paths`], [`lane`]      | The two paths to a peer, and a channel's place on them      |
 //! | [`channel`]              | One channel's lock and connections                          |
 //! | [`workload`], [`probe`]  | What a channel's endpoints carry                            |
+//! | [`scout`]                | Finding out that a path works again                         |
 //! | [`node`], [`reception`]  | Making the channels, for `connect` and for a peer's REQ     |
 //! | [`timers`]               | Timeouts, and closing channels                              |
 //! | [`file`], [`listing`]    | The system calls, and `/proc/net/tandem`                    |
 
 mod channel;
 mod file;
+mod lane;
 mod listener;
 mod listing;
 mod node;
 mod owner;
+mod paths;
 mod ports;
 mod probe;
 mod reception;
+mod scout;
 mod timers;
 mod workload;
 
@@ -32,7 +37,7 @@ pub(crate) use owner::usage;
 
 use crate::{
     config::{Role, Settings},
-    endpoint::{Common, Front},
+    endpoint::{self, Common, Front},
 };
 use kernel::{prelude::*, sync::Arc, ModuleMetadata};
 use node::{Node, NODE};
@@ -59,12 +64,13 @@ pub(crate) struct Sockets {
 impl Sockets {
     #[inline(never)]
     pub(crate) fn new(settings: &Settings, layout: SysfsLayout) -> Result<Self> {
+        let paths = paths::Paths::new(settings, endpoint::fabric()?)?;
         let settings = settings.for_sockets(Role::Secondary);
         let (common, mut timers) = (
             Common::new(NAME, &settings)?,
             new_worker!("tandem::sockets")?,
         );
-        let node = Node::new(&settings, common.clone(), timers.waker(), layout)?;
+        let node = Node::new(&settings, paths, common.clone(), timers.waker(), layout)?;
         let reception = KBox::new(reception::Reception(node.clone()), GFP_KERNEL)?;
         let mut front = Front::new(NAME, &settings, common, reception, layout.node)?;
         timers.assign(timers::Timers::new(node.clone(), front.shared.clone()))?;

@@ -9,7 +9,10 @@ use super::{
     secondary::{RequestQueue, Secondary},
     BoxedWorkload, Common, Shared,
 };
-use crate::{config::Settings, fabric::Watch};
+use crate::{
+    config::Settings,
+    fabric::{Fabric, Watch},
+};
 use kernel::{prelude::*, sync::Arc};
 use rdma::cm::Request;
 use rdma_support::{
@@ -17,6 +20,11 @@ use rdma_support::{
     sysfs::{Device, Directory, Group},
     worker::Worker,
 };
+
+/// The node's devices.
+pub(crate) fn fabric() -> Result<Arc<Fabric>> {
+    Ok(Registry::get()?.fabric.clone())
+}
 
 /// A primary, or a secondary that gets its requests from a [`Front`]. Dropping it waits for its worker.
 pub(crate) struct Internal {

@@ -5,7 +5,7 @@
 //! A queue pair's lock is taken before the channel's lock. So a program unlocks the channel before it
 //! sends.
 
-use super::{owner::Owner, ports::Ports, workload::Attachment};
+use super::{lane::Lane, owner::Owner, ports::Ports, workload::Attachment};
 use crate::connection::{session::Session, stats::Time};
 use core::net::{Ipv6Addr, SocketAddrV6};
 use kernel::{
@@ -113,6 +113,7 @@ pub(crate) struct SocketChannel {
     pub(super) destination: Destination,
     /// The other end is on this node.
     pub(super) is_local: bool,
+    pub(super) lane: Arc<Lane>,
     ports: Arc<Ports>,
     timers: Waker,
 }
@@ -131,6 +132,7 @@ impl SocketChannel {
         number: u64,
         plan: &Plan,
         connections: Connections,
+        lane: Arc<Lane>,
         ports: Arc<Ports>,
         timers: Waker,
     ) -> Result<Arc<Self>> {
@@ -154,6 +156,7 @@ impl SocketChannel {
             peer: plan.peer,
             destination: plan.destination,
             is_local: plan.is_local,
+            lane,
             ports,
             timers,
         });

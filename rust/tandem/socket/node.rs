@@ -3,14 +3,19 @@
 //! What all sockets of this node share: the ports, the listeners, and the channels with their endpoints.
 //!
 //! [`clients`] makes the channels that `connect` needs, and [`servers`] those that peers ask for.
+//! [`homing`] brings a channel back to its own path.
 
 mod clients;
+mod homing;
 mod servers;
 
 use super::{
     channel::{Connections, Plan, SocketChannel},
+    lane::{Lane, Place},
     listener::Listener,
+    paths::Paths,
     ports::Ports,
+    scout::Scout,
     workload::ChannelWorkload,
     NAME,
 };
@@ -36,7 +41,7 @@ use rdma_support::{
     task,
     worker::Waker,
 };
-use tandem_protocol::{socket::Error as Failure, wire::Side};
+use tandem_protocol::{policy::lanes::Homing, socket::Error as Failure, wire::Side};
 
 pub(super) static NODE: Global<Node> = Global::empty();
 
@@ -44,8 +49,8 @@ pub(super) static NODE: Global<Node> = Global::empty();
 const DELIVERY: Delta = Delta::from_secs(5);
 
 /// The most channels of each side. One takes 4 MiB, so a small machine allows fewer.
-fn max_channels() -> usize {
-    (total_memory() >> 25).clamp(8, 128)
+fn max_channels(connections: usize) -> usize {
+    (total_memory() >> 25).clamp(8, 128 * connections.clamp(1, 8))
 }
 
 /// The functions that list the sysfs files. They are passed in, because `control` is a higher layer.
@@ -74,6 +79,8 @@ pub(super) enum Origin {
 pub(super) struct Entry {
     _files: Directory,
     pub(super) probe: Option<Internal>,
+    scout: Option<Scout>,
+    homing: Homing,
     pub(super) endpoint: Internal,
     pub(super) channel: Arc<SocketChannel>,
     origin: Origin,
@@ -81,6 +88,8 @@ pub(super) struct Entry {
     /// When it was last seen with a connection that needs it, and with a queue pair.
     pub(super) used: Time,
     pub(super) connected: Time,
+    /// When there was last no room for another channel to the same address.
+    crowded: Option<Time>,
 }
 
 impl Entry {
@@ -98,6 +107,8 @@ pub(super) struct Channels {
     /// `channels/` in sysfs, while channels can be made.
     directory: Option<Arc<Directory>>,
     last_number: u64,
+    /// The most of each side.
+    limit: usize,
 }
 
 impl Channels {
@@ -118,6 +129,7 @@ pub(super) struct Node {
     pub(super) timers: Waker,
     /// Those of a secondary.
     settings: Settings,
+    paths: Arc<Paths>,
     common: Common,
     layout: SysfsLayout,
 }
@@ -125,6 +137,7 @@ pub(super) struct Node {
 impl Node {
     pub(super) fn new(
         settings: &Settings,
+        paths: Arc<Paths>,
         common: Common,
         timers: Waker,
         layout: SysfsLayout,
@@ -133,6 +146,7 @@ impl Node {
             entries: KVec::new(),
             directory: None,
             last_number: 0,
+            limit: max_channels(settings.connections),
         };
         let node = try_pin_init!(Self {
             channels <- new_mutex!(channels),
@@ -141,6 +155,7 @@ impl Node {
             log: common.log(NAME)?,
             timers,
             settings: settings.clone(),
+            paths,
             common,
             layout,
         });
@@ -213,17 +228,18 @@ impl Node {
         plan: &Plan,
         connections: Connections,
         settings: &Settings,
-        origin: Origin,
+        (origin, place): (Origin, Place),
     ) -> Result<usize> {
         let directory = channels.directory.clone().ok_or(ENETUNREACH)?;
         channels.entries.reserve(1, GFP_KERNEL)?;
-        let place = KBox::<Entry>::new_uninit(GFP_KERNEL)?;
+        let memory = KBox::<Entry>::new_uninit(GFP_KERNEL)?;
         channels.last_number += 1;
         let (number, now) = (channels.last_number, Time::now());
         let channel = SocketChannel::new(
             number,
             plan,
             connections,
+            Lane::new(place, self.paths.clone(), self.timers.clone())?,
             self.ports.clone(),
             self.timers.clone(),
         )?;
@@ -234,15 +250,18 @@ impl Node {
         let endpoint = self.start(number, settings, KBox::new(workload, GFP_KERNEL)?)?;
         let files = (self.layout.channel)(&endpoint.shared, &channel)?;
         let name = CString::try_from_fmt(fmt!("{}", number))?;
-        channels.entries.push_within_capacity(place.write(Entry {
+        channels.entries.push_within_capacity(memory.write(Entry {
             _files: Directory::add(&directory, &name, &files)?,
             probe: None,
+            scout: None,
+            homing: Homing::default(),
             endpoint,
             channel,
             origin,
             created: now,
             used: now,
             connected: now,
+            crowded: None,
         }))?;
         self.timers.wake();
         Ok(channels.entries.len() - 1)

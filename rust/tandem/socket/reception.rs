@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The workload of the endpoint that listens for all channels. It passes each REQ on to its channel's
-//! endpoint, and itself refuses probes and the REQs for channels that are gone.
+//! endpoint, and itself refuses probes, scouts and the REQs for channels that are gone.
 
 use super::{
     node::Node,
     probe::{Mute, PROBE},
+    scout::SCOUT,
 };
 use crate::{
     connection::{
@@ -18,7 +19,10 @@ use kernel::sync::Arc;
 use rdma::cm::Request;
 use tandem_protocol::{
     channel::Admission,
-    wire::{hello::Hello, refusal::Reason},
+    wire::{
+        hello::Hello,
+        refusal::{Reason, Refusal},
+    },
 };
 
 pub(super) struct Reception(pub(super) Arc<Node>);
@@ -35,6 +39,12 @@ impl Workload for Reception {
     fn delegate(&self, request: Request, hello: &Hello) -> Option<Request> {
         match hello.count {
             PROBE => Some(request),
+            // This is no fault, so it is not logged. If the REJ cannot be sent, the scout tries again.
+            SCOUT if self.0.has_secondary(hello.resumes) => {
+                let _ = request.reject(&Refusal::from(Reason::StillOpen).encode());
+                None
+            }
+            SCOUT => Some(request),
             _ => self.0.hand_over(request, hello),
         }
     }

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The job that watches the clock for all sockets. It ends connections and requests whose time is up,
-//! frees spare pages, starts probes, and removes the channels that are closed or idle. Without channels it does not run.
+//! frees spare pages, starts probes and scouts, and removes the channels that are closed or idle. Without
+//! channels it does not run.
 
 use super::{
     channel::SocketChannel,
@@ -45,6 +46,7 @@ impl Job for Timers {
             };
             if self.is_over(entry) {
                 let entry = channels.entries.remove(index).ok()?;
+                channels.note_removal(&entry);
                 drop(channels);
                 self.remove(entry);
                 continue;
@@ -52,8 +54,10 @@ impl Job for Timers {
             let channel = entry.channel.clone();
             let finished_probe = entry.probe.take_if(|_| channel.is_connected());
             self.start_probe(entry);
+            let errand = self.node.look_homewards(entry);
             drop(channels);
             drop(finished_probe);
+            errand.finish();
             period = Some(self.tick(&channel).min(period.unwrap_or(PERIOD)));
             index += 1;
         }
@@ -113,7 +117,7 @@ impl Timers {
         let status = &entry.endpoint.shared.status;
         if let Some(view) = is_due.then(|| status.latest_connection()).flatten() {
             // If memory is short, the next run tries again.
-            entry.probe = self.node.probe(&entry.channel, &view.path).ok();
+            entry.probe = self.node.probe(&entry.channel, &view.current_path()).ok();
         }
     }
 

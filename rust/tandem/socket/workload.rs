@@ -5,6 +5,7 @@
 use super::channel::{SocketChannel, State};
 use crate::{
     channel::{GOODBYE_MS, WINDOW},
+    config::{Route, Settings},
     connection::{
         ending::Ending,
         prepare::{Prepared, QpSetup},
@@ -87,7 +88,9 @@ impl Workload for ChannelWorkload {
             setup.hello.incarnation = pairing.incarnation();
             setup.hello.resumes = pairing.resumes();
         }
-        setup.hello.identity.name = name_of(self.channel.destination.address);
+        let address = self.channel.destination.address;
+        setup.hello.identity.name = name_of(address);
+        self.channel.lane.prepare(&mut setup, address);
         setup.set_window(WINDOW);
         setup.finish(Attachment(self.channel.clone()))
     }
@@ -145,11 +148,20 @@ impl Persistent for ChannelWorkload {
         state.failed_rounds = state.failed_rounds.saturating_add(1);
         let (is_paired, round) = (state.pairing.is_paired(), state.failed_rounds);
         drop(state);
-        if is_paired {
+        if is_paired || self.channel.lane.keeps_trying(fault.code, round) {
             return close_if_absent(&self.channel, fault, self.peer_timeout);
         }
         self.channel.close(connect_error(fault.code, round)?);
         None
+    }
+
+    fn refused(&self, reason: Reason) -> bool {
+        self.channel.lane.refused(reason);
+        false
+    }
+
+    fn steer(&self, settings: &mut Settings, route: Option<Route>) -> Option<Route> {
+        self.channel.lane.steer(settings, route)
     }
 
     fn leave(&self) {
@@ -264,6 +276,7 @@ impl DataPath for Attachment {
         let belongs = pairing.is_answered_by(theirs);
         if belongs {
             pairing.pair(theirs);
+            self.0.lane.answered(theirs, self.0.destination.address);
         }
         belongs
     }

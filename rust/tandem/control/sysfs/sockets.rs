@@ -8,6 +8,7 @@ use super::{
     Subject,
 };
 use crate::{
+    config::Route,
     endpoint::Shared,
     socket::{usage, SocketChannel},
 };
@@ -29,6 +30,13 @@ table! {
     }
 }
 
+fn route_name(route: Route) -> &'static str {
+    match route {
+        Route::Main => "main",
+        Route::Alternate => "alternate",
+    }
+}
+
 struct ChannelFiles(Arc<Shared>, Arc<SocketChannel>);
 
 table! {
@@ -42,6 +50,8 @@ table! {
         "error_code" => status.fault().map_or("none", |fault| fault.code.word()),
         "last_error" => OrEmpty(status.fault().map(|fault| fault.text)),
         "connection_count" => channel.active(),
+        "route" => OrEmpty(channel.route().map(route_name)),
+        "vector" => OrEmpty(status.latest_connection().map(|view| view.vector)),
     }
 }
 

@@ -17,8 +17,8 @@ use kernel::{
 };
 use rdma_support::{
     compat::errno::{
-        EADDRINUSE, EADDRNOTAVAIL, EAFNOSUPPORT, EALREADY, ECONNABORTED, ECONNRESET, EINPROGRESS,
-        EISCONN, ENETUNREACH, ENOBUFS, ENOTCONN,
+        EADDRINUSE, EADDRNOTAVAIL, EAFNOSUPPORT, EALREADY, ECONNABORTED, ECONNREFUSED, ECONNRESET,
+        EINPROGRESS, EISCONN, ENETUNREACH, ENOBUFS, ENOTCONN,
     },
     socket::{address, ip, Readiness, Wait},
 };
@@ -267,6 +267,12 @@ fn start(file: &File, control: &mut Control, address: &[u8]) -> Result<Arc<Handl
 }
 
 pub(super) fn connect(file: &File, address: &[u8], mut wait: Wait<'_>) -> Result {
+    while !try_to_connect(file, address, &mut wait)? {}
+    Ok(())
+}
+
+/// Returns false if the request should be made again, on one of the peer's other channels.
+fn try_to_connect(file: &File, address: &[u8], wait: &mut Wait<'_>) -> Result<bool> {
     let mut control = file.control.lock();
     if address::is_unspecified(address)? {
         let had_peer = file.state().is_some_and(|it| it != State::Closed);
@@ -274,7 +280,7 @@ pub(super) fn connect(file: &File, address: &[u8], mut wait: Wait<'_>) -> Result
         if had_peer {
             file.sock.set_error(ECONNRESET);
         }
-        return Ok(());
+        return Ok(true);
     }
     let (handle, pending) = match file.phase() {
         Phase::Connected(handle) if control.is_connecting => (handle, EALREADY),
@@ -303,11 +309,14 @@ pub(super) fn connect(file: &File, address: &[u8], mut wait: Wait<'_>) -> Result
     // If a reset has followed the answer before this call woke up, the data before it stays readable.
     let has_waited = pending == EINPROGRESS && handle.lock().get(&handle)?.was_answered();
     if has_waited || file.state() != Some(State::Closed) {
-        return Ok(());
+        return Ok(true);
     }
     let error = file.sock.take_error().err().unwrap_or(ECONNABORTED);
     control.disconnect(file);
-    Err(error)
+    let is_turned_away = matches!(error, ECONNREFUSED | ENOBUFS) && handle.channel.is_turned_away();
+    (pending == EINPROGRESS && is_turned_away)
+        .then_some(false)
+        .ok_or(error)
 }
 
 pub(super) fn shutdown(file: &File, read: bool, write: bool) -> Result {

@@ -2,12 +2,13 @@
 
 //! The channels of this node's servers. There is one for each primary that has asked for one.
 
-use super::{max_channels, Channels, Entry, Node, Origin};
+use super::{Channels, Entry, Node, Origin};
 use crate::{
     endpoint::Internal,
     fabric::{clock, fault::Code},
     socket::{
         channel::{Connections, Destination, Plan, SocketChannel},
+        lane::Place,
         probe::Probe,
         NAME,
     },
@@ -43,7 +44,20 @@ fn reached_over(path: &Path, address: Ipv6Addr) -> Option<Destination> {
     Some(Destination { address, scope })
 }
 
+/// Where a channel leads whose `address` is on `netdev`.
+fn on_netdev(address: Ipv6Addr, netdev: Netdev) -> Destination {
+    let scope = netdev.pkey().map_or(netdev.index(), |_| 0);
+    Destination { address, scope }
+}
+
 impl Channels {
+    /// The open channel from another node in which this end has `incarnation`.
+    fn secondary(&self, incarnation: u64) -> Option<&SocketChannel> {
+        let open = self.of(Side::Secondary).filter(|it| it.is_open());
+        let mut channels = open.map(|it| &*it.channel).filter(|it| !it.is_local);
+        channels.find(|it| it.state.lock().pairing.incarnation() == incarnation)
+    }
+
     fn primary(&self, incarnation: u64) -> Option<&SocketChannel> {
         let mut channels = self.of(Side::Primary).map(|it| &*it.channel);
         channels.find(|it| it.state.lock().pairing.incarnation() == incarnation)
@@ -52,7 +66,7 @@ impl Channels {
     /// Finds a place for a new channel from `from`. Until its primary has proved that it holds the key,
     /// it counts against a small limit.
     fn make_room(&self, from: Gid) -> Result<(), Refusal> {
-        let (all, limit) = (|| self.of(Side::Secondary), max_channels());
+        let (all, limit) = (|| self.of(Side::Secondary), self.limit);
         let paired = all().filter(|it| it.is_paired()).count();
         if paired >= limit || all().count() >= limit + 2 * MAX_UNPROVEN {
             return Err(Refusal::new(Reason::Full, limit as u32));
@@ -76,6 +90,11 @@ impl Node {
     /// Whether a channel of this node is a primary with `incarnation`.
     pub(in crate::socket) fn has_primary(&self, incarnation: u64) -> bool {
         self.channels.lock().primary(incarnation).is_some()
+    }
+
+    /// Whether a channel from another node has a secondary with `incarnation`.
+    pub(in crate::socket) fn has_secondary(&self, incarnation: u64) -> bool {
+        self.channels.lock().secondary(incarnation).is_some()
     }
 
     /// Passes `request` to its channel's endpoint, which it makes if the channel is new. Returns a
@@ -118,7 +137,12 @@ impl Node {
         // Only the incarnation of a primary that leads to this node is a secret from other nodes.
         let own = channels.primary(hello.incarnation).filter(|it| it.is_local);
         let own = own.map(|it| it.destination);
-        let destination = own.or_else(|| reached_over(path, address));
+        // Whoever could resume a channel on this path may also have another to the same address.
+        let vouched = || Some(channels.secondary(hello.count)?.destination);
+        let destination = own
+            .or_else(|| reached_over(path, address))
+            .or_else(|| vouched().filter(|it| it.address == address))
+            .or_else(|| Some(on_netdev(address, self.paths.joins(path, address)?)));
         let plan = Plan {
             side: Side::Secondary,
             peer: Text::new(path.dgid()),
@@ -126,7 +150,10 @@ impl Node {
             is_local: own.is_some(),
         };
         channels.make_room(path.dgid())?;
-        let origin = Origin::Incoming(hello.incarnation, path.dgid());
+        let origin = (
+            Origin::Incoming(hello.incarnation, path.dgid()),
+            Place::default(),
+        );
         let connections = Connections::new().ok_or(Reason::Resources)?;
         let added = self.add(channels, &plan, connections, &self.settings, origin);
         Ok(added.or(Err(Reason::Resources))?)
@@ -147,6 +174,7 @@ impl Node {
         };
         let mut settings = self.primary(Some(&peer))?;
         settings.set(NAME, "connect_timeout_ms", b"0")?;
+        self.paths.lead_back(&mut settings, path)?;
         settings.path.pkey = netdev.is_none().then(|| path.pkey());
         let probe = Probe {
             channel: channel.clone(),
