@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Memory for one-sided RDMA: READ and WRITE.
+//! Memory for one-sided RDMA, which is READ and WRITE, and [`Chunk`]s to send from.
 //!
 //! The target creates a [`Region`] and exposes it with [`SendQueue::expose`]. That returns a
 //! [`Remote`], the region's address and key, which the target sends to its peer. The peer then
@@ -59,6 +59,7 @@
 //! [`SendQueue::write`]: crate::qp::SendQueue::write
 
 mod buffer;
+mod chunk;
 pub(crate) mod dma;
 pub(crate) mod owner;
 pub(crate) mod pd;
@@ -67,6 +68,7 @@ mod region;
 mod remote;
 
 pub use buffer::Buffer;
+pub use chunk::Chunk;
 pub(crate) use owner::OWNER_NAMES;
 pub(crate) use pd::ProtectionDomain;
 pub(crate) use raw::RawMemory;

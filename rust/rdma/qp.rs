@@ -6,6 +6,9 @@
 //! nothing is allocated per message, and a posted buffer is out of your reach. Receives are reposted
 //! for you. The queue pair also holds your [`Handler`], and calls it under a spin lock.
 //!
+//! Large messages need no copy. A [`Gather`] sends from memory that you keep, and [`Arrival::keep`] takes
+//! a message out of the ring.
+//!
 //! # Examples
 //!
 //! A queue pair that counts the messages it receives, and a function that sends from outside the
@@ -58,6 +61,8 @@ use core::marker::PhantomData;
 
 mod config;
 mod engine;
+mod gather;
+mod message;
 mod one_sided;
 mod receive;
 mod ring;
@@ -68,6 +73,9 @@ pub use crate::queue::{Attributes, Grh, Migration, PathAttributes, Polling, Reso
 pub use crate::runtime::Refused;
 pub use config::Config;
 pub(crate) use engine::Engine;
+pub use gather::Gather;
+pub use message::Message;
+pub use receive::Arrival;
 use receive::ReceiveRing;
 use ring::RingMemory;
 use send::SendRing;
@@ -83,7 +91,17 @@ pub trait Handler: Send + 'static {
     fn ready(&mut self, _send: &mut SendQueue<'_>) {}
 
     /// A message has arrived. Its buffer is reused after the call.
-    fn received(&mut self, send: &mut SendQueue<'_>, message: &[u8]);
+    fn received(&mut self, _send: &mut SendQueue<'_>, _message: &[u8]) {}
+
+    /// Implement this instead of [`Self::received`] to change messages in place, or to keep them.
+    #[inline(always)]
+    fn arrived(&mut self, send: &mut SendQueue<'_>, message: Arrival<'_>) {
+        self.received(send, &message);
+    }
+
+    /// Follows [`SendQueue::call_again`], unless the queue pair closes first. Other calls may come in
+    /// between, and one call answers all requests before it.
+    fn resumed(&mut self, _send: &mut SendQueue<'_>) {}
 
     /// The peer's adapter has acknowledged some sends, so their slots are free. This call always
     /// follows a full queue or a [`Slot::post_signalled`]. Other sends may complete without it.

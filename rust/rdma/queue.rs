@@ -124,6 +124,14 @@ pub(crate) unsafe trait Consumer: Send + 'static {
     /// The oldest posted receive has succeeded.
     fn receive_completed(&mut self, wc: &sys::ib_wc);
 
+    /// Whether it has put off work, so that the lock is released in between.
+    fn has_more(&self) -> bool {
+        false
+    }
+
+    /// Does the next part of that work. It is called only while [`Self::has_more`].
+    fn resume(&mut self) {}
+
     /// The adapter has moved to `path`, the former alternate.
     fn migrated(&mut self, _path: &Path) {}
 

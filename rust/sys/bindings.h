@@ -214,6 +214,7 @@ void rust_rdma_ib_dma_unmap_sg(struct ib_device *device, struct scatterlist *sg,
 			       enum dma_data_direction direction);
 size_t rust_rdma_ib_dma_max_mapping_size(struct ib_device *device);
 int rust_rdma_ib_dma_mapping_error(struct ib_device *device, u64 address);
+bool rust_rdma_ib_dma_need_sync(struct ib_device *device, u64 address);
 void rust_rdma_ib_dma_unmap_unsynced(struct ib_device *device, u64 address, size_t size,
 				     enum dma_data_direction direction);
 void rust_rdma_ib_dma_sync_single_for_cpu(struct ib_device *device, u64 address, size_t size,

@@ -118,6 +118,13 @@ int rust_rdma_ib_dma_mapping_error(struct ib_device *device, u64 address)
 	return ib_dma_mapping_error(device, address);
 }
 
+bool rust_rdma_ib_dma_need_sync(struct ib_device *device, u64 address)
+{
+	/* CONFIG_DMA_API_DEBUG checks the syncs that other machines need. */
+	return !ib_uses_virt_dma(device) &&
+	       (IS_ENABLED(CONFIG_DMA_API_DEBUG) || dma_need_sync(device->dma_device, address));
+}
+
 /* ib_dma_unmap_single() with DMA_ATTR_SKIP_CPU_SYNC, for which the core has no call. */
 void rust_rdma_ib_dma_unmap_unsynced(struct ib_device *device, u64 address, size_t size,
 				     enum dma_data_direction direction)

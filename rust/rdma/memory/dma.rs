@@ -3,8 +3,12 @@
 //! Memory that an adapter reads or writes, and its DMA mappings.
 
 use crate::runtime::{Cause, CauseResult};
-use core::ptr::{self, NonNull};
-use kernel::{dma::DataDirection, prelude::*};
+use core::{
+    ops::Range,
+    ptr::{self, NonNull},
+};
+use kernel::{alloc::Flags, dma::DataDirection, prelude::*};
+use rdma_support::compat::zeroed_vec;
 use rdma_sys::{self as sys, dma_data_direction};
 
 /// The largest message that a queue pair can send or receive, in bytes.
@@ -29,6 +33,17 @@ impl Block {
         // INVARIANT: Allocated above.
         Ok(Self {
             start: NonNull::new(start.cast()).ok_or(ENOMEM)?,
+            len,
+        })
+    }
+
+    /// Allocates with the caller's `flags`. `len` is 1 to [`MAX_MESSAGE_SIZE`].
+    pub(crate) fn with_flags(len: usize, flags: Flags) -> CauseResult<Self> {
+        Cause::limit(phrase!("bytes"), len, 1..=MAX_MESSAGE_SIZE)?;
+        let bytes: KVec<u8> = zeroed_vec(len, flags)?;
+        // INVARIANT: A `KVec` that is not empty comes from `kmalloc`.
+        Ok(Self {
+            start: NonNull::new(bytes.into_raw_parts().0).ok_or(ENOMEM)?,
             len,
         })
     }
@@ -61,6 +76,8 @@ pub(crate) struct Mapping {
     len: usize,
     device: *mut sys::ib_device,
     direction: dma_data_direction,
+    /// `len`, or 0 if the machine is coherent and the mapping is not bounced.
+    len_to_sync: usize,
 }
 
 impl Mapping {
@@ -75,8 +92,24 @@ impl Mapping {
         block: &Block,
         direction: DataDirection,
     ) -> CauseResult<Self> {
-        let direction = direction.into();
-        let (start, len) = (block.start.as_ptr().cast(), block.len);
+        // SAFETY: By this function's requirements.
+        unsafe { Self::of_range(device, block, 0..block.len, direction) }
+    }
+
+    /// Maps part of `block`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::new`], and `range` lies in `block`.
+    #[inline]
+    pub(crate) unsafe fn of_range(
+        device: *mut sys::ib_device,
+        block: &Block,
+        range: Range<usize>,
+        direction: DataDirection,
+    ) -> CauseResult<Self> {
+        let (direction, len) = (direction.into(), range.len());
+        let start = block.start.as_ptr().wrapping_add(range.start).cast();
         // SAFETY: The device is registered.
         let largest = unsafe { sys::ib_dma_max_mapping_size(device) };
         Cause::limit(phrase!("bytes in one DMA mapping"), len, 0..=largest)?;
@@ -86,12 +119,15 @@ impl Mapping {
         if unsafe { sys::ib_dma_mapping_error(device, address) } != 0 {
             return Err(ENOMEM.into());
         }
+        // SAFETY: The device is registered, and has mapped `address`.
+        let needs_sync = unsafe { sys::ib_dma_need_sync(device, address) };
         // INVARIANT: Mapped above, and by this function's requirements.
         Ok(Self {
             address,
             len,
             device,
             direction,
+            len_to_sync: if needs_sync { len } else { 0 },
         })
     }
 
@@ -102,10 +138,13 @@ impl Mapping {
     }
 
     /// The DMA address and length of `len` bytes at `offset`, cut off at the end of the mapping.
-    /// `None` if nothing is left.
+    /// `None` if nothing of that needs a sync.
     #[inline]
     fn part(&self, offset: usize, len: usize) -> Option<(u64, usize)> {
-        let len = len.min(self.len.checked_sub(offset)?);
+        if offset >= self.len_to_sync {
+            return None;
+        }
+        let len = len.min(self.len_to_sync - offset);
         (len != 0).then(|| (self.address + offset as u64, len))
     }
 
@@ -161,6 +200,16 @@ impl DmaBuffer {
         // SAFETY: By this function's requirements, and the order of the fields.
         let mapping = unsafe { Mapping::new(device, &block, direction) }?;
         Ok(Self { mapping, block })
+    }
+
+    /// Exchanges the memory and its mapping with `block` and `mapping`.
+    ///
+    /// # Safety
+    ///
+    /// `mapping` maps all of `block`, for the same device and direction as `self`. Neither is posted.
+    pub(crate) unsafe fn swap(&mut self, block: &mut Block, mapping: &mut Mapping) {
+        core::mem::swap(&mut self.block, block);
+        core::mem::swap(&mut self.mapping, mapping);
     }
 
     /// One byte, for READs whose data nobody wants.

@@ -36,6 +36,12 @@ pub struct Config {
     pub reads: u8,
     /// The most segments that a posted [`Buffer`](crate::memory::Buffer) can have. Default: 1.
     pub segments: usize,
+    /// The SGEs for a [`Gather`](super::Gather): one for each chunk, and one for each stretch of the
+    /// buffer around them. It is lowered to the adapter's limit. Default: 1, with which chunks are copied.
+    pub gather: usize,
+    /// The most received messages that can be [kept](super::Arrival::keep) at once, up to 1024. Each needs
+    /// a spare buffer, which is allocated when it is first wanted. Default: 0.
+    pub spares: usize,
     /// Where completions are polled. Default: [`Polling::SoftIrq`].
     pub polling: Polling,
     /// The completion vector, modulo the number that the device has. Default: `None`, which lets the core
@@ -56,12 +62,14 @@ impl Config {
             remote_access: Access::None,
             reads: 4,
             segments: 1,
+            gather: 1,
+            spares: 0,
             polling: Polling::SoftIrq,
             vector: None,
         }
     }
 
-    /// Checks the sizes against `limits`, and lowers `reads` to fit.
+    /// Checks the sizes against `limits`, and lowers `reads` and `gather` to fit.
     pub(super) fn checked(mut self, limits: &Limits, driver: &Driver) -> CauseResult<Self> {
         let (depth, size) = (limits.queue_depth, self.message_size);
         let most = depth / driver.requests_per_read();
@@ -69,6 +77,8 @@ impl Config {
         Cause::limit(phrase!("receives"), self.receives, 1..=depth)?;
         Cause::limit(phrase!("bytes per message"), size, 1..=MAX_MESSAGE_SIZE)?;
         Cause::limit(phrase!("segments"), self.segments, 1..=limits.segments)?;
+        Cause::limit(phrase!("spare buffers"), self.spares, 0..=1024)?;
+        self.gather = self.gather.min(limits.send_segments);
         self.reads = self.reads.min(limits.reads);
         Ok(self)
     }
@@ -78,7 +88,7 @@ impl Config {
         Params {
             max_send_wr: self.sends * driver.requests_per_read(),
             max_recv_wr: ReceiveRing::size_for(self.receives, limits.queue_depth),
-            max_send_sge: self.segments,
+            max_send_sge: self.segments.max(self.gather),
             transfers: (0, 0),
             polling: self.polling,
             vector: self

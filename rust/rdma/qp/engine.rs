@@ -106,7 +106,7 @@ impl<H: Handler> Engine<H> {
         if let Phase::Connecting = self.phase {
             self.phase = Phase::Open;
             self.handler.ready(&mut self.send.queue());
-            self.deliver();
+            self.post();
         }
     }
 
@@ -155,22 +155,24 @@ impl<H: Handler> Engine<H> {
         }
     }
 
-    /// Passes the waiting messages to the handler, and posts the requests that it queues.
+    #[inline]
+    fn is_delivering(&self) -> bool {
+        matches!(self.phase, Phase::Open | Phase::Draining(_))
+    }
+
+    /// Passes the oldest waiting message to the handler, which has not asked to disconnect.
     #[inline(always)]
     fn deliver(&mut self) {
-        while !self.send.wants_disconnect {
-            let Some((notice, message)) = self.receive.next_message() else {
-                break;
-            };
-            if let Some(notice) = notice {
-                self.handler.notified(&mut self.send.queue(), notice);
-                if self.send.wants_disconnect || matches!(notice, Notice::Written { .. }) {
-                    continue;
-                }
+        let Some((notice, message)) = self.receive.next_message() else {
+            return;
+        };
+        if let Some(notice) = notice {
+            self.handler.notified(&mut self.send.queue(), notice);
+            if self.send.wants_disconnect || matches!(notice, Notice::Written { .. }) {
+                return;
             }
-            self.handler.received(&mut self.send.queue(), message);
         }
-        self.post();
+        self.handler.arrived(&mut self.send.queue(), message);
     }
 
     /// Posts the receives first, because the sends may give the peer credits for them.
@@ -253,11 +255,30 @@ unsafe impl<H: Handler> Consumer for Engine<H> {
         };
         self.receive.complete(len, notice);
         match self.phase {
-            Phase::Open | Phase::Draining(_) => self.deliver(),
+            Phase::Open | Phase::Draining(_) => {
+                self.deliver();
+                self.post();
+            }
             Phase::Connecting => self.cm.received_early(),
             Phase::Disconnecting(_) => self.discard_messages(),
             Phase::Closed(_) => {}
         }
+    }
+
+    /// Messages that came before the handshake was over are delivered one at a time.
+    #[inline(always)]
+    fn has_more(&self) -> bool {
+        (self.send.wants_call || self.receive.has_message()) && self.is_delivering()
+    }
+
+    fn resume(&mut self) {
+        if self.receive.has_message() {
+            self.deliver();
+        } else {
+            self.send.wants_call = false;
+            self.handler.resumed(&mut self.send.queue());
+        }
+        self.post();
     }
 
     fn migrated(&mut self, path: &Path) {
@@ -270,6 +291,9 @@ unsafe impl<H: Handler> Consumer for Engine<H> {
     fn close(&mut self, reason: Error) {
         if matches!(self.phase, Phase::Closed(_)) {
             return;
+        }
+        while self.receive.has_message() && self.is_delivering() && !self.send.wants_disconnect {
+            self.deliver();
         }
         // The first reason counts.
         let reason = self.status().err().unwrap_or(reason);

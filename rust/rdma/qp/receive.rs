@@ -3,15 +3,19 @@
 //! The ring of receive buffers.
 
 use super::{
+    message::Spares,
     ring::{wrap, RingMemory},
-    Config, Notice,
+    Config, Message, Notice,
 };
 use crate::{
     memory::{dma::DmaBuffer, ProtectionDomain},
     queue::Parts,
     runtime::CauseResult,
 };
-use core::ptr;
+use core::{
+    ops::{Deref, DerefMut},
+    ptr,
+};
 use kernel::{dma::DataDirection, error::to_result, prelude::*};
 use rdma_sys as sys;
 
@@ -40,6 +44,7 @@ pub(super) struct ReceiveRing {
     waiting: usize,
     /// Spent slots are reposted once there are this many.
     batch: usize,
+    spares: Spares,
 }
 
 impl ReceiveRing {
@@ -97,6 +102,8 @@ impl ReceiveRing {
             spent: count,
             waiting: 0,
             batch: count - config.receives + 1,
+            // SAFETY: By this function's requirements.
+            spares: unsafe { Spares::new((*qp).device, config.spares, config.message_size) }?,
         })
     }
 
@@ -122,16 +129,26 @@ impl ReceiveRing {
         }
     }
 
+    #[inline]
+    pub(super) fn has_message(&self) -> bool {
+        self.waiting != 0
+    }
+
     /// Takes the oldest undelivered message.
     #[inline]
-    pub(super) fn next_message(&mut self) -> Option<(Option<Notice>, &[u8])> {
+    pub(super) fn next_message(&mut self) -> Option<(Option<Notice>, Arrival<'_>)> {
         self.waiting = self.waiting.checked_sub(1)?;
         let index = self.index(self.spent);
         self.spent += 1;
         let slot = &mut self.slots[index];
-        // SAFETY: The slot was waiting, so it is not posted. `refill` cannot run during the borrow.
-        let buffer = unsafe { &*slot.buffer.for_cpu(slot.len) };
-        Some((slot.notice, buffer.get(..slot.len).unwrap_or(buffer)))
+        let (notice, buffer) = (slot.notice, slot.buffer.for_cpu(slot.len));
+        // INVARIANT: The slot was waiting, so it is not posted. `refill` cannot run during the borrow.
+        let arrival = Arrival {
+            bytes: ptr::slice_from_raw_parts_mut(buffer.cast(), slot.len.min(buffer.len())),
+            slot,
+            spares: &mut self.spares,
+        };
+        Some((notice, arrival))
     }
 
     /// Posts the spent slots as one chain, once they make a batch. After a failure the ring must not
@@ -161,5 +178,56 @@ impl ReceiveRing {
         Ok(to_result(unsafe {
             sys::ib_post_recv(self.qp, chain, &mut refused)
         })?)
+    }
+}
+
+/// A message in its receive buffer, for [`super::Handler::arrived`]. It can be changed in place.
+///
+/// # Invariants
+///
+/// `bytes` is the start of the buffer of `slot`, which is not posted. `spares` are those of its ring.
+pub struct Arrival<'a> {
+    bytes: *mut [u8],
+    slot: &'a mut Slot,
+    spares: &'a mut Spares,
+}
+
+impl Arrival<'_> {
+    /// Takes the message out of the ring without copying it. A spare buffer is posted in its place, so
+    /// the peer never waits for a kept message.
+    ///
+    /// # Errors
+    ///
+    /// It gives the arrival back if [`Config::spares`] messages are kept already, or if memory for a
+    /// further spare is short. Copy the message then.
+    #[inline]
+    pub fn keep(self) -> Result<Message, Self> {
+        let Slot {
+            buffer, len, sge, ..
+        } = &mut *self.slot;
+        // SAFETY: By the type invariant. If this succeeds, `self` is used up.
+        let Some(message) = (unsafe { self.spares.exchange(buffer, len, self.bytes) }) else {
+            return Err(self);
+        };
+        sge.addr = buffer.address();
+        Ok(message)
+    }
+}
+
+impl Deref for Arrival<'_> {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: By the type invariant, `bytes` is in a buffer that we borrow and that is not posted.
+        unsafe { &*self.bytes }
+    }
+}
+
+impl DerefMut for Arrival<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: As in `deref`, and the borrow is exclusive.
+        unsafe { &mut *self.bytes }
     }
 }

@@ -3,6 +3,7 @@
 //! The ring of send buffers. It chains requests, sends short messages inline, and signals only some.
 
 use super::{
+    gather::List,
     ring::{wrap, RingMemory},
     Config,
 };
@@ -76,6 +77,8 @@ pub(super) struct Entry {
     sge: sys::ib_sge,
     /// How many bytes of `buffer` were synced for the device, and need a sync before the CPU uses them.
     device_len: usize,
+    /// The chunks of a gathered SEND, which are held until it completes.
+    list: List,
 }
 
 /// # Invariants
@@ -87,6 +90,7 @@ pub(super) struct Entry {
 pub(super) struct SendRing {
     qp: *mut sys::ib_qp,
     cqe: *mut sys::ib_cqe,
+    device: *mut sys::ib_device,
     entries: KVVec<Entry>,
     /// If the driver abandons READs, this takes the byte that is read again. The CPU never touches it.
     sink: Option<DmaBuffer>,
@@ -107,6 +111,8 @@ pub(super) struct SendRing {
     pub(super) reads: u8,
     /// [`SendQueue::disconnect`] was called.
     pub(super) wants_disconnect: bool,
+    /// [`SendQueue::call_again`] was called.
+    pub(super) wants_call: bool,
 }
 
 impl SendRing {
@@ -126,6 +132,8 @@ impl SendRing {
         let mut ring = Self {
             qp: parts.qp,
             cqe: parts.send_cqe,
+            // SAFETY: By this function's requirements.
+            device: unsafe { (*parts.qp).device },
             entries: memory.entries,
             sink: None,
             first: 0,
@@ -144,18 +152,17 @@ impl SendRing {
             remote_access: config.remote_access,
             reads: 0,
             wants_disconnect: false,
+            wants_call: false,
         };
         if pd.device().driver().abandons_reads {
             // SAFETY: By this function's requirements.
             // INVARIANT: `Config::params` has made that room.
-            ring.sink = Some(unsafe { DmaBuffer::sink((*parts.qp).device) }?);
+            ring.sink = Some(unsafe { DmaBuffer::sink(ring.device) }?);
         }
         for block in memory.blocks {
             let entry = Entry {
                 // SAFETY: By this function's requirements.
-                buffer: unsafe {
-                    DmaBuffer::new((*parts.qp).device, block, DataDirection::ToDevice)
-                }?,
+                buffer: unsafe { DmaBuffer::new(ring.device, block, DataDirection::ToDevice) }?,
                 request: WorkRequest::plain(ring.request(sys::IB_WR_SEND, 0)),
                 memory: None,
                 read: None,
@@ -164,6 +171,7 @@ impl SendRing {
                     ..Default::default()
                 },
                 device_len: config.message_size,
+                list: List::new(config.gather)?,
             };
             ring.entries.push(entry, GFP_KERNEL)?;
         }
@@ -247,6 +255,9 @@ impl SendRing {
             self.first = self.index(1);
             self.posted -= 1;
             let entry = &mut self.entries[oldest];
+            if !entry.list.is_empty() {
+                entry.list.clear();
+            }
             if entry.request.wr().send_flags & sys::IB_SEND_SIGNALED as c_int != 0 {
                 return entry.memory.take();
             }
@@ -301,16 +312,12 @@ impl SendRing {
             // SAFETY: The index is in bounds, and this is the only reference to that entry.
             let entry = unsafe { &mut *entries.add(self.index(offset)) };
             entry.request.wr().next = chain;
-            chain = if entry.memory.is_none() {
+            chain = (&raw mut entry.request).cast();
+            if let (Some(_), Some(read)) = (&entry.memory, &mut entry.read) {
                 entry.request.wr().sg_list = &raw mut entry.sge;
-                (&raw mut entry.request).cast()
-            } else if let Some(read) = &mut entry.read {
-                entry.request.wr().sg_list = &raw mut entry.sge;
-                read.wr().next = (&raw mut entry.request).cast();
-                ptr::from_mut(read).cast()
-            } else {
-                (&raw mut entry.request).cast()
-            };
+                read.wr().next = chain;
+                chain = ptr::from_mut(read).cast();
+            }
         }
         let mut refused = ptr::null();
         // SAFETY: `qp` is valid, the driver copies the chain, and the ring keeps the buffers.
@@ -345,11 +352,16 @@ impl SendQueue<'_> {
         if used == ring.entries.len() {
             return None;
         }
-        let index = ring.index(used);
-        let entry = &mut ring.entries[index];
-        let bytes = entry.buffer.for_cpu(core::mem::take(&mut entry.device_len));
-        // INVARIANT: `index` follows the posted and the staged entries.
-        Some(Slot { ring, index, bytes })
+        // SAFETY: Fewer entries are used than there are, so the index is in bounds.
+        let entry = unsafe { ring.entries.as_mut_ptr().add(ring.index(used)) };
+        // SAFETY: As above, and we borrow the ring.
+        let bytes = unsafe {
+            (*entry)
+                .buffer
+                .for_cpu(core::mem::take(&mut (*entry).device_len))
+        };
+        // INVARIANT: The entry follows the posted and the staged ones.
+        Some(Slot { ring, entry, bytes })
     }
 
     /// Copies `message` into the next free buffer and posts it.
@@ -380,6 +392,14 @@ impl SendQueue<'_> {
         self.0.wants_disconnect = true;
     }
 
+    /// Asks for a call of [`super::Handler::resumed`], once this call has returned, its requests are
+    /// posted and the lock has been released. This splits long work, so that the adapter starts early and
+    /// no other CPU spins for long. Softirqs may stay off throughout, so the work must come to an end.
+    #[inline]
+    pub fn call_again(&mut self) {
+        self.0.wants_call = true;
+    }
+
     /// How many buffers are free.
     #[inline]
     pub fn free(&self) -> usize {
@@ -391,10 +411,10 @@ impl SendQueue<'_> {
 ///
 /// # Invariants
 ///
-/// `index` is the ring's first free entry, and `bytes` is its whole buffer.
+/// `entry` is the ring's first free entry, and `bytes` is its whole buffer.
 pub struct Slot<'a> {
     ring: &'a mut SendRing,
-    index: usize,
+    entry: *mut Entry,
     bytes: *mut [u8],
 }
 
@@ -448,15 +468,55 @@ impl Slot<'_> {
     }
 
     #[inline(always)]
-    fn stage(self, len: usize, signal: bool, opcode: sys::ib_wr_opcode, extra: u32) -> Result {
-        Cause::limit(phrase!("bytes"), len, 0..=self.bytes.len()).during(phrase!("sending"))?;
-        let ring = self.ring;
+    fn entry(&mut self) -> &mut Entry {
+        // SAFETY: By the type invariant it is an entry of the ring, which we borrow.
+        unsafe { &mut *self.entry }
+    }
+
+    /// The entry's list, which is not posted.
+    #[inline]
+    pub(super) fn list(&mut self) -> &mut List {
+        &mut self.entry().list
+    }
+
+    /// The buffer's address for the adapter, and the key for all local memory.
+    #[inline]
+    pub(super) fn address(&mut self) -> (u64, u32) {
+        (self.entry().buffer.address(), self.entry().sge.lkey)
+    }
+
+    /// It is registered for as long as the ring exists.
+    #[inline]
+    pub(super) fn device(&self) -> *mut sys::ib_device {
+        self.ring.device
+    }
+
+    /// Counts the entry as staged, and returns its flags.
+    #[inline(always)]
+    fn count(&mut self, signal: bool) -> sys::ib_send_flags {
+        let ring = &mut *self.ring;
         let signal = signal || ring.unsignalled + 1 >= ring.signal_period;
         ring.unsignalled = if signal { 0 } else { ring.unsignalled + 1 };
+        ring.staged += 1;
+        if signal {
+            sys::IB_SEND_SIGNALED
+        } else {
+            0
+        }
+    }
 
-        let entry = &mut ring.entries[self.index];
-        let mut flags = if signal { sys::IB_SEND_SIGNALED } else { 0 };
-        if (1..=ring.inline_size).contains(&len) {
+    #[inline(always)]
+    pub(super) fn stage(
+        mut self,
+        len: usize,
+        signal: bool,
+        opcode: sys::ib_wr_opcode,
+        extra: u32,
+    ) -> Result {
+        Cause::limit(phrase!("bytes"), len, 0..=self.bytes.len()).during(phrase!("sending"))?;
+        let (mut flags, inline_size) = (self.count(signal), self.ring.inline_size);
+        let entry = self.entry();
+        if len.wrapping_sub(1) < inline_size {
             flags |= sys::IB_SEND_INLINE;
             entry.sge.addr = entry.buffer.cpu_address();
         } else {
@@ -467,11 +527,31 @@ impl Slot<'_> {
         entry.sge.length = len as u32;
         let wr = entry.request.wr();
         // Some adapters read a length of 0 as 2 GiB.
-        wr.num_sge = c_int::from(len != 0);
+        (wr.sg_list, wr.num_sge) = (&raw mut entry.sge, c_int::from(len != 0));
         (wr.opcode, wr.ex.bindgen_union_field) = (opcode, extra);
         wr.send_flags = flags as c_int;
-        ring.staged += 1;
         Ok(())
+    }
+
+    /// Stages a SEND of the `count` SGEs at `sges`.
+    ///
+    /// # Safety
+    ///
+    /// They are those of the entry's list, and the QP takes that many. They name only chunks that the
+    /// list holds, and the first `len` bytes of the buffer.
+    pub(super) unsafe fn stage_list(
+        mut self,
+        sges: *mut sys::ib_sge,
+        count: usize,
+        len: usize,
+        signal: bool,
+    ) {
+        let (flags, entry) = (self.count(signal), self.entry());
+        entry.buffer.for_device(len);
+        entry.device_len = len;
+        let wr = entry.request.wr();
+        (wr.sg_list, wr.num_sge) = (sges, count as c_int);
+        (wr.opcode, wr.send_flags) = (sys::IB_WR_SEND, flags as c_int);
     }
 }
 

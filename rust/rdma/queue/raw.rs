@@ -43,6 +43,8 @@ pub(super) struct Active<C> {
     pub(super) requested: KBox<Attributes>,
     /// The last state before the error state.
     pub(super) reached: State,
+    /// Counts the callers that have found the consumer with more to do.
+    turn: u32,
 }
 
 /// What the queue's spin lock protects.
@@ -263,6 +265,7 @@ impl<C: Consumer> RawQueue<C> {
             path: None,
             requested,
             reached: State::Init,
+            turn: 0,
         });
         Ok(Resources {
             qpn,
@@ -367,16 +370,46 @@ impl<C: Consumer> RawQueue<C> {
         let mut locked = self.locked.lock();
         let active = locked.active.as_mut().ok_or(Cause::Revoked)?;
         let was_connecting = active.consumer.is_connecting();
-        let mut mark = MaybeUninit::uninit();
-        // SAFETY: The lock keeps us on this CPU, and `mark` stays in place, until the call below.
-        unsafe { sys::handler_enter(mark.as_mut_ptr()) };
-        let result = run(active);
-        // SAFETY: `mark` was entered above, on this CPU.
-        unsafe { sys::handler_exit(mark.as_mut_ptr()) };
+        let result = Self::as_handler(|| run(active));
         if was_connecting {
             self.state_changed.notify_all();
         }
+        if active.consumer.has_more() {
+            active.turn = active.turn.wrapping_add(1);
+            let turn = active.turn;
+            drop(locked);
+            self.resume(turn);
+        }
         Ok(result)
+    }
+
+    /// Marks this task as inside a handler during `run`. The caller holds the lock.
+    #[inline(always)]
+    fn as_handler<R>(run: impl FnOnce() -> R) -> R {
+        let mut mark = MaybeUninit::uninit();
+        // SAFETY: The lock keeps us on this CPU, and `mark` stays in place, until the call below.
+        unsafe { sys::handler_enter(mark.as_mut_ptr()) };
+        let result = run();
+        // SAFETY: `mark` was entered above, on this CPU.
+        unsafe { sys::handler_exit(mark.as_mut_ptr()) };
+        result
+    }
+
+    /// Lets the consumer finish its work, with one hold of the lock for each part. A later caller takes
+    /// over, or completions on another CPU could keep a task here for ever.
+    #[inline(never)]
+    fn resume(&self, turn: u32) {
+        loop {
+            let mut locked = self.locked.lock();
+            let is_ours = |it: &&mut Active<C>| it.turn == turn && it.consumer.has_more();
+            let Some(active) = locked.active.as_mut().filter(is_ours) else {
+                return;
+            };
+            Self::as_handler(|| active.consumer.resume());
+            if !active.consumer.has_more() {
+                return;
+            }
+        }
     }
 
     pub(super) fn wait_while_connecting(&self, limit_ms: u32) -> CauseResult {

@@ -365,6 +365,10 @@ impl<D: DataPath> qp::Handler for Session<D> {
         }
     }
 
+    fn resumed(&mut self, send: &mut SendQueue<'_>) {
+        self.kick(send);
+    }
+
     fn closed(&mut self, reason: rdma::Error) {
         let denial = self.state.denial();
         self.state
