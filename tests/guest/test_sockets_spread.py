@@ -7,8 +7,10 @@ from socket import SO_ERROR, SOCK_NONBLOCK, SOCK_STREAM
 
 import pytest
 import sockets
-from channel import MIXED_SIZES, counts, fails_with
+from cables import limited
+from channel import MIB, MIXED_SIZES, counts, fails_with
 from endpoint import Endpoint, add_key
+from shared_lab import rmmod_when_unused
 from situations import changed, within
 from socket_user import INFINIBAND, Network, Process, Socket, assert_connected
 from sockets import channels, table
@@ -16,6 +18,7 @@ from test_sockets_limits import max_channels, more_addresses
 
 from tandem_lab import Lab, Node
 
+CABLE_RATE = 8_000_000
 TWO_CABLES = pytest.mark.lab(cables=2)
 on_two_cables = pytest.mark.parametrize(
     "fabric", [pytest.param("roce", marks=[TWO_CABLES, pytest.mark.soak]), pytest.param("ib", marks=INFINIBAND)]
@@ -249,3 +252,42 @@ def test_sockets_share_the_channels_that_a_full_server_has_taken(lab: Lab, node1
     node1.wait_for_log(f"at its limit of {limit} connections")
     node1.wait_until(lambda: len(channels(node1)) == 1, "the refused channel to go")
     assert connect_at_once(net, listener, 4) == [0] * 4
+
+
+def measure_rate(lab: Lab, *cables: int, **settings: object) -> float:
+    """The verified bits per second of one connection on each channel, with the channels on these cables."""
+    sockets.load(*lab.nodes, connections=len(cables), **settings)
+    net = Network(lab)
+    listener = net.listen()
+    pairs = [(net.connect(listener), listener.accept()) for _ in cables]
+    wait_for_cables(lab, *cables)
+    readers = [far.start("drain") for _, far in pairs]
+    writers = [near.start("pour_and_end", [1 << 16]) for near, _ in pairs]
+
+    def reach(total: int) -> tuple[int, float]:
+        """The bytes and the time, both read in the guest, once that much has arrived."""
+        received = " + ".join(f"opened[{far.fd}].received" for _, far in pairs)
+
+        def sample() -> tuple[int, float] | None:
+            arrived, seconds = net.server(f"({received}, __import__('time').monotonic())")
+            return (arrived, seconds) if arrived >= total else None
+
+        return net.server.node.wait_until(sample, f"{total} bytes")
+
+    (first, start), (last, end) = reach(MIB), reach(9 * MIB)
+    net.client("stop()")
+    assert [call.result() for call in readers] == [call.result() for call in writers]
+    for node in lab.nodes:
+        node.kill_jobs()
+        rmmod_when_unused(node, "ib_tandem")
+    return 8 * (last - first) / (end - start)
+
+
+@pytest.mark.soak
+@on_two_cables
+def test_two_cables_carry_twice_as_much_as_one(lab: Lab, ip_network: None) -> None:
+    with limited(lab, CABLE_RATE):
+        one, two = measure_rate(lab, 0), measure_rate(lab, 0, 1, **both_devices(lab))
+    print(f"one cable: {one / 1e6:.2f} Mbit/s, two cables: {two / 1e6:.2f} Mbit/s, ratio {two / one:.2f}")
+    assert 0.8 * CABLE_RATE < one < CABLE_RATE, "the cable must be what limits the rate"
+    assert two >= 1.8 * one
