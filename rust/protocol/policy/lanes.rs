@@ -6,8 +6,10 @@
 //! *home* of an even lane is the main path, and that of an odd lane the alternate path.
 
 use super::{Instant, Route};
-use crate::settings::MAX_CONNECTIONS;
 use core::time::Duration;
+
+/// The largest value of `connections`.
+const MAX_LANES: usize = 64;
 
 /// The path that the channel in `lane` uses while both paths work.
 pub fn home(lane: usize) -> Route {
@@ -36,7 +38,7 @@ pub enum Choice {
 
 /// The channels to one peer, each with its number of sockets.
 pub struct Lanes {
-    lanes: [Option<(u16, Link)>; MAX_CONNECTIONS],
+    lanes: [Option<(u16, Link)>; MAX_LANES],
     count: usize,
 }
 
@@ -44,8 +46,8 @@ impl Lanes {
     /// `count` lanes without channels.
     pub fn new(count: usize) -> Self {
         Self {
-            lanes: [None; MAX_CONNECTIONS],
-            count: count.clamp(1, MAX_CONNECTIONS),
+            lanes: [None; MAX_LANES],
+            count: count.clamp(1, MAX_LANES),
         }
     }
 

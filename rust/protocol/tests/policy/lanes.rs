@@ -12,6 +12,7 @@ use tandem_protocol::policy::{
     },
     Route::{Alternate, Main},
 };
+use tandem_protocol::settings::MAX_CONNECTIONS;
 
 fn lanes(count: usize, channels: &[(usize, usize, Link)]) -> Lanes {
     let mut lanes = Lanes::new(count);
@@ -33,7 +34,7 @@ fn one_lane_has_one_channel_whatever_happens() {
 
 #[test]
 fn sockets_spread_evenly_over_lanes_and_paths() {
-    for count in 1..=64 {
+    for count in 1..=MAX_CONNECTIONS {
         let (mut lanes, mut sockets) = (Lanes::new(count), vec![0; count]);
         for _ in 0..3 * count {
             let (Use(lane) | Open(lane, _)) = lanes.choose(true);
@@ -43,6 +44,7 @@ fn sockets_spread_evenly_over_lanes_and_paths() {
             let on_path = |first| sockets.iter().skip(first).step_by(2).sum::<usize>();
             assert!(count % 2 == 1 || on_path(0).abs_diff(on_path(1)) <= 1);
         }
+        assert_eq!(sockets, vec![3; count]);
     }
 }
 
