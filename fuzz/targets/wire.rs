@@ -13,12 +13,12 @@ use tandem_protocol::wire::{
     Violation,
 };
 
-fn read_segments(content: &[u8], mtu: usize) -> Result<(), Violation> {
-    let mut reader = Reader::new(content, mtu)?;
+fn read_segments(content: &[u8]) -> Result<(), Violation> {
+    let mut reader = Reader::new(content)?;
     while let Some(segment) = reader.segment()? {
         if let Segment::Data { len, .. } = segment {
             assert!(len < content.len());
-            reader.data(&mut vec![0; len]);
+            assert_eq!(reader.data(len).len(), len);
         }
     }
     Ok(())
@@ -43,7 +43,11 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         }
     }
     for mtu in [256, 1024, 4096] {
-        let _ = Seals::for_each_packet(mtu).open(bytes);
-        let _ = read_segments(bytes, mtu);
+        let _ = Seals::for_each_packet(mtu).open(&mut bytes.to_vec());
     }
+    let _ = read_segments(bytes);
+    // The last seal is right, so that the others are looked at.
+    let mut sealed = [bytes, &((bytes.len() as u64) << 32).to_le_bytes()].concat();
+    let len = Seals::for_each_packet(256).open(&mut sealed);
+    assert!(len.is_none_or(|len| len <= bytes.len()));
 });

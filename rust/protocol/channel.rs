@@ -14,13 +14,16 @@
 
 use crate::{
     flow::{Demand, Payload, Traffic},
-    stream::{Application, Config, End, Incoming, Label, Memory, Outgoing, Streams},
+    stream::{Application, Carrier, Config, End, Gather, Incoming, Label, Outgoing, Streams},
     wire::{
         frame::{Header, Records, Writer},
-        segment, Violation, MAX_MESSAGE,
+        seal::Seals,
+        Violation, MAX_MESSAGE,
     },
 };
+use core::ops::{AddAssign, Range, SubAssign};
 
+mod buffers;
 mod envelope;
 mod files;
 mod inbox;
@@ -30,6 +33,7 @@ mod reading;
 mod ring;
 mod writing;
 
+pub use buffers::Buffers;
 use envelope::Envelope;
 pub use files::{Access, FileId, MAX_FILES};
 use files::{Files, Role};
@@ -93,15 +97,29 @@ impl Backlog {
     }
 }
 
+impl AddAssign for Backlog {
+    #[inline]
+    fn add_assign(&mut self, other: Self) {
+        (self.messages, self.bytes) = (self.messages + other.messages, self.bytes + other.bytes);
+    }
+}
+
+impl SubAssign for Backlog {
+    #[inline]
+    fn sub_assign(&mut self, other: Self) {
+        (self.messages, self.bytes) = (self.messages - other.messages, self.bytes - other.bytes);
+    }
+}
+
 /// One end of a channel.
-pub struct Channel<M: Memory> {
+pub struct Channel<M: Buffers> {
     /// For the connection. Only the channel itself may open, write, end or stop streams.
     pub streams: Streams<M>,
     fifos: Fifos<M>,
 }
 
 /// All that lies above the streams.
-struct Fifos<M: Memory> {
+struct Fifos<M: Buffers> {
     files: Files<M>,
     /// The number of the newest file or transfer.
     last_number: u64,
@@ -118,7 +136,7 @@ struct Fifos<M: Memory> {
     dropped: Dropped,
 }
 
-impl<M: Memory> Channel<M> {
+impl<M: Buffers> Channel<M> {
     /// Allocates a channel, or returns `None`.
     ///
     /// `buffer` must be the same at both ends: [`BUFFER`], or in tests a multiple of 72 from 2304 up.
@@ -217,17 +235,24 @@ impl<M: Memory> Channel<M> {
     }
 }
 
-impl<M: Memory> Fifos<M> {
+impl<M: Buffers> Fifos<M> {
     fn next_number(&mut self) -> u64 {
         self.last_number += 1;
         self.last_number
     }
 }
 
-impl<M: Memory> Application for Fifos<M> {
+impl<M: Buffers> Application for Fifos<M> {
+    type Chunk = M::Chunk;
+
     #[inline(always)]
-    fn copy_out(&self, stream: Outgoing, offset: u64, len: usize, out: &mut segment::Writer<'_>) {
-        self.outbox.copy_out(stream, offset, len, out);
+    fn piece(
+        &mut self,
+        stream: Outgoing,
+        offset: u64,
+        len: usize,
+    ) -> Option<(&mut M::Chunk, Range<usize>)> {
+        self.outbox.piece(stream, offset, len)
     }
 
     #[inline(always)]
@@ -266,11 +291,10 @@ impl<M: Memory> Application for Fifos<M> {
     fn received(
         &mut self,
         stream: Incoming,
-        len: usize,
-        data: &mut segment::Reader<'_>,
+        data: &[u8],
         traffic: &mut Traffic,
     ) -> Result<(), Violation> {
-        self.inbox.received(stream, len, data, traffic)
+        self.inbox.received(stream, data, traffic)
     }
 
     fn ended(&mut self, stream: Incoming, end: End) -> Result<(), Violation> {
@@ -278,7 +302,7 @@ impl<M: Memory> Application for Fifos<M> {
     }
 }
 
-impl<M: Memory> Payload for Channel<M> {
+impl<M: Buffers> Payload for Channel<M> {
     #[inline(always)]
     fn demand(&self) -> Demand {
         self.streams.demand(&self.fifos)
@@ -309,5 +333,30 @@ impl<M: Memory> Payload for Channel<M> {
         }
         self.settle_if_needed();
         result
+    }
+}
+
+impl<M: Buffers> Carrier for Channel<M> {
+    type Chunk = M::Chunk;
+    type Frame = M::Frame;
+
+    #[inline]
+    fn take_signal(&mut self) -> bool {
+        self.streams.take_signal()
+    }
+
+    #[inline]
+    fn has_gaps(&self) -> bool {
+        self.streams.has_gaps()
+    }
+
+    #[inline]
+    fn fill_gaps(&mut self, seals: &Seals, out: &mut impl Gather<M::Chunk>) -> usize {
+        self.streams.fill_gaps(&mut self.fifos, seals, out)
+    }
+
+    #[inline]
+    fn lend(&mut self, frame: Option<M::Frame>) {
+        self.fifos.inbox.frame = frame;
     }
 }

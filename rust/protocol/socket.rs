@@ -19,17 +19,19 @@ mod owner;
 mod switch;
 mod table;
 
+pub use calls::ShortRead;
 pub use claim::Claim;
 pub use connection::{Connection, State};
 pub use label::{address_of, name_of, Kind, Request};
-pub use owner::{Error, Events, Owner, Urgency, PAGE};
+pub use owner::{Error, Events, Owner, Urgency, LARGE_PAGE, PAGE};
 pub use table::Id;
 
 use crate::{
     flow::{Demand, Payload, Traffic},
-    stream::{Config, Memory, Streams},
+    stream::{Carrier, Config, Gather, Memory, Streams},
     wire::{
         frame::{Header, Records, Writer},
+        seal::Seals,
         Violation,
     },
 };
@@ -179,5 +181,31 @@ impl<M: Memory, O: Owner> Payload for Connections<M, O> {
             self.switch.settle(id, Some(streams));
         }
         result
+    }
+}
+
+impl<M: Memory, O: Owner> Carrier for Connections<M, O> {
+    type Chunk = O::Page;
+    type Frame = O::Frame;
+
+    #[inline]
+    fn take_signal(&mut self) -> bool {
+        self.streams.as_mut().is_some_and(Streams::take_signal)
+    }
+
+    #[inline]
+    fn has_gaps(&self) -> bool {
+        self.streams.as_ref().is_some_and(Streams::has_gaps)
+    }
+
+    #[inline]
+    fn fill_gaps(&mut self, seals: &Seals, out: &mut impl Gather<O::Page>) -> usize {
+        let streams = self.streams.as_mut();
+        streams.map_or(0, |it| it.fill_gaps(&mut self.switch, seals, out))
+    }
+
+    #[inline]
+    fn lend(&mut self, frame: Option<O::Frame>) {
+        self.switch.frame = frame;
     }
 }

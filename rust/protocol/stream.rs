@@ -16,24 +16,32 @@
 
 mod allowance;
 mod application;
+mod carrier;
 mod deque;
+mod gaps;
+mod loans;
 mod log;
 mod receivers;
 mod senders;
 
 pub use crate::wire::segment::{End, Label};
 pub use application::{Application, Config, Incoming, Memory, Outgoing, OPEN_COST};
+pub use carrier::Carrier;
+pub use gaps::Gather;
+pub use loans::{Loan, Loans, Place, LOANS};
 
 use crate::{
     flow::{Demand, Traffic},
     wire::{
-        frame::{self, Header, Records, ACKNOWLEDGE_NOW},
+        frame::{self, Header, Records, ACKNOWLEDGE_NOW, HEADER},
         require,
+        seal::Seals,
         segment::{self, Segment, LONGEST, WORD},
         Violation,
     },
 };
 use allowance::{Allowance, Steps};
+use gaps::Gaps;
 use log::{Data, Entry, Log};
 use receivers::Receivers;
 use senders::Senders;
@@ -48,7 +56,6 @@ pub const NO_MEMORY: Violation = Violation("there is no memory for a stream's da
 #[derive(Default)]
 struct Connection {
     frame_size: usize,
-    packet: usize,
     /// The peer's first frame has said where to continue.
     is_resumed: bool,
     /// The sequence number that the last `ACKNOWLEDGE_NOW` covered.
@@ -82,6 +89,7 @@ pub struct Streams<M: Memory> {
     senders: Senders<M>,
     receivers: Receivers<M>,
     log: Log<M>,
+    gaps: Gaps<M>,
     /// The sequence number of the peer's next segment, and the last acknowledgement of it.
     received: u64,
     confirmed: u64,
@@ -100,6 +108,7 @@ impl<M: Memory> Streams<M> {
             senders: Senders::new(&config)?,
             receivers: Receivers::new(&config)?,
             log: Log::new()?,
+            gaps: Gaps::new()?,
             received: 0,
             confirmed: 0,
             allowance: Allowance::new(0),
@@ -114,6 +123,7 @@ impl<M: Memory> Streams<M> {
         self.senders.clear();
         self.receivers.clear();
         self.log.clear();
+        self.gaps.clear();
         (self.received, self.confirmed, self.peer_limit) = (0, 0, 0);
         (self.allowance, self.connection) = (Allowance::new(0), Connection::default());
     }
@@ -188,11 +198,12 @@ impl<M: Memory> Streams<M> {
 
 /// The side that faces the connection. The application's [`Payload`](crate::flow::Payload) calls these.
 impl<M: Memory> Streams<M> {
-    /// Starts a new connection, on a path whose MTU is `packet` bytes.
-    pub fn connect(&mut self, frame_size: usize, packet: usize) {
+    /// Starts a new connection. Its frames have a gap for each run of data of at least `gap` bytes, which
+    /// [`Self::fill_gaps`] must fill. With `None`, they have no gaps.
+    pub fn connect(&mut self, frame_size: usize, gap: Option<usize>) {
+        self.gaps.allow_from(gap.unwrap_or(usize::MAX));
         self.connection = Connection {
             frame_size,
-            packet,
             is_acknowledgement_due: true,
             ..Connection::default()
         };
@@ -203,6 +214,23 @@ impl<M: Memory> Streams<M> {
     #[inline]
     pub fn take_signal(&mut self) -> bool {
         core::mem::take(&mut self.connection.is_signal_due)
+    }
+
+    /// See [`Carrier::has_gaps`].
+    #[inline]
+    pub fn has_gaps(&self) -> bool {
+        self.gaps.are_open()
+    }
+
+    /// See [`Carrier::fill_gaps`].
+    #[inline]
+    pub fn fill_gaps<A: Application>(
+        &mut self,
+        app: &mut A,
+        seals: &Seals,
+        out: &mut impl Gather<A::Chunk>,
+    ) -> usize {
+        self.gaps.fill(app, seals, out)
     }
 
     /// Notes that a send has completed.
@@ -301,7 +329,8 @@ impl<M: Memory> Streams<M> {
         traffic: &mut Traffic,
     ) {
         frame.header.sequence = self.log.sent().into();
-        let mut out = segment::Writer::new(frame.space(), self.connection.packet);
+        let mut out = segment::Writer::new(frame.space());
+        let size = HEADER + out.room();
         if self.connection.goodbye == Goodbye::Due {
             out.segment(Segment::Goodbye);
             self.connection.goodbye = Goodbye::Sent;
@@ -320,11 +349,14 @@ impl<M: Memory> Streams<M> {
                     None => break,
                 },
             };
-            let Data { slot, offset, len } = data;
+            let Data { slot, len, .. } = data;
             out.segment(Segment::Data { slot, len });
-            app.copy_out(Outgoing(slot), offset, len, &mut out);
+            let (at, space) = (size - out.room(), out.data(len));
+            if !self.gaps.leave(at, data) {
+                gaps::copy(app, data, space);
+            }
         }
-        let unused = out.finish();
+        let unused = out.room();
         frame.leave(unused);
 
         if self.needs_acknowledgement(app) && !self.can_send() {
@@ -364,7 +396,7 @@ impl<M: Memory> Streams<M> {
         if !records.is_empty() {
             self.connection.is_streaming = false;
             let is_next = header.sequence.get() == self.received;
-            let mut segments = segment::Reader::new(records.content(), self.connection.packet)?;
+            let mut segments = segment::Reader::new(records.content())?;
             while let Some(segment) = segments.segment()? {
                 require(
                     is_next || matches!(segment, Segment::Goodbye),
@@ -375,7 +407,7 @@ impl<M: Memory> Streams<M> {
                         require(app.make_room(slot.into(), len), NO_MEMORY.0)?;
                         require(self.allowance.spend(len as u64), NO_ROOM)?;
                         let stream = self.receivers.receive(slot, len as u64)?;
-                        app.received(stream, len, &mut segments, traffic)?;
+                        app.received(stream, segments.data(len), traffic)?;
                         self.received += (len / WORD) as u64;
                     }
                     _ => self.take_control(app, segment)?,
@@ -388,12 +420,14 @@ impl<M: Memory> Streams<M> {
         if !self.connection.is_resumed {
             self.log.resume(header.acknowledged.get())?;
             self.connection.is_resumed = true;
+            self.gaps.restore_all(app);
         }
         self.peer_limit = self.peer_limit.saturating_add(raised.into());
         self.log.acknowledge(header.acknowledged.get())?;
         while let Some(entry) = self.log.pop_acknowledged() {
             match *entry {
                 Entry::Data(Data { slot, offset, len }) => {
+                    self.gaps.restore(app, slot, offset + len as u64);
                     app.acknowledged(Outgoing(slot), offset + len as u64)
                 }
                 Entry::Control(Segment::End { slot, .. }) => {

@@ -19,6 +19,9 @@ pub trait Source {
     /// Copies the next bytes into `out` without sleeping. Returns how many it copied.
     fn copy_to(&mut self, out: &mut [u8]) -> usize;
 
+    /// The same, but unless it fills `out`, the bytes stay unread. Returns whether it did.
+    fn copy_all_to(&mut self, out: &mut [u8]) -> bool;
+
     /// Faults in up to `len` bytes. Fails with `EFAULT` if not even the first is mapped. It may sleep.
     fn fault_in(&mut self, _len: usize) -> Result {
         Ok(())
@@ -32,6 +35,9 @@ pub trait Destination {
 
     /// Copies from the start of `bytes` without sleeping. Returns how many bytes it copied.
     fn copy_from(&mut self, bytes: &[u8]) -> usize;
+
+    /// The same, but unless it copies all of `bytes`, it does not advance. Returns whether it did.
+    fn copy_all_from(&mut self, bytes: &[u8]) -> bool;
 
     /// Faults in up to `len` bytes. Fails with `EFAULT` if not even the first is mapped. It may sleep.
     fn fault_in(&mut self, _len: usize) -> Result {
@@ -49,6 +55,16 @@ impl Source for IovIterSource<'_> {
     fn copy_to(&mut self, out: &mut [u8]) -> usize {
         // SAFETY: `out` is writable, and the iterator is a valid source.
         unsafe { sys::copy_from_iter_nofault(out.as_mut_ptr().cast(), out.len(), self.as_raw()) }
+    }
+
+    #[inline]
+    fn copy_all_to(&mut self, out: &mut [u8]) -> bool {
+        let copied = self.copy_to(out);
+        if copied != out.len() {
+            // SAFETY: The iterator has just advanced that far.
+            unsafe { self.revert(copied) };
+        }
+        copied == out.len()
     }
 
     fn fault_in(&mut self, len: usize) -> Result {
@@ -70,6 +86,16 @@ impl Destination for IovIterDest<'_> {
         unsafe { sys::copy_to_iter_nofault(bytes.as_ptr().cast(), bytes.len(), self.as_raw()) }
     }
 
+    #[inline]
+    fn copy_all_from(&mut self, bytes: &[u8]) -> bool {
+        let copied = self.copy_from(bytes);
+        if copied != bytes.len() {
+            // SAFETY: The iterator has just advanced that far.
+            unsafe { self.revert(copied) };
+        }
+        copied == bytes.len()
+    }
+
     fn fault_in(&mut self, len: usize) -> Result {
         // SAFETY: The iterator is valid.
         let missing = unsafe { sys::fault_in_iov_iter_writeable(self.as_raw(), len) };
@@ -88,6 +114,10 @@ impl Source for &[u8] {
         *self = rest;
         taken.len()
     }
+
+    fn copy_all_to(&mut self, out: &mut [u8]) -> bool {
+        out.len() <= self.len() && self.copy_to(out) == out.len()
+    }
 }
 
 impl Destination for &mut [u8] {
@@ -101,5 +131,9 @@ impl Destination for &mut [u8] {
         filled.copy_from_slice(&bytes[..len]);
         *self = rest;
         len
+    }
+
+    fn copy_all_from(&mut self, bytes: &[u8]) -> bool {
+        bytes.len() <= self.len() && self.copy_from(bytes) == bytes.len()
     }
 }

@@ -16,4 +16,4 @@ pub(crate) use device::Device;
 pub(crate) use shared::SharedChannel;
 pub(crate) use tandem_protocol::channel::{Access, Exit};
 pub(crate) use user::User;
-pub(crate) use workload::{GOODBYE_MS, WINDOW};
+pub(crate) use workload::GOODBYE_MS;

@@ -8,6 +8,7 @@
 
 pub(crate) mod alternate;
 pub(crate) mod authentication;
+pub(crate) mod carrying;
 pub(crate) mod context;
 mod diagnosis;
 pub(crate) mod ending;

@@ -4,13 +4,14 @@
 //! its messages and its end. So a finished stream needs nothing but its place in the ring.
 
 use super::{
+    buffers::Flat,
     ring::{footprint, Ring, PREFIX},
-    Backlog, Envelope,
+    Backlog, Buffers, Envelope,
 };
 use crate::{
     flow::Traffic,
-    stream::{End, Incoming, Memory, OPEN_COST},
-    wire::{require, segment::Reader, Violation},
+    stream::{End, Incoming, Loan, Loans, Place, LOANS, OPEN_COST},
+    wire::{require, Violation},
 };
 
 // These words stand where a message has its length.
@@ -40,8 +41,12 @@ pub(super) enum Item {
     End(Ending),
 }
 
-pub(super) struct Inbox<M: Memory> {
-    ring: Ring<M::Array<u8>>,
+pub(super) struct Inbox<M: Buffers> {
+    /// It has every word that is not a message's content, also where the rest is lent.
+    ring: Ring<Flat<M>>,
+    loans: Loans<M::Array<Option<Loan<M::Frame>>>>,
+    /// The frame that is being received, if it can be kept.
+    pub(super) frame: Option<M::Frame>,
     /// The position of the oldest item. If that is a message, `taken` of its bytes have been read.
     oldest: u64,
     taken: usize,
@@ -56,10 +61,12 @@ pub(super) struct Inbox<M: Memory> {
     room: u64,
 }
 
-impl<M: Memory> Inbox<M> {
+impl<M: Buffers> Inbox<M> {
     pub(super) fn new(buffer: usize) -> Option<Self> {
         Some(Self {
-            ring: Ring::new(M::bytes(buffer)?),
+            ring: Ring::new(Flat(M::bytes(buffer)?), buffer),
+            loans: Loans::new(M::array(LOANS, None)?),
+            frame: None,
             oldest: 0,
             taken: 0,
             whole: 0,
@@ -107,13 +114,22 @@ impl<M: Memory> Inbox<M> {
     #[inline]
     pub(super) fn bytes(&self, offset: usize, len: usize) -> &[u8] {
         let position = self.oldest + PREFIX + (self.taken + offset) as u64;
-        self.ring.piece(position, len)
+        match self.loans.is_empty() {
+            true => self.ring.piece(position, len),
+            false => match self.loans.find(position, len) {
+                Place::Lent(bytes) => bytes,
+                Place::Own(len) => self.ring.piece(position, len),
+            },
+        }
     }
 
     #[inline]
     fn advance(&mut self, len: u64) {
         (self.oldest, self.room) = (self.oldest + len, self.room + len);
         self.ring.start_at(self.oldest);
+        if !self.loans.is_empty() {
+            self.loans.release(self.oldest);
+        }
     }
 
     /// Removes `len` of the bytes that [`Self::peek`] counted.
@@ -164,6 +180,7 @@ impl<M: Memory> Inbox<M> {
     }
 
     fn push(&mut self, word: u64) {
+        self.loans.truncate(self.whole);
         self.ring.set_word(self.whole, word);
         self.whole += PREFIX;
         self.filled = self.whole;
@@ -190,30 +207,54 @@ impl<M: Memory> Inbox<M> {
         require(is_open, "a stream that was refused goes on")
     }
 
+    /// Leaves `data` in its frame if that pays, and then copies only its messages' lengths.
+    #[inline(never)]
+    fn borrow(&mut self, data: &[u8]) -> Option<()> {
+        let word = |at: u64| Some(u64::from_le_bytes(*data.get(at as usize..)?.first_chunk()?));
+        let (message, mut next) = match self.has_fragment() {
+            true => {
+                let len = self.ring.word(self.whole) as usize;
+                (len, self.whole + footprint(len) - self.filled)
+            }
+            false => (word(0)? as usize, 0),
+        };
+        let loan = Loan::of(self.frame.as_ref()?, data, self.filled, message)?;
+        self.loans.push(loan).then_some(())?;
+        while let Some(len) = word(next) {
+            self.ring.set_word(self.filled + next, len);
+            // The caller has yet to check the length, which could overflow.
+            next += footprint((len as usize).min(data.len()));
+        }
+        Some(())
+    }
+
     #[inline(always)]
     pub(super) fn received(
         &mut self,
         stream: Incoming,
-        len: usize,
-        data: &mut Reader<'_>,
+        mut data: &[u8],
         traffic: &mut Traffic,
     ) -> Result<(), Violation> {
         self.check(stream)?;
-        self.room -= len as u64;
-        let mut left = len;
-        loop {
-            let piece = self.ring.piece_mut(self.filled, left);
-            let len = piece.len();
-            data.data(piece);
-            (self.filled, left) = (self.filled + len as u64, left - len);
-            if left == 0 || len == 0 {
-                break;
+        self.room -= data.len() as u64;
+        if self.frame.is_some() && self.borrow(data).is_some() {
+            self.filled += data.len() as u64;
+        } else {
+            loop {
+                let piece = self.ring.piece_mut(self.filled, data.len());
+                let (now, later) = data.split_at(piece.len());
+                piece.copy_from_slice(now);
+                (self.filled, data) = (self.filled + now.len() as u64, later);
+                if data.is_empty() || now.is_empty() {
+                    break;
+                }
             }
         }
         while self.whole != self.filled {
             let len = self.ring.word(self.whole);
             if len.wrapping_sub(1) >= self.ring.max_message() as u64 {
                 self.filled = self.whole;
+                self.loans.truncate(self.whole);
                 self.recount_room();
                 return Err(Violation("a message is empty or too long"));
             }

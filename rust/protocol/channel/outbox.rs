@@ -3,14 +3,12 @@
 //! The messages that the peer has not acknowledged. Their streams lie end to end in one ring.
 
 use super::{
+    buffers::Chunks,
     ring::{footprint, Ring, PREFIX},
-    Backlog, Envelope,
+    Backlog, Buffers, Envelope,
 };
-use crate::{
-    flow::Traffic,
-    stream::{Memory, Outgoing},
-    wire::{frame::padded, segment::Writer},
-};
+use crate::{flow::Traffic, stream::Outgoing, wire::frame::padded};
+use core::{mem, ops::Range};
 
 /// What the outbox knows of one stream.
 #[derive(Clone, Copy, Default)]
@@ -40,8 +38,8 @@ impl Mark {
     }
 }
 
-pub(super) struct Outbox<M: Memory> {
-    ring: Ring<M::Array<u8>>,
+pub(super) struct Outbox<M: Buffers> {
+    ring: Ring<Chunks<M>>,
     parts: M::Array<Part>,
     /// The stream that takes new messages, and a copy of its envelope.
     pub(super) current: Option<Outgoing>,
@@ -51,23 +49,32 @@ pub(super) struct Outbox<M: Memory> {
     pub(super) newest: Mark,
     /// The position of the first message that [`Traffic`] has not counted.
     counted: u64,
+    /// That message's length once its start is sent, since a seal may then stand there. Otherwise 0.
+    entered: u64,
+    /// The messages that are not wholly sent, and those that are but await their acknowledgement.
+    unsent: Backlog,
+    in_flight: Backlog,
 }
 
-impl<M: Memory> Outbox<M> {
+impl<M: Buffers> Outbox<M> {
     pub(super) fn new(buffer: usize, streams: u16) -> Option<Self> {
         Some(Self {
-            ring: Ring::new(M::bytes(buffer)?),
+            ring: Ring::new(Chunks(M::chunks(buffer)?), buffer),
             parts: M::array(streams.into(), Part::default())?,
             current: None,
             envelope: Envelope::default(),
             oldest: Mark::default(),
             newest: Mark::default(),
             counted: 0,
+            entered: 0,
+            unsent: Backlog::default(),
+            in_flight: Backlog::default(),
         })
     }
 
     pub(super) fn clear(&mut self) {
         (self.current, self.oldest) = (None, self.newest);
+        (self.unsent, self.in_flight) = Default::default();
         self.ring.start_at(self.oldest.position);
     }
 
@@ -125,6 +132,7 @@ impl<M: Memory> Outbox<M> {
         }
         self.ring.set_word(self.newest.position, len as u64);
         self.newest.position += footprint(len);
+        self.unsent.add(len as u64);
         footprint(len)
     }
 
@@ -146,28 +154,46 @@ impl<M: Memory> Outbox<M> {
     }
 
     pub(super) fn backlog(&self) -> Backlog {
-        self.step(self.oldest.position, self.newest.position).1
+        let mut all = self.unsent;
+        all += self.in_flight;
+        all
     }
 
     #[inline(always)]
-    pub(super) fn copy_out(&self, stream: Outgoing, offset: u64, len: usize, out: &mut Writer<'_>) {
-        let (mut position, mut left) = (self.part(stream).start + offset, len);
-        loop {
-            let piece = self.ring.piece(position, left);
-            out.data(piece);
-            if piece.len() == left || piece.is_empty() {
-                return;
-            }
-            (position, left) = (position + piece.len() as u64, left - piece.len());
-        }
+    pub(super) fn piece(
+        &mut self,
+        stream: Outgoing,
+        offset: u64,
+        len: usize,
+    ) -> Option<(&mut M::Chunk, Range<usize>)> {
+        let index = self.ring.index(self.part(stream).start + offset);
+        let (chunk, start) = self.ring.bytes.locate(index)?;
+        let end = chunk.len().min(start + len);
+        Some((chunk, start..end))
     }
 
     #[inline(always)]
     pub(super) fn sent(&mut self, stream: Outgoing, offset: u64, traffic: &mut Traffic) {
+        let (start, mut sent) = (self.part(stream).start, Backlog::default());
+        let (mut position, mut len, end) = (self.counted, self.entered, start + offset);
         // The rest of a stream that was stopped is never sent.
-        let start = self.part(stream).start;
-        let (counted, sent) = self.step(self.counted.max(start), start + offset);
-        self.counted = counted;
+        if position < start {
+            (position, len) = (start, 0);
+        }
+        while position < end {
+            if len == 0 {
+                len = self.ring.word(position);
+            }
+            let after = position + footprint(len as usize);
+            if after > end {
+                break;
+            }
+            sent.add(mem::take(&mut len));
+            position = after;
+        }
+        (self.counted, self.entered) = (position, len);
+        self.unsent -= sent;
+        self.in_flight += sent;
         traffic.tx_messages += sent.messages;
         traffic.tx_bytes += sent.bytes;
     }
@@ -176,16 +202,19 @@ impl<M: Memory> Outbox<M> {
     pub(super) fn acknowledged(&mut self, stream: Outgoing, offset: u64) {
         let end = self.part(stream).start + offset;
         // If that is where counting stands, it is the end of a message.
-        self.oldest.position = match end == self.counted {
-            true => end,
-            false => self.step(self.oldest.position, end).0,
+        let (position, passed) = match end == self.counted {
+            true => (end, self.in_flight),
+            false => self.step(self.oldest.position, end),
         };
-        self.ring.start_at(self.oldest.position);
+        self.in_flight -= passed;
+        self.oldest.position = position;
+        self.ring.start_at(position);
     }
 
     /// Frees `stream`. Returns what was written to it but never sent whole.
     pub(super) fn finished(&mut self, stream: Outgoing) -> Backlog {
         let unsent = self.step(self.oldest.position, self.part(stream).end).1;
+        self.unsent -= unsent;
         self.oldest = Mark {
             position: self.part(stream).end,
             ends: self.oldest.ends + 1,

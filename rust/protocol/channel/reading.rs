@@ -6,9 +6,8 @@ use super::{
     envelope::ANY_READER,
     inbox::{Ending, Item},
     ring::PREFIX,
-    Access, Backlog, Channel, Envelope, Error, Exit, Fifos, FileId,
+    Access, Backlog, Buffers, Channel, Envelope, Error, Exit, Fifos, FileId,
 };
-use crate::stream::Memory;
 
 /// What a reader gets next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,7 +78,7 @@ pub(super) struct Head {
     abandoned: u64,
 }
 
-impl<M: Memory> Fifos<M> {
+impl<M: Buffers> Fifos<M> {
     fn is_asker(&self, number: u64) -> bool {
         let mut files = self.files.iter();
         files.any(|file| file.number == number && file.is_asker())
@@ -140,7 +139,7 @@ impl<M: Memory> Fifos<M> {
     }
 }
 
-impl<M: Memory> Channel<M> {
+impl<M: Buffers> Channel<M> {
     /// Settles after an arrival or a read. Neither changes who wants the stream at the head.
     #[inline(always)]
     pub(super) fn settle_if_needed(&mut self) {

@@ -2,8 +2,8 @@
 
 //! A ring buffer of messages that is addressed by 64-bit positions.
 
+use super::buffers::Store;
 use crate::wire::{frame::padded, segment::WORD};
-use core::ops::DerefMut;
 
 /// The size of the word before each message, which holds the message's length.
 pub(super) const PREFIX: u64 = WORD as u64;
@@ -16,15 +16,20 @@ pub(super) fn footprint(len: usize) -> u64 {
 
 /// Holds [`Self::capacity`] bytes, from the position last given to [`Self::start_at`].
 pub(super) struct Ring<B> {
-    bytes: B,
-    /// The position of `bytes[0]` on the lap that contains the start. It saves a division on each
+    pub(super) bytes: B,
+    capacity: usize,
+    /// The position of the first byte on the lap that contains the start. It saves a division on each
     /// access.
     lap: u64,
 }
 
-impl<B: DerefMut<Target = [u8]>> Ring<B> {
-    pub(super) fn new(bytes: B) -> Self {
-        Self { bytes, lap: 0 }
+impl<B: Store> Ring<B> {
+    pub(super) fn new(bytes: B, capacity: usize) -> Self {
+        Self {
+            bytes,
+            capacity,
+            lap: 0,
+        }
     }
 
     /// Frees everything before `position`, which is at most one capacity after the previous start.
@@ -37,33 +42,33 @@ impl<B: DerefMut<Target = [u8]>> Ring<B> {
 
     #[inline]
     pub(super) fn capacity(&self) -> u64 {
-        self.bytes.len() as u64
+        self.capacity as u64
     }
 
     #[inline]
     pub(super) fn max_message(&self) -> usize {
-        self.bytes.len() / 9 * 8
+        self.capacity / 9 * 8
     }
 
     #[inline]
-    fn index(&self, position: u64) -> usize {
+    pub(super) fn index(&self, position: u64) -> usize {
         let index = position.wrapping_sub(self.lap) as usize;
-        index.checked_sub(self.bytes.len()).unwrap_or(index)
+        index.checked_sub(self.capacity).unwrap_or(index)
     }
 
-    /// The bytes from `position` to the end of the buffer.
+    /// The bytes from `position` on, as far as they are contiguous.
     #[inline]
     fn tail(&self, position: u64) -> &[u8] {
-        self.bytes.get(self.index(position)..).unwrap_or_default()
+        self.bytes.tail(self.index(position)).unwrap_or_default()
     }
 
     #[inline]
     fn tail_mut(&mut self, position: u64) -> &mut [u8] {
         let index = self.index(position);
-        self.bytes.get_mut(index..).unwrap_or_default()
+        self.bytes.tail_mut(index).unwrap_or_default()
     }
 
-    /// Up to `len` bytes from `position`; fewer where the ring wraps.
+    /// Up to `len` bytes from `position`; fewer where the ring wraps or a chunk ends.
     #[inline]
     pub(super) fn piece(&self, position: u64, len: usize) -> &[u8] {
         let tail = self.tail(position);
@@ -77,7 +82,7 @@ impl<B: DerefMut<Target = [u8]>> Ring<B> {
         &mut tail[..len]
     }
 
-    /// The word at `position`. Words are aligned, so they never wrap.
+    /// The word at `position`. Words are aligned, so they are contiguous.
     #[inline]
     pub(super) fn word(&self, position: u64) -> u64 {
         let word = self.tail(position).first_chunk();

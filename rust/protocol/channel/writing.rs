@@ -5,9 +5,9 @@
 use super::{
     envelope::ANY_READER,
     files::{File, Loss, Role},
-    Access, Channel, Envelope, Error, Exit, Fifos, FileId, Mark,
+    Access, Buffers, Channel, Envelope, Error, Exit, Fifos, FileId, Mark,
 };
-use crate::stream::{End, Memory, Outgoing};
+use crate::stream::{End, Outgoing};
 
 /// The outgoing transfer.
 #[derive(Clone, Copy)]
@@ -63,7 +63,7 @@ impl File {
     }
 }
 
-impl<M: Memory> Fifos<M> {
+impl<M: Buffers> Fifos<M> {
     /// Makes the file a writer of the outgoing transfer, and starts one if there is none.
     pub(super) fn join(&mut self, id: FileId) {
         let number = self.next_number();
@@ -116,7 +116,7 @@ impl<M: Memory> Fifos<M> {
     }
 }
 
-impl<M: Memory> Channel<M> {
+impl<M: Buffers> Channel<M> {
     /// The maximum size of a message.
     #[inline]
     pub fn max_message(&self) -> usize {

@@ -10,6 +10,22 @@ use super::{
 };
 use crate::stream::{Incoming, Memory};
 
+/// The result of [`Connections::read_short`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ShortRead {
+    /// It has read `len` bytes.
+    Done {
+        /// How many.
+        len: usize,
+        /// Whether that may have made a frame due.
+        may_be_due: bool,
+    },
+    /// Nothing has arrived, and the owner is woken when that changes.
+    Empty,
+    /// Nothing has changed. The caller must peek and consume.
+    Declined,
+}
+
 /// Making connections.
 impl<M: Memory, O: Owner> Connections<M, O> {
     fn insert(&mut self, owner: O, request: Request, phase: Phase) -> Option<Id> {
@@ -87,6 +103,50 @@ impl<M: Memory, O: Owner> Connections<M, O> {
 
 /// Writing and reading. Each direction must have one caller at a time, also between these calls.
 impl<M: Memory, O: Owner> Connections<M, O> {
+    /// Sends a record of `len` bytes in one step, if it is short and nothing stands in its way. `fill`
+    /// writes all of it, or fails. Otherwise nothing changes, and the caller takes the steps from
+    /// [`Self::room`] to [`Self::commit`].
+    #[inline(always)]
+    pub fn write_short(
+        &mut self,
+        id: Id,
+        len: usize,
+        limit: usize,
+        fill: impl FnOnce(&mut [u8]) -> bool,
+    ) -> Option<()> {
+        let connection = self.switch.table.get_mut(id)?;
+        (connection.phase == Phase::Open && !connection.is_write_shut && len != 0).then_some(())?;
+        let (stream, streams) = (connection.outgoing?, self.streams.as_mut()?);
+        streams.write(stream, connection.outbox.push(len, limit, fill)?);
+        Some(())
+    }
+
+    /// Reads a message, or `least` to `room` bytes, in one step if they are there and are short. `take`
+    /// copies all of them, or fails.
+    #[inline(always)]
+    pub fn read_short(
+        &mut self,
+        id: Id,
+        (least, room): (usize, usize),
+        limit: usize,
+        take: impl FnOnce(&[u8]) -> bool,
+    ) -> ShortRead {
+        let Some(it) = self.switch.table.get_mut(id) else {
+            return ShortRead::Declined;
+        };
+        let Some(len) = it.inbox.pop(&mut it.owner, (least, room), limit, take) else {
+            return match it.inbox.is_empty() && it.inbox.wanted == 0 && !it.is_read_shut {
+                true => ShortRead::Empty,
+                false => ShortRead::Declined,
+            };
+        };
+        let may_be_due = !it.inbox.has_no_grant();
+        if may_be_due {
+            self.switch.settle(id, self.streams.as_mut());
+        }
+        ShortRead::Done { len, may_be_due }
+    }
+
     /// How many of `wanted` bytes may be written now, if `SO_SNDBUF` is `limit`. With 0, the owner
     /// is woken when there is room.
     #[inline]
@@ -219,6 +279,13 @@ impl<M: Memory, O: Owner> Connections<M, O> {
     /// Sets `TCP_USER_TIMEOUT`.
     pub fn set_timeout(&mut self, id: Id, ms: u32) {
         self.change(id, |it| it.timeout_ms = ms);
+    }
+
+    /// Frees one received frame that has been unread since the last [`Self::tick`], by copying its data.
+    /// Returns whether there was one. Call it before each tick, until it returns `false`.
+    pub fn return_frame(&mut self, id: Id) -> bool {
+        let connection = self.switch.table.get_mut(id);
+        connection.is_some_and(|it| it.inbox.return_frame())
     }
 
     /// Ends the connection if its time is up, frees its spare pages, and asks again for memory that it

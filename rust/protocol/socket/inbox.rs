@@ -7,18 +7,23 @@
 use super::{buffer::Buffer, Kind, Owner, Urgency, MAX_BUFFER, MIN_BUFFER};
 use crate::{
     flow::Traffic,
-    wire::{
-        frame::padded,
-        segment::{Reader, WORD},
-        MAX_MESSAGE,
-    },
+    stream::{Loan, Loans, Place, LOANS},
+    wire::{frame::padded, segment::WORD, MAX_MESSAGE},
 };
 
 /// A sender with less room than this may be stuck, since the streams announce no smaller step.
 const STEP: usize = MIN_BUFFER / 16;
 
+type Table<O> = <O as Owner>::Slice<Option<Loan<<O as Owner>::Frame>>>;
+
 pub(super) struct Inbox<O: Owner> {
+    /// It has each record's length, also where the rest is lent.
     buffer: Buffer<O>,
+    /// Once data has come in bulk. The buffer starts at the position `removed`.
+    loans: Option<Loans<Table<O>>>,
+    removed: u64,
+    /// The position up to which data had arrived at the last [`Self::trim`].
+    old: u64,
     has_messages: bool,
     /// How much of the buffer can be read, and the program's bytes in that.
     whole: usize,
@@ -38,19 +43,13 @@ pub(super) struct Inbox<O: Owner> {
     pub(super) wanted: usize,
 }
 
-/// Drops the next `len` bytes.
-#[cold]
-pub(super) fn skip(data: &mut Reader<'_>, len: usize) {
-    let mut scratch = [0; 128];
-    for done in (0..len).step_by(scratch.len()) {
-        data.data(&mut scratch[..(len - done).min(128)]);
-    }
-}
-
 impl<O: Owner> Inbox<O> {
     pub(super) fn new(kind: Kind) -> Self {
         Self {
             buffer: Buffer::new(),
+            loans: None,
+            removed: 0,
+            old: 0,
             has_messages: kind == Kind::SeqPacket,
             whole: 0,
             bytes: 0,
@@ -68,7 +67,7 @@ impl<O: Owner> Inbox<O> {
     pub(super) fn clear(&mut self, owner: &mut O) {
         owner.unreserve(self.window - MIN_BUFFER + core::mem::take(&mut self.extra));
         (self.buffer, self.window) = (Buffer::new(), MIN_BUFFER);
-        (self.whole, self.bytes) = (0, 0);
+        (self.loans, self.whole, self.bytes) = (None, 0, 0);
     }
 
     #[inline]
@@ -78,11 +77,24 @@ impl<O: Owner> Inbox<O> {
 
     #[inline]
     pub(super) fn has_excess(&self) -> bool {
-        self.buffer.has_excess()
+        self.buffer.has_excess() || self.loans.is_some()
     }
 
     pub(super) fn trim(&mut self) {
         self.buffer.trim();
+        self.loans.take_if(|loans| loans.is_empty());
+        self.old = self.removed + self.buffer.len() as u64;
+    }
+
+    /// Copies out of the oldest frame, if that was unread at the last [`Self::trim`]. A slow reader would
+    /// otherwise take the connection's spare receives from the others. Returns whether it did.
+    pub(super) fn return_frame(&mut self) -> bool {
+        let Some(loan) = self.loans.as_mut().and_then(|it| it.pop_before(self.old)) else {
+            return false;
+        };
+        let offset = loan.position().saturating_sub(self.removed) as usize;
+        self.buffer.write(offset, loan.bytes_from(self.removed));
+        true
     }
 
     pub(super) fn is_inside_record(&self) -> bool {
@@ -94,60 +106,77 @@ impl<O: Owner> Inbox<O> {
         self.buffer.reserve(owner, len, Urgency::High)
     }
 
-    /// Takes the next `len` bytes, for which room is reserved. Returns whether they were well-formed.
+    /// Appends `data`, which holds part of a record of `record` bytes. Returns whether it stays in `frame`.
+    #[inline(always)]
+    fn append(&mut self, owner: &O, data: &[u8], frame: Option<&O::Frame>, record: usize) -> bool {
+        let is_lent = frame.is_some_and(|frame| self.borrow(owner, data, frame, record).is_some());
+        if !is_lent {
+            self.buffer.write(self.buffer.len(), data);
+        }
+        self.buffer.extend(data.len());
+        is_lent
+    }
+
+    #[inline]
+    fn borrow(&mut self, owner: &O, data: &[u8], frame: &O::Frame, record: usize) -> Option<()> {
+        let loan = Loan::of(frame, data, self.removed + self.buffer.len() as u64, record)?;
+        if self.loans.is_none() {
+            self.loans = Some(Loans::new(owner.slice(LOANS)?));
+        }
+        self.loans.as_mut()?.push(loan).then_some(())
+    }
+
+    /// Takes `data`, for which room is reserved. It lies in `frame`, if that can be kept. Returns whether
+    /// it was well-formed.
     #[inline(always)]
     pub(super) fn receive(
         &mut self,
-        mut len: usize,
-        data: &mut Reader<'_>,
+        owner: &O,
+        mut data: &[u8],
+        frame: Option<&O::Frame>,
         traffic: &mut Traffic,
     ) -> bool {
-        self.room = self.room.saturating_sub(len);
-        while len != 0 {
+        self.room = self.room.saturating_sub(data.len());
+        let is_lent = self.has_messages && {
+            let first = data.first_chunk().filter(|_| self.left == 0);
+            let record = first.map_or(self.record, |it| u64::from_le_bytes(*it) as usize);
+            self.append(owner, data, frame, record)
+        };
+        loop {
             if self.left == 0 {
-                let mut word = [0; WORD];
-                data.data(&mut word);
-                len -= WORD;
-                if !self.start_record(u64::from_le_bytes(word)) {
-                    skip(data, len);
+                let Some((word, rest)) = data.split_first_chunk() else {
+                    return true;
+                };
+                let len = u64::from_le_bytes(*word);
+                if len > MAX_MESSAGE as u64 {
                     return false;
                 }
+                if is_lent {
+                    self.buffer.set_word(self.buffer.len() - data.len(), len);
+                }
+                (self.record, self.left, data) = (len as usize, padded(len as usize), rest);
             }
-            let taken = len.min(self.left);
-            (len, self.left) = (len - taken, self.left - taken);
-            let is_padded = self.left == 0 && !self.has_messages;
-            let padding = usize::from(is_padded) * (padded(self.record) - self.record);
-            self.buffer.append(taken - padding, |piece| {
-                data.data(piece);
-                piece.len()
-            });
-            if padding != 0 {
-                data.data(&mut [0; WORD][..padding]);
-            }
+            let (content, rest) = data.split_at(data.len().min(self.left));
+            (self.left, data) = (self.left - content.len(), rest);
             if !self.has_messages {
+                let padding = usize::from(self.left == 0) * (padded(self.record) - self.record);
+                self.append(
+                    owner,
+                    &content[..content.len() - padding],
+                    frame,
+                    self.record,
+                );
                 (self.whole, self.bytes) = (self.buffer.len(), self.buffer.len());
             } else if self.left == 0 {
-                (self.whole, self.bytes) = (self.buffer.len(), self.bytes + self.record);
+                (self.whole, self.bytes) =
+                    (self.buffer.len() - data.len(), self.bytes + self.record);
             }
-            if self.left == 0 {
-                traffic.rx_messages += 1;
-                traffic.rx_bytes += self.record as u64;
+            if self.left != 0 {
+                return true;
             }
+            traffic.rx_messages += 1;
+            traffic.rx_bytes += self.record as u64;
         }
-        true
-    }
-
-    #[inline(always)]
-    fn start_record(&mut self, len: u64) -> bool {
-        if len > MAX_MESSAGE as u64 {
-            return false;
-        }
-        (self.record, self.left) = (len as usize, padded(len as usize));
-        if self.has_messages {
-            self.buffer.set_word(self.buffer.len(), len);
-            self.buffer.append(WORD, |word| word.len());
-        }
-        true
     }
 
     /// The length of the next message, or the number of bytes, if there is anything to read.
@@ -163,7 +192,38 @@ impl<O: Owner> Inbox<O> {
     #[inline]
     pub(super) fn piece(&self, offset: usize, len: usize) -> &[u8] {
         let prefix = usize::from(self.has_messages) * WORD;
-        self.buffer.piece(prefix + offset, len)
+        let place =
+            (self.loans.as_ref()).map(|it| it.find(self.removed + (prefix + offset) as u64, len));
+        match place.unwrap_or(Place::Own(len)) {
+            Place::Lent(bytes) => bytes,
+            Place::Own(len) => self.buffer.piece(prefix + offset, len),
+        }
+    }
+
+    /// Passes the next message, or up to `room` bytes, to `take` and removes them. It does nothing unless
+    /// they are in one page, are at least `least` or a message, and `take` succeeds.
+    #[inline(always)]
+    pub(super) fn pop(
+        &mut self,
+        owner: &mut O,
+        (least, room): (usize, usize),
+        limit: usize,
+        take: impl FnOnce(&[u8]) -> bool,
+    ) -> Option<usize> {
+        (self.whole != 0 && self.loans.as_ref().is_none_or(Loans::is_empty)).then_some(())?;
+        let tail = self.buffer.tail(0)?;
+        let (bytes, size) = if self.has_messages {
+            let (len, rest) = tail.split_first_chunk()?;
+            let message = rest.get(..u64::from_le_bytes(*len) as usize)?;
+            (message.len() <= room).then_some((message, WORD + padded(message.len())))?
+        } else {
+            let len = self.whole.min(room);
+            (len >= least.max(1)).then_some((tail.get(..len)?, len))?
+        };
+        let len = bytes.len();
+        take(bytes).then_some(())?;
+        self.advance(owner, len, size, limit);
+        Some(len)
     }
 
     /// Removes `len` bytes, or the whole next message. `limit` is the socket's `SO_RCVBUF`.
@@ -172,20 +232,28 @@ impl<O: Owner> Inbox<O> {
         let Some(next) = self.peek() else {
             return;
         };
+        match self.has_messages {
+            true => self.advance(owner, next, WORD + padded(next), limit),
+            false => self.advance(owner, len.min(next), len.min(next), limit),
+        }
+        if let Some(loans) = &mut self.loans {
+            loans.release(self.removed);
+        }
+    }
+
+    /// Removes `size` bytes of the buffer, of which the program gets `bytes`.
+    #[inline(always)]
+    fn advance(&mut self, owner: &mut O, bytes: usize, size: usize, limit: usize) {
         // Only a reader earns a larger window, and only when data comes in bulk.
-        if self.buffer.len() >= self.window / 8 {
-            let more = limit.min(MAX_BUFFER).saturating_sub(self.window);
-            let more = more.min(self.window);
+        if self.window < limit && self.buffer.len() >= self.window / 8 {
+            let more = (limit.min(MAX_BUFFER) - self.window).min(self.window);
             if more != 0 && owner.reserve(more) {
                 self.window += more;
             }
         }
-        let (bytes, size) = match self.has_messages {
-            true => (next, WORD + padded(next)),
-            false => (len.min(next), len.min(next)),
-        };
-        self.buffer.remove(size);
+        self.buffer.remove(size, self.window);
         (self.whole, self.bytes) = (self.whole - size, self.bytes - bytes);
+        self.removed += size as u64;
         if self.extra != 0 {
             self.cover(owner, self.buffer.len() + self.room);
         }
@@ -207,6 +275,18 @@ impl<O: Owner> Inbox<O> {
     /// room for that, but a connection that waits for `accept` does not.
     #[inline(always)]
     pub(super) fn take_grant(&mut self, owner: &mut O) -> Option<u64> {
+        (!self.has_no_grant()).then(|| self.weigh_grant(owner))?
+    }
+
+    /// Whether no grant can be due: the sender is not stuck, and less than half of the window is free.
+    #[inline(always)]
+    pub(super) fn has_no_grant(&self) -> bool {
+        let is_plain = self.wanted == 0 && (self.left == 0 || self.whole != 0) && !self.is_denied;
+        is_plain && self.room >= STEP && self.buffer.len() + self.room > self.window / 2
+    }
+
+    #[inline(never)]
+    fn weigh_grant(&mut self, owner: &mut O) -> Option<u64> {
         if self.room > self.window / 2 && self.left == 0 {
             return None;
         }

@@ -5,14 +5,12 @@
 //! A stream consists of words, so bytes travel in *records*: a word with their length, the bytes, and
 //! zeros up to a whole word. On a `SOCK_SEQPACKET` socket a record is a message.
 
-use super::{buffer::Buffer, Owner, Urgency, MAX_BUFFER, MIN_BUFFER};
+use super::{buffer::Buffer, Owner, Urgency, LARGE_PAGE, MAX_BUFFER, MIN_BUFFER, PAGE};
 use crate::{
     flow::Traffic,
-    wire::{
-        frame::padded,
-        segment::{Writer, WORD},
-    },
+    wire::{frame::padded, segment::WORD},
 };
+use core::ops::Range;
 
 pub(super) struct Outbox<O: Owner> {
     buffer: Buffer<O>,
@@ -136,6 +134,35 @@ impl<O: Owner> Outbox<O> {
         is_granted
     }
 
+    pub(super) fn page_size(&self) -> usize {
+        self.buffer.page_size()
+    }
+
+    /// Adds a whole record of `len` bytes, if it fits in the current page and `fill` writes all of it.
+    /// There must be no draft. Returns its size in the stream.
+    #[inline(always)]
+    pub(super) fn push(
+        &mut self,
+        len: usize,
+        limit: usize,
+        fill: impl FnOnce(&mut [u8]) -> bool,
+    ) -> Option<u64> {
+        let size = WORD + padded(len);
+        (self.committed + size <= self.granted.min(limit) && self.buffer.spare() >= size)
+            .then_some(())?;
+        let record = self
+            .buffer
+            .piece_mut(self.committed, size)
+            .get_mut(..size)?;
+        *record.last_chunk_mut()? = [0; WORD];
+        let (prefix, content) = record.split_first_chunk_mut()?;
+        *prefix = (len as u64).to_le_bytes();
+        fill(content.get_mut(..len)?).then_some(())?;
+        self.buffer.extend(size);
+        (self.committed, self.bytes) = (self.committed + size, self.bytes + len);
+        Some(size as u64)
+    }
+
     pub(super) fn add_page(&mut self, owner: &O, page: O::Page) -> Option<()> {
         self.awaits_page = false;
         self.buffer.add_page(owner, page)
@@ -155,12 +182,16 @@ impl<O: Owner> Outbox<O> {
         } else {
             0
         };
+        let is_bulk = len >= 2 * PAGE && self.granted >= 2 * LARGE_PAGE;
+        if is_bulk && self.buffer.len() == 0 && self.page_size() == PAGE {
+            self.buffer.enlarge(owner);
+        }
         if !self.buffer.reserve(owner, prefix + len, Urgency::Low) && self.buffer.spare() <= prefix
         {
             self.awaits_page = true;
             return None;
         }
-        self.buffer.append(prefix, |word| word.len());
+        self.buffer.extend(prefix);
         Some(self.buffer.append(len, fill))
     }
 
@@ -208,16 +239,13 @@ impl<O: Owner> Outbox<O> {
     }
 
     #[inline(always)]
-    pub(super) fn copy_out(&self, offset: u64, mut len: usize, out: &mut Writer<'_>) {
-        let mut offset = (offset - self.acknowledged) as usize;
-        loop {
-            let piece = self.buffer.piece(offset, len);
-            out.data(piece);
-            (offset, len) = (offset + piece.len(), len - piece.len());
-            if len == 0 || piece.is_empty() {
-                return;
-            }
-        }
+    pub(super) fn piece(
+        &mut self,
+        offset: u64,
+        len: usize,
+    ) -> Option<(&mut O::Page, Range<usize>)> {
+        self.buffer
+            .locate((offset - self.acknowledged) as usize, len)
     }
 
     #[inline(always)]
@@ -236,7 +264,7 @@ impl<O: Owner> Outbox<O> {
         self.next_acknowledged
             .advance(offset, word, |len| self.bytes -= len);
         let len = (offset - self.acknowledged) as usize;
-        self.buffer.remove(len);
+        self.buffer.remove(len, self.granted);
         (self.acknowledged, self.committed) = (offset, self.committed - len);
     }
 }

@@ -2,10 +2,12 @@
 
 //! What a connection needs from the program that owns it.
 
-use core::ops::{BitOrAssign, DerefMut};
+use core::ops::{BitOrAssign, Deref, DerefMut};
 
 /// The unit in which buffers are allocated.
 pub const PAGE: usize = 4096;
+/// The unit of a send buffer that is written in bulk. An adapter then gathers a frame from fewer pieces.
+pub const LARGE_PAGE: usize = 32 << 10;
 
 /// Why a connection has failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,8 +63,10 @@ pub trait Owner: Sized {
     type Boxed<T>: DerefMut<Target = T>;
     /// A slice on the heap.
     type Slice<T>: DerefMut<Target = [T]>;
-    /// Part of a buffer.
-    type Page: DerefMut<Target = [u8; PAGE]>;
+    /// Part of a buffer. An adapter can send from it.
+    type Page: DerefMut<Target = [u8]>;
+    /// A received frame that can be kept.
+    type Frame: Deref<Target = [u8]> + Clone + 'static;
 
     /// Allocates the value that `make` builds around `self`.
     fn boxed<T>(self, make: impl FnOnce(Self) -> T) -> Option<Self::Boxed<T>>;
@@ -70,8 +74,8 @@ pub trait Owner: Sized {
     /// Allocates `len` default values.
     fn slice<T: Default>(&self, len: usize) -> Option<Self::Slice<T>>;
 
-    /// Allocates a page, with any content.
-    fn page(&self, urgency: Urgency) -> Option<Self::Page>;
+    /// Allocates a page of [`PAGE`] or [`LARGE_PAGE`] bytes, with any content.
+    fn page(&self, len: usize, urgency: Urgency) -> Option<Self::Page>;
 
     /// Asks whether a buffer may grow by `len` bytes. What is granted stays so until
     /// [`Self::unreserve`], or until `self` is dropped.

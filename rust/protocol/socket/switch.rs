@@ -7,7 +7,6 @@
 
 use super::{
     connection::{Counts, Phase},
-    inbox::skip,
     label::Purpose,
     table::Table,
     Connection, Error, Events, Id, Owner, CONFIG,
@@ -15,11 +14,9 @@ use super::{
 use crate::{
     flow::Traffic,
     stream::{Application, End, Incoming, Label, Memory, Outgoing, Streams},
-    wire::{
-        segment::{Reader, Writer},
-        Violation,
-    },
+    wire::Violation,
 };
+use core::ops::Range;
 
 /// More streams than the largest frame can open.
 const MAX_OPENED: usize = 1024;
@@ -47,6 +44,22 @@ pub(super) struct Switch<M: Memory, O: Owner> {
     pub(super) counts: Counts<usize>,
     routes: Option<Routes<M>>,
     changed: Option<Id>,
+    /// The frame that is being received, if it can be kept.
+    pub(super) frame: Option<O::Frame>,
+}
+
+/// Adds the connection `id` to the list that starts at `changed`, and returns it.
+#[inline(always)]
+fn touch<'a, O: Owner>(
+    table: &'a mut Table<O>,
+    changed: &mut Option<Id>,
+    id: Option<Id>,
+) -> Option<&'a mut Connection<O>> {
+    let connection = table.get_mut(id?)?;
+    if connection.next_changed.is_none() {
+        connection.next_changed = Some(core::mem::replace(changed, id));
+    }
+    Some(connection)
 }
 
 impl Counts<usize> {
@@ -83,6 +96,7 @@ impl<M: Memory, O: Owner> Switch<M, O> {
             counts: Counts::default(),
             routes: Some(routes),
             changed: None,
+            frame: None,
         })
     }
 
@@ -126,14 +140,9 @@ impl<M: Memory, O: Owner> Switch<M, O> {
         }
     }
 
-    /// Lists the connection `id` as changed, and returns it.
     #[inline(always)]
     fn touch(&mut self, id: Option<Id>) -> Option<&mut Connection<O>> {
-        let connection = self.table.get_mut(id?)?;
-        if connection.next_changed.is_none() {
-            connection.next_changed = Some(core::mem::replace(&mut self.changed, id));
-        }
-        Some(connection)
+        touch(&mut self.table, &mut self.changed, id)
     }
 
     #[inline]
@@ -197,11 +206,17 @@ impl<M: Memory, O: Owner> Switch<M, O> {
 }
 
 impl<M: Memory, O: Owner> Application for Switch<M, O> {
+    type Chunk = O::Page;
+
     #[inline(always)]
-    fn copy_out(&self, stream: Outgoing, offset: u64, len: usize, out: &mut Writer<'_>) {
-        if let Some(connection) = self.sender(stream.slot()).and_then(|id| self.table.get(id)) {
-            connection.outbox.copy_out(offset, len, out);
-        }
+    fn piece(
+        &mut self,
+        stream: Outgoing,
+        offset: u64,
+        len: usize,
+    ) -> Option<(&mut O::Page, Range<usize>)> {
+        let id = self.sender(stream.slot())?;
+        self.table.get_mut(id)?.outbox.piece(offset, len)
     }
 
     #[inline(always)]
@@ -272,17 +287,20 @@ impl<M: Memory, O: Owner> Application for Switch<M, O> {
     fn received(
         &mut self,
         stream: Incoming,
-        len: usize,
-        data: &mut Reader<'_>,
+        data: &[u8],
         traffic: &mut Traffic,
     ) -> Result<(), Violation> {
-        match self.touch(self.receiver(stream.slot())) {
+        let id = self.receiver(stream.slot());
+        match touch(&mut self.table, &mut self.changed, id) {
             Some(connection) if connection.takes_data() => {
                 connection.events |= Events::READABLE;
-                if !connection.inbox.receive(len, data, traffic) {
+                let frame = self.frame.as_ref();
+                if !connection
+                    .inbox
+                    .receive(&connection.owner, data, frame, traffic)
+                {
                     connection.fail(Error::Reset);
                 }
-                return Ok(());
             }
             Some(connection) => connection.fail(Error::Reset),
             // A request must wait for its answer. Without its label, this one will be refused.
@@ -292,7 +310,6 @@ impl<M: Memory, O: Owner> Application for Switch<M, O> {
                 }
             }
         }
-        skip(data, len);
         Ok(())
     }
 

@@ -5,11 +5,11 @@
 use crate::{
     flow::Traffic,
     wire::{
-        segment::{End, Label, Reader, Writer},
+        segment::{End, Label},
         Violation,
     },
 };
-use core::ops::DerefMut;
+use core::ops::{DerefMut, Range};
 
 /// What a stream takes of its receiver's [room](Application::room), besides its data. The receiver
 /// can keep the stream's label and end in that much.
@@ -22,9 +22,6 @@ pub trait Memory {
 
     /// `len` copies of `value`, or `None` if memory is short.
     fn array<T: Clone>(len: usize, value: T) -> Option<Self::Array<T>>;
-
-    /// `len` zeros, or `None` if memory is short.
-    fn bytes(len: usize) -> Option<Self::Array<u8>>;
 }
 
 /// The limits of a channel's streams.
@@ -74,10 +71,22 @@ impl Incoming {
 
 /// The owner of the streams' data. Offsets count from the start of a stream.
 pub trait Application {
-    /// Passes `len` bytes of `stream`, from `offset` on, to [`Writer::data`].
-    fn copy_out(&self, stream: Outgoing, offset: u64, len: usize, out: &mut Writer<'_>);
+    /// A piece of memory that holds outgoing data.
+    type Chunk: DerefMut<Target = [u8]>;
 
-    /// The bytes before `offset` are being sent for the first time.
+    /// Where the bytes of `stream` from `offset` on are kept: `len` of them, or as many whole words as
+    /// that chunk has.
+    ///
+    /// Words that are sent may be overwritten with seals. They are back when they are reported as
+    /// [acknowledged](Self::acknowledged), and the application must not read them in between.
+    fn piece(
+        &mut self,
+        stream: Outgoing,
+        offset: u64,
+        len: usize,
+    ) -> Option<(&mut Self::Chunk, Range<usize>)>;
+
+    /// The bytes before `offset` are about to be sent for the first time.
     fn sent(&mut self, stream: Outgoing, offset: u64, traffic: &mut Traffic);
 
     /// The peer has the bytes before `offset`, so they need not be kept.
@@ -107,12 +116,11 @@ pub trait Application {
         true
     }
 
-    /// Takes the next `len` bytes of `stream` from [`Reader::data`].
+    /// Takes the next bytes of `stream`.
     fn received(
         &mut self,
         stream: Incoming,
-        len: usize,
-        data: &mut Reader<'_>,
+        data: &[u8],
         traffic: &mut Traffic,
     ) -> Result<(), Violation>;
 

@@ -16,7 +16,7 @@ use crate::wire::{
 const CAPACITY: usize = 512;
 
 /// A piece of a stream.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Data {
     pub(super) slot: u16,
     pub(super) offset: u64,

@@ -245,6 +245,10 @@ impl<M: Memory> Senders<M> {
     pub(super) fn next_data(&mut self, credit: u64, room: usize) -> Option<Data> {
         let slot = *self.ready.front()?;
         let sender = &mut self.table[usize::from(slot)];
+        // A stream that is alone would otherwise have each frame cut in two.
+        if self.ready.len() == 1 {
+            self.turn = self.turn.max(room as u64);
+        }
         let most = self.turn.min(credit).min(room as u64);
         let (offset, len) = (sender.sent, whole_words(sender.sendable().min(most)));
         if len == 0 || sender.phase != Phase::Open {

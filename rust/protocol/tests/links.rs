@@ -179,7 +179,7 @@ const FOR_ANY_PAYLOAD: &[Forgery] = &[
 fn a_channel_names_each_violation_in_a_header() {
     let new = || {
         let mut channel = Channel::<Heap>::new(2304, 0).unwrap();
-        channel.streams.connect(256, 256);
+        channel.streams.connect(256, None);
         channel
     };
     assert_violations(new, FOR_ANY_PAYLOAD);

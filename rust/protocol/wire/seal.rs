@@ -9,6 +9,11 @@
 //! A trailer vouches only for the last packet. That is enough for a check, which verifies every
 //! byte. On a channel, every packet ends with a seal that names the frame and the packet's place in
 //! it. No two packets of a connection then have the same seal, so only one sequence of them passes.
+//!
+//! Those seals overwrite a word of the frame, and the *displaced* words follow the frame. So the frame's
+//! data lies in one piece in the sender's memory, and again in the receiver's once the words are back.
+
+use core::{num::NonZeroUsize, ops::Range};
 
 /// The length of a seal.
 pub const SEAL: usize = 8;
@@ -25,8 +30,9 @@ fn seal(number: u32, len: usize) -> [u8; SEAL] {
 pub struct Seals {
     sent: u32,
     received: u32,
-    /// The distance between seals.
-    packet: usize,
+    /// The distance between seals, and the longest frame that needs only one.
+    packet: NonZeroUsize,
+    short: usize,
 }
 
 impl Default for Seals {
@@ -37,58 +43,88 @@ impl Default for Seals {
 }
 
 impl Seals {
-    /// Seals every packet of a path whose MTU is `packet` bytes. The frames must leave room for that,
-    /// as those with [`segment`](super::segment)s do.
+    /// Seals every packet of a path whose MTU is `packet` bytes.
     pub fn for_each_packet(packet: usize) -> Self {
         Self {
             sent: 0,
             received: 0,
-            packet,
+            packet: NonZeroUsize::new(packet).unwrap_or(NonZeroUsize::MAX),
+            short: packet.wrapping_sub(SEAL),
         }
     }
 
-    /// The seals of a frame's packets, if none of them is the last.
-    #[inline(always)]
-    fn inner_seals(&self, number: u32) -> impl Iterator<Item = [u8; SEAL]> {
-        let step = (self.packet as u64) << 32;
-        let mut next = u64::from_le_bytes(seal(number, MORE - SEAL));
-        core::iter::repeat_with(move || {
-            next = next.wrapping_add(step);
-            next.to_le_bytes()
-        })
+    /// The longest frame that fits in a SEND of `size` bytes.
+    #[inline]
+    pub fn room(&self, size: usize) -> usize {
+        size.saturating_sub(SEAL + size.saturating_sub(1) / self.packet * SEAL)
+    }
+
+    /// The offset and the value of each seal that will overwrite a word in `range` of the next frame.
+    #[inline]
+    pub fn within(&self, range: Range<usize>) -> impl Iterator<Item = (usize, [u8; SEAL])> {
+        let (number, packet) = (self.sent, self.packet);
+        (range.start / packet + 1..range.end / packet + 1)
+            .map(move |count| count * packet.get() - SEAL)
+            .map(move |at| (at, seal(number, MORE + at)))
     }
 
     /// Seals the frame in the first `len` bytes of `buffer`. Returns the length to send, or `None` if
-    /// the last seal does not fit.
+    /// the seals do not fit.
     #[inline(always)]
     pub fn close(&mut self, buffer: &mut [u8], len: usize) -> Option<usize> {
-        let (frame, rest) = buffer.split_at_mut_checked(len)?;
-        *rest.first_chunk_mut()? = seal(self.sent, len);
-        if len >= self.packet {
-            let seals = self.inner_seals(self.sent);
-            for (packet, seal) in frame.chunks_exact_mut(self.packet).zip(seals) {
-                *packet.last_chunk_mut()? = seal;
-            }
-        }
+        let end = match len > self.short {
+            true => self.displace(buffer, len)?,
+            false => len,
+        };
+        *buffer.get_mut(end..)?.first_chunk_mut()? = seal(self.sent, end);
         self.sent = self.sent.wrapping_add(1);
-        Some(len + SEAL)
+        Some(end + SEAL)
     }
 
-    /// Checks the seals, and removes the last. Returns `None` if the frame is not the next one, or is
-    /// not whole.
+    /// Seals the packets before the last, and returns where the displaced words end. If these reach into
+    /// a further packet, one of them is displaced in turn.
+    #[inline(never)]
+    fn displace(&self, buffer: &mut [u8], len: usize) -> Option<usize> {
+        let (mut at, mut end) = (self.short, len);
+        while at < end {
+            let word = replace(buffer, at, seal(self.sent, MORE + at))?;
+            replace(buffer, end, word)?;
+            (at, end) = (at + self.packet.get(), end + SEAL);
+        }
+        Some(end)
+    }
+
+    /// Checks the seals, and returns the length of the frame, which is then at the start of `sealed`.
+    /// Returns `None` if the frame is not the next one, or is not whole.
     #[inline(always)]
-    pub fn open<'a>(&mut self, sealed: &'a [u8]) -> Option<&'a [u8]> {
-        let (frame, last) = sealed.split_last_chunk()?;
+    pub fn open(&mut self, sealed: &mut [u8]) -> Option<usize> {
+        let (rest, last) = sealed.split_last_chunk_mut()?;
         let number = self.received;
         self.received = number.wrapping_add(1);
-        if frame.len() >= self.packet {
-            let mut packets = frame
-                .chunks_exact(self.packet)
-                .zip(self.inner_seals(number));
-            if !packets.all(|(packet, seal)| packet.last_chunk() == Some(&seal)) {
-                return None;
-            }
+        (*last == seal(number, rest.len())).then_some(())?;
+        match rest.len() > self.short {
+            true => self.restore(rest, number),
+            false => Some(rest.len()),
         }
-        (*last == seal(number, frame.len())).then_some(frame)
     }
+
+    /// Undoes [`Self::displace`], from the last packet to the first.
+    #[inline(never)]
+    fn restore(&self, bytes: &mut [u8], number: u32) -> Option<usize> {
+        let mut end = bytes.len();
+        for count in (1..(end + SEAL - 1) / self.packet + 1).rev() {
+            let at = count * self.packet.get() - SEAL;
+            end -= SEAL;
+            let word = *bytes.get(end..)?.first_chunk()?;
+            (replace(bytes, at, word)? == seal(number, MORE + at)).then_some(())?;
+        }
+        Some(end)
+    }
+}
+
+/// Puts `word` at the offset `at`, and returns what was there.
+#[inline(always)]
+pub fn replace(bytes: &mut [u8], at: usize, word: [u8; SEAL]) -> Option<[u8; SEAL]> {
+    let place = bytes.get_mut(at..)?.first_chunk_mut()?;
+    Some(core::mem::replace(place, word))
 }

@@ -1,11 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! Segments are the content of a channel's frames. Each concerns one stream.
-//!
-//! They consist of 64-bit words, and skip the last word of each packet, which is kept for its
-//! [`seal`](super::seal).
+//! They consist of 64-bit words.
 
-use super::{frame::HEADER, require, seal::SEAL, Violation};
+use super::{require, Violation};
 
 /// The size of a word. Every length and offset of a stream is a multiple of it.
 pub const WORD: usize = 8;
@@ -61,66 +59,35 @@ fn first_word(kind: u16, slot: u16, value: u32) -> u64 {
     u64::from(value) | (u64::from(kind) << 32) | (u64::from(slot) << 48)
 }
 
-/// The bytes that segments have in `len` bytes after a frame's header.
-#[inline]
-fn capacity(len: usize, packet: usize) -> usize {
-    len - (HEADER + len + SEAL - 1) / packet * SEAL
-}
-
 /// Writes segments into the space after a frame's header.
 pub struct Writer<'a> {
     rest: &'a mut [u8],
-    /// The bytes before the next seal.
-    run: usize,
-    packet: usize,
-    room: usize,
 }
 
 impl<'a> Writer<'a> {
-    /// `space` has a whole number of words, and `packet` is the path's MTU.
+    /// `space` has a whole number of words.
     #[inline]
-    pub fn new(space: &'a mut [u8], packet: usize) -> Self {
-        Self {
-            room: capacity(space.len(), packet),
-            rest: space,
-            run: packet - HEADER - SEAL,
-            packet,
-        }
+    pub fn new(space: &'a mut [u8]) -> Self {
+        Self { rest: space }
     }
 
-    /// How many bytes of segments still fit.
+    /// How many bytes still fit.
     #[inline]
     pub fn room(&self) -> usize {
-        self.room
-    }
-
-    /// How much of the space is left over.
-    #[inline]
-    pub fn finish(self) -> usize {
         self.rest.len()
     }
 
-    /// The space for the next `len` bytes, which must not pass a seal.
+    /// The space for `len` bytes that a [`Segment::Data`] has announced. They must fit in [`Self::room`].
     #[inline(always)]
-    fn take(&mut self, len: usize) -> &'a mut [u8] {
+    pub fn data(&mut self, len: usize) -> &'a mut [u8] {
         let (taken, rest) = core::mem::take(&mut self.rest).split_at_mut(len);
         self.rest = rest;
         taken
     }
 
     #[inline(always)]
-    fn skip_seal(&mut self) {
-        if self.run == 0 {
-            self.take(SEAL);
-            self.run = self.packet - SEAL;
-        }
-    }
-
-    #[inline(always)]
     fn word(&mut self, word: u64) {
-        self.skip_seal();
-        self.take(WORD).copy_from_slice(&word.to_le_bytes());
-        (self.run, self.room) = (self.run - WORD, self.room - WORD);
+        self.data(WORD).copy_from_slice(&word.to_le_bytes());
     }
 
     /// Adds `segment`. It must fit in [`Self::room`].
@@ -155,35 +122,6 @@ impl<'a> Writer<'a> {
             Segment::Goodbye => put(GOODBYE, 0, 0, &[]),
         }
     }
-
-    /// Adds bytes that a [`Segment::Data`] has announced. They must fit in [`Self::room`].
-    #[inline(always)]
-    pub fn data(&mut self, mut bytes: &[u8]) {
-        self.room -= bytes.len();
-        if bytes.len() > self.run {
-            bytes = self.whole_packets(bytes);
-        }
-        self.take(bytes.len()).copy_from_slice(bytes);
-        self.run -= bytes.len();
-    }
-
-    /// Fills the current packet, and every further one that is not the last. Returns the other bytes.
-    #[inline(never)]
-    fn whole_packets<'b>(&mut self, bytes: &'b [u8]) -> &'b [u8] {
-        let (first, later) = bytes.split_at(self.run);
-        self.take(first.len() + SEAL)[..first.len()].copy_from_slice(first);
-        self.run = self.packet - SEAL;
-        let (run, count) = (self.run, (later.len() - 1) / self.run);
-        let (middle, last) = later.split_at(count * run);
-        let packets = self.take(count * (run + SEAL));
-        for (packet, piece) in packets
-            .chunks_exact_mut(run + SEAL)
-            .zip(middle.chunks_exact(run))
-        {
-            packet[..run].copy_from_slice(piece);
-        }
-        last
-    }
 }
 
 const CUT_OFF: Violation = Violation("a segment is longer than its frame");
@@ -191,39 +129,27 @@ const CUT_OFF: Violation = Violation("a segment is longer than its frame");
 /// Reads the segments after a frame's header.
 pub struct Reader<'a> {
     rest: &'a [u8],
-    run: usize,
-    packet: usize,
-    left: usize,
 }
 
 impl<'a> Reader<'a> {
-    /// `packet` is the path's MTU.
+    /// Fails unless `content` consists of words.
     #[inline]
-    pub fn new(content: &'a [u8], packet: usize) -> Result<Self, Violation> {
+    pub fn new(content: &'a [u8]) -> Result<Self, Violation> {
         require(content.len() % WORD == 0, "a frame ends inside a word")?;
-        Ok(Self {
-            rest: content,
-            run: packet - HEADER - SEAL,
-            packet,
-            left: capacity(content.len(), packet),
-        })
+        Ok(Self { rest: content })
     }
 
     #[inline(always)]
     fn word(&mut self) -> Result<u64, Violation> {
-        self.left = self.left.checked_sub(WORD).ok_or(CUT_OFF)?;
-        if self.run == 0 {
-            (self.rest, self.run) = (&self.rest[SEAL..], self.packet - SEAL);
-        }
         let (word, rest) = self.rest.split_first_chunk().ok_or(CUT_OFF)?;
-        (self.rest, self.run) = (rest, self.run - WORD);
+        self.rest = rest;
         Ok(u64::from_le_bytes(*word))
     }
 
     /// Removes and returns the next segment, if any. After a [`Segment::Data`], call [`Self::data`].
     #[inline(always)]
     pub fn segment(&mut self) -> Result<Option<Segment>, Violation> {
-        if self.left == 0 {
+        if self.rest.is_empty() {
             return Ok(None);
         }
         let word = self.word()?;
@@ -234,7 +160,7 @@ impl<'a> Reader<'a> {
         );
         Ok(Some(match kind {
             DATA => {
-                require(value <= self.left, CUT_OFF.0)?;
+                require(value <= self.rest.len(), CUT_OFF.0)?;
                 require(
                     value != 0 && value % WORD == 0,
                     "a stream's data is empty or ends inside a word",
@@ -266,37 +192,11 @@ impl<'a> Reader<'a> {
         }))
     }
 
-    /// Fills `out` with the next bytes of the [`Segment::Data`] that was just read. The caller must
-    /// take exactly that segment's length, in one call or several.
+    /// Removes and returns the `len` bytes of the [`Segment::Data`] that was just read.
     #[inline(always)]
-    pub fn data(&mut self, mut out: &mut [u8]) {
-        self.left -= out.len();
-        if out.len() > self.run {
-            out = self.whole_packets(out);
-        }
-        let (piece, later) = self.rest.split_at(out.len());
-        out.copy_from_slice(piece);
-        (self.rest, self.run) = (later, self.run - out.len());
-    }
-
-    /// Copies the rest of the current packet, and every further one that is not the last. Returns the
-    /// space that is left.
-    #[inline(never)]
-    fn whole_packets<'b>(&mut self, out: &'b mut [u8]) -> &'b mut [u8] {
-        let (first, later) = out.split_at_mut(self.run);
-        let (packet, rest) = self.rest.split_at(first.len() + SEAL);
-        first.copy_from_slice(&packet[..first.len()]);
-        self.run = self.packet - SEAL;
-        let (run, count) = (self.run, (later.len() - 1) / self.run);
-        let (middle, last) = later.split_at_mut(count * run);
-        let packets;
-        (packets, self.rest) = rest.split_at(count * (run + SEAL));
-        for (piece, packet) in middle
-            .chunks_exact_mut(run)
-            .zip(packets.chunks_exact(run + SEAL))
-        {
-            piece.copy_from_slice(&packet[..run]);
-        }
-        last
+    pub fn data(&mut self, len: usize) -> &'a [u8] {
+        let (data, rest) = self.rest.split_at(len);
+        self.rest = rest;
+        data
     }
 }

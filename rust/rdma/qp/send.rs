@@ -81,6 +81,15 @@ pub(super) struct Entry {
     list: List,
 }
 
+impl Entry {
+    /// Gives the first `len` bytes of the buffer to the adapter.
+    #[inline(always)]
+    fn sync(&mut self, len: usize) {
+        self.buffer.for_device(len);
+        self.device_len = len;
+    }
+}
+
 /// # Invariants
 ///
 /// - From index `first`, wrapping round, come `posted` entries that the adapter may read, then `staged`
@@ -520,8 +529,7 @@ impl Slot<'_> {
             flags |= sys::IB_SEND_INLINE;
             entry.sge.addr = entry.buffer.cpu_address();
         } else {
-            entry.buffer.for_device(len);
-            entry.device_len = len;
+            entry.sync(len);
             entry.sge.addr = entry.buffer.address();
         }
         entry.sge.length = len as u32;
@@ -547,8 +555,7 @@ impl Slot<'_> {
         signal: bool,
     ) {
         let (flags, entry) = (self.count(signal), self.entry());
-        entry.buffer.for_device(len);
-        entry.device_len = len;
+        entry.sync(len);
         let wr = entry.request.wr();
         (wr.sg_list, wr.num_sge) = (sges, count as c_int);
         (wr.opcode, wr.send_flags) = (sys::IB_WR_SEND, flags as c_int);

@@ -8,14 +8,17 @@
 use super::workload::Attachment;
 use crate::connection::{context::Context, session::Session};
 use kernel::{prelude::*, static_lock_class, sync::Arc, time::Delta};
-use rdma::qp::QueuePair;
+use rdma::{
+    memory::Chunk,
+    qp::{Message, QueuePair},
+};
 use rdma_support::{
     compat::{zeroed_vec, PollCondVarBox},
     lock::{SpinLockBh, SpinLockBhGuard},
     new_spinlock_bh, random,
 };
 use tandem_protocol::{
-    channel::{Backlog, Cause, Dropped, Pairing, BUFFER},
+    channel::{Backlog, Buffers, Cause, Dropped, Pairing, BUFFER},
     flow::{Demand, Payload},
     stream::Memory,
 };
@@ -32,9 +35,26 @@ impl Memory for Heap {
     fn array<T: Clone>(len: usize, value: T) -> Option<VVec<T>> {
         VVec::from_elem(value, len, GFP_KERNEL).ok()
     }
+}
+
+impl Buffers for Heap {
+    type Chunk = Chunk;
+    type Frame = Message;
+
+    /// The largest size that the page allocator does not treat as costly.
+    const CHUNK: usize = 32 << 10;
 
     fn bytes(len: usize) -> Option<VVec<u8>> {
         zeroed_vec(len, GFP_KERNEL).ok()
+    }
+
+    fn chunks(len: usize) -> Option<VVec<Chunk>> {
+        let mut chunks = VVec::with_capacity(len.div_ceil(Self::CHUNK), GFP_KERNEL).ok()?;
+        for start in (0..len).step_by(Self::CHUNK) {
+            let chunk = Chunk::new(Self::CHUNK.min(len - start), GFP_KERNEL).ok()?;
+            chunks.push_within_capacity(chunk).ok()?;
+        }
+        Some(chunks)
     }
 }
 

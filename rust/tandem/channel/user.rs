@@ -25,8 +25,14 @@ use tandem_protocol::{
     wire::MAX_MESSAGE,
 };
 
-/// The most bytes to copy in one hold of the lock, which keeps softirqs from running.
-const PIECE: usize = 64 << 10;
+/// The most bytes to copy in one hold of the lock, which keeps softirqs from running: one frame.
+const PIECE: usize = 32 << 10;
+
+/// The length of the next piece. The first may follow a copy under the same hold of the lock.
+#[inline]
+fn piece_after(copied: usize, len: usize) -> usize {
+    (len - copied).min(PIECE - copied % PIECE)
+}
 
 /// An open file's or a module's handle to a channel.
 pub(crate) struct User {
@@ -202,7 +208,7 @@ impl User {
                 state.wake_at(len);
                 result = Self::wait(&self.channel.writable, &mut state, nonblocking);
             } else if result.is_ok() {
-                let piece = state.protocol.draft(copied, PIECE.min(len - copied));
+                let piece = state.protocol.draft(copied, piece_after(copied, len));
                 let (wanted, got) = (piece.len(), source.copy_to(piece));
                 (copied, has_asked) = (copied + got, false);
                 if copied == len {
@@ -249,7 +255,10 @@ impl User {
             return Err(EMSGSIZE);
         }
         let len = len.min(room);
-        let copied = destination.copy_from(state.protocol.bytes(0, len.min(PIECE)));
+        let copied = match len <= PIECE {
+            true => destination.copy_from(state.protocol.bytes(0, len)),
+            false => 0,
+        };
         if copied < len {
             return self.read_slowly(state, destination, copied, len);
         }
@@ -292,7 +301,7 @@ impl User {
         state.protocol.pin();
         let mut result = Ok(len);
         while copied < len && result.is_ok() {
-            let piece = state.protocol.bytes(copied, PIECE.min(len - copied));
+            let piece = state.protocol.bytes(copied, piece_after(copied, len));
             let (wanted, got) = (piece.len(), destination.copy_from(piece));
             copied += got;
             drop(state);

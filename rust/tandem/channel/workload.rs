@@ -8,6 +8,7 @@
 use super::shared::{SharedChannel, SharedQp, State, NOBODY};
 use crate::{
     connection::{
+        carrying::{self, LONG},
         ending::Ending,
         prepare::{Prepared, QpSetup},
         session::{Session, SessionState},
@@ -28,10 +29,6 @@ use tandem_protocol::{
     wire::{hello::Hello, Side},
 };
 
-/// More credits than a check gives. Each return of credits wakes a writer that waits for room, and this
-/// nearly halves their number.
-pub(crate) const WINDOW: usize = 26;
-
 /// How long the removal of a primary waits for its goodbye to arrive.
 pub(crate) const GOODBYE_MS: u32 = 1000;
 
@@ -42,7 +39,7 @@ impl Workload for Arc<SharedChannel> {
             let (pairing, hello) = (self.state.lock().pairing, &mut setup.hello);
             (hello.incarnation, hello.resumes) = (pairing.incarnation(), pairing.resumes());
         }
-        setup.set_window(WINDOW);
+        carrying::configure(&mut setup);
         setup.finish(Attachment(self.clone()))
     }
 
@@ -128,7 +125,7 @@ impl Attachment {
         let protocol = &mut state.protocol;
         let (was_empty, acknowledged) =
             (protocol.peek().is_none(), protocol.streams.acknowledged());
-        if let Err(violation) = session.framing.receive(frame, protocol) {
+        if let Err(violation) = session.framing.receive_streams(frame, protocol) {
             session.end_with_violation(violation);
         }
         if was_empty && protocol.peek().is_some() {
@@ -157,7 +154,7 @@ impl Drop for Binding {
 impl DataPath for Attachment {
     type Binding = Binding;
 
-    const SEALS_EACH_PACKET: bool = true;
+    const CARRIES_STREAMS: bool = true;
 
     #[inline(never)]
     fn advance(
@@ -172,17 +169,15 @@ impl DataPath for Attachment {
             Trigger::Kick => {}
             Trigger::SendCompleted => state.protocol.streams.send_completed(),
             Trigger::Ready => {
-                let (frame_size, mtu) = (session.framing.link.frame_size(), session.framing.mtu);
-                state.protocol.streams.connect(frame_size, mtu);
+                let frame_size = session.framing.link.frame_size();
+                state.protocol.streams.connect(frame_size, Some(LONG));
             }
         }
         if !session.is_running() {
             return;
         }
         let protocol = &mut state.protocol;
-        let is_sent = session
-            .framing
-            .send_due(send, protocol, |it| it.streams.take_signal());
+        let is_sent = session.framing.send_streams(send, protocol);
         state.is_backlogged = !is_sent && protocol.demand() == Demand::Ready;
         match protocol.streams.goodbye() {
             Goodbye::None | Goodbye::Due => {}

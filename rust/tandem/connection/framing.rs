@@ -2,25 +2,27 @@
 
 //! Moves frames between a queue pair and the protocol: credits, seals, counters and tracepoints.
 
-use super::stats::Meter;
+use super::{carrying::Frame, stats::Meter};
 use kernel::sync::Arc;
-use rdma::qp::SendQueue;
+use rdma::{
+    memory::Chunk,
+    qp::{Message, SendQueue, Slot},
+};
 use rdma_support::trace;
 use tandem_protocol::{
     flow::{Link, Payload},
-    wire::{
-        frame::Header,
-        seal::{Seals, SEAL},
-        Violation,
-    },
+    stream::Carrier,
+    wire::{frame::Header, seal::Seals, Violation},
 };
 
 pub(crate) struct Framing {
     pub(crate) link: Link,
     pub(super) seals: Seals,
     pub(super) meter: Arc<Meter>,
-    /// The path's MTU in bytes.
-    pub(crate) mtu: usize,
+    /// The frame that is being received, if it has left the receive ring.
+    pub(super) kept: Option<Message>,
+    /// The bytes that were received under this hold of the lock.
+    received: usize,
     /// For the tracepoints.
     pub(super) qpn: u32,
     pub(super) frames_received: u64,
@@ -33,7 +35,8 @@ impl Framing {
             link,
             seals: Seals::default(),
             meter,
-            mtu: 0,
+            kept: None,
+            received: 0,
             qpn: 0,
             frames_received: 0,
             frames_sent: 0,
@@ -61,10 +64,28 @@ impl Framing {
         frame: &[u8],
         payload: &mut impl Payload,
     ) -> Result<(), Violation> {
-        self.frames_received += 1;
+        (self.frames_received, self.received) = (self.frames_received + 1, frame.len());
         let header = self.link.receive(frame, payload)?;
         self.trace(false, &header, frame.len());
         Ok(())
+    }
+
+    /// As [`Self::receive`], but `carrier` may keep the frame.
+    #[inline(always)]
+    pub(crate) fn receive_streams(
+        &mut self,
+        frame: &[u8],
+        carrier: &mut impl Carrier<Frame = Message>,
+    ) -> Result<(), Violation> {
+        let is_kept = self.kept.is_some();
+        if is_kept {
+            carrier.lend(self.kept.take());
+        }
+        let result = self.receive(frame, carrier);
+        if is_kept {
+            carrier.lend(None);
+        }
+        result
     }
 
     /// Seals and sends `message`, outside flow control. A slot must be free.
@@ -90,29 +111,84 @@ impl Framing {
         payload: &mut P,
         signal: impl Fn(&mut P) -> bool,
     ) -> bool {
-        let mut has_slots = true;
-        while self.link.is_due(payload) {
+        self.send_frames(send, payload, |payload, seals, slot, len| {
+            post(slot, seals, len, signal(payload))
+        })
+    }
+
+    /// As [`Self::send_due`], for frames that can have gaps.
+    #[inline(always)]
+    pub(crate) fn send_streams(
+        &mut self,
+        send: &mut SendQueue<'_>,
+        carrier: &mut impl Carrier<Chunk = Chunk>,
+    ) -> bool {
+        self.send_frames(send, carrier, |carrier, seals, slot, len| {
+            match carrier.has_gaps() {
+                true => post_with_gaps(carrier, slot, seals, len),
+                false => post(slot, seals, len, carrier.take_signal()),
+            }
+        })
+    }
+
+    /// `finish` seals and posts a frame, and returns how many bytes the CPU has written for it. Together
+    /// with what was just received, those make at most one frame for each hold of the lock.
+    #[inline(always)]
+    fn send_frames<P: Payload>(
+        &mut self,
+        send: &mut SendQueue<'_>,
+        payload: &mut P,
+        finish: impl Fn(&mut P, &mut Seals, Slot<'_>, usize) -> usize,
+    ) -> bool {
+        let mut touched = core::mem::take(&mut self.received);
+        let is_done = loop {
+            if !self.link.is_due(payload) {
+                break self.link.has_credit();
+            }
+            let size = self.link.frame_size();
+            if touched > size / 8 {
+                send.call_again();
+                break false;
+            }
             let Some(mut slot) = send.reserve() else {
-                has_slots = false;
-                break;
+                break false;
             };
-            let room = slot.len().min(self.link.frame_size()).saturating_sub(SEAL);
+            let room = self.seals.room(slot.len().min(size - touched));
             let Some((header, len)) = self.link.write(&mut slot[..room], payload) else {
-                break;
+                break false;
             };
             self.trace(true, &header, len);
-            let Some(len) = self.seals.close(&mut slot, len) else {
-                break;
-            };
             self.frames_sent += 1;
-            // Posting fails only if `len` exceeds the slot, and the frame was built in the slot.
-            let _ = if signal(payload) {
-                slot.post_signalled(len)
-            } else {
-                slot.post(len)
-            };
-        }
+            touched += finish(payload, &mut self.seals, slot, len);
+        };
         self.meter.publish(&self.link.traffic);
-        has_slots && self.link.has_credit()
+        is_done
     }
+}
+
+// Neither sealing nor posting can fail, since the frame was built in the room that the seals leave.
+
+#[inline(always)]
+fn post(mut slot: Slot<'_>, seals: &mut Seals, len: usize, signal: bool) -> usize {
+    let _ = seals.close(&mut slot, len).map(|len| match signal {
+        true => slot.post_signalled(len),
+        false => slot.post(len),
+    });
+    len
+}
+
+#[inline(never)]
+fn post_with_gaps(
+    carrier: &mut impl Carrier<Chunk = Chunk>,
+    slot: Slot<'_>,
+    seals: &mut Seals,
+    len: usize,
+) -> usize {
+    let mut frame = Frame(slot.gather());
+    let attached = carrier.fill_gaps(seals, &mut frame);
+    let _ = (seals.close(&mut frame, len)).map(|len| match carrier.take_signal() {
+        true => frame.0.post_signalled(len),
+        false => frame.0.post(len),
+    });
+    len - attached
 }

@@ -6,6 +6,7 @@
 
 use super::{
     authentication::Authentication,
+    carrying::LONG,
     context::{CountedQp, Notifier},
     ending::Ending,
     framing::Framing,
@@ -16,7 +17,7 @@ use kernel::{prelude::*, sync::Arc};
 use rdma::{
     cm::{self, REJ_PRIVATE_DATA, REP_PRIVATE_DATA},
     memory::Buffer,
-    qp::{self, SendQueue},
+    qp::{self, Arrival, SendQueue},
     Path,
 };
 use rdma_support::compat::errno::EPROTO;
@@ -175,10 +176,8 @@ pub(crate) struct Session<D> {
 impl<D: DataPath> Session<D> {
     /// Takes the path on which the handshake is about to start.
     pub(super) fn set_path(&mut self, path: &Path) {
-        let framing = &mut self.state.framing;
-        framing.mtu = path.mtu().bytes() as usize;
-        if D::SEALS_EACH_PACKET {
-            framing.seals = Seals::for_each_packet(framing.mtu);
+        if D::CARRIES_STREAMS {
+            self.state.framing.seals = Seals::for_each_packet(path.mtu().bytes() as usize);
         }
         if let Some(authentication) = &mut self.state.authentication {
             authentication.set_gids(path.source().gid.0, path.dgid().0);
@@ -322,6 +321,16 @@ impl<D: DataPath> Session<D> {
         is_running
     }
 
+    /// Takes the frame out of the receive ring if it can, so that its data can stay there.
+    #[inline(never)]
+    fn receive_long(&mut self, send: &mut SendQueue<'_>, sealed: Arrival<'_>, len: usize) {
+        let kept = sealed.keep();
+        self.state.framing.kept = kept.as_ref().ok().cloned();
+        let frame = kept.as_deref().unwrap_or_else(|sealed| sealed);
+        self.advance(send, Trigger::Frame(&frame[..len]));
+        self.state.framing.kept = None;
+    }
+
     /// Returns the hello in a REP, if it answers our REQ.
     fn check_reply(&mut self, private_data: &[u8]) -> Result<Hello, Refusal> {
         let (ours, theirs) = (&self.state.ours, Hello::decode(private_data)?);
@@ -338,10 +347,15 @@ impl<D: DataPath> qp::Handler for Session<D> {
         self.advance_handshake(send);
     }
 
-    fn received(&mut self, send: &mut SendQueue<'_>, sealed: &[u8]) {
-        let Some(frame) = self.state.framing.seals.open(sealed) else {
+    #[inline(always)]
+    fn arrived(&mut self, send: &mut SendQueue<'_>, mut sealed: Arrival<'_>) {
+        let Some(len) = self.state.framing.seals.open(&mut sealed) else {
             return self.state.end(Ending::Damaged);
         };
+        if D::CARRIES_STREAMS && len >= LONG && self.state.is_running {
+            return self.receive_long(send, sealed, len);
+        }
+        let frame = &sealed[..len];
         if self.state.is_running || self.receive_early(send, frame) {
             self.data_path
                 .advance(&mut self.state, send, Trigger::Frame(frame));

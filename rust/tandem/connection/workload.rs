@@ -147,8 +147,8 @@ pub(crate) trait DataPath: Send + Sized + 'static {
     /// What [`Self::bind`] returns. It is dropped, without a lock held, when the connection ends.
     type Binding: Send;
 
-    /// Whether its frames leave room for a seal in every packet.
-    const SEALS_EACH_PACKET: bool = false;
+    /// Whether its frames hold streams. Every packet then has a seal, and long frames can be kept.
+    const CARRIES_STREAMS: bool = false;
 
     /// Takes in the frame, if `trigger` has one, and sends all that is due. It reports a verdict or a
     /// failure to `session`, and is not called again once the session has ended. With a `key`, it is

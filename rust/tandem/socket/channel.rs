@@ -16,7 +16,6 @@ use kernel::{
 };
 use rdma::{qp::QueuePair, Text};
 use rdma_support::{
-    compat::zeroed_vec,
     lock::{SpinLockBh, SpinLockBhGuard},
     new_spinlock_bh, random,
     socket::ip,
@@ -41,10 +40,6 @@ impl Memory for Heap {
 
     fn array<T: Clone>(len: usize, value: T) -> Option<VVec<T>> {
         VVec::from_elem(value, len, GFP_KERNEL_ACCOUNT).ok()
-    }
-
-    fn bytes(len: usize) -> Option<VVec<u8>> {
-        zeroed_vec(len, GFP_KERNEL_ACCOUNT).ok()
     }
 }
 

@@ -55,11 +55,12 @@ pub(super) struct File {
     /// Not held while a call waits.
     #[pin]
     control: Mutex<Control>,
-    /// They keep what one call copies together. Neither is held while it waits for the peer.
+    /// They keep what one call copies together. Neither is held while it waits for the peer. Each has the
+    /// handle of `phase`, which saves a short message a lock and a reference.
     #[pin]
-    writer: Mutex<()>,
+    writer: Mutex<Option<Arc<Handle>>>,
     #[pin]
-    reader: Mutex<()>,
+    reader: Mutex<Option<Arc<Handle>>>,
     /// It changes only under `control`.
     #[pin]
     phase: SpinLockBh<Phase>,
@@ -77,6 +78,12 @@ impl File {
     }
 
     fn set_phase(&self, phase: Phase) {
+        let handle = match &phase {
+            Phase::Connected(handle) => Some(handle.clone()),
+            _ => None,
+        };
+        self.writer.lock().clone_from(&handle);
+        *self.reader.lock() = handle;
         let old = core::mem::replace(&mut *self.phase.lock(), phase);
         // Dropping a handle takes its channel's lock.
         drop(old);
@@ -118,8 +125,8 @@ impl Socket for File {
         }
         let file = pin_init!(Self {
             control <- new_mutex!(Control::new(wildcard(it.is_ipv6), it.is_ipv6_only)),
-            writer <- new_mutex!(()),
-            reader <- new_mutex!(()),
+            writer <- new_mutex!(None),
+            reader <- new_mutex!(None),
             phase <- new_spinlock_bh!(Phase::Unconnected([false; 2])),
             sock,
             node,
@@ -172,9 +179,9 @@ impl Socket for File {
         if flags.has(MessageFlags::OOB) || flags.has(MessageFlags::FASTOPEN) {
             return Err(EOPNOTSUPP);
         }
-        match self.phase() {
-            Phase::Connected(handle) => sending::send(self, &handle, from, wait),
-            _ => Err(EPIPE),
+        match sending::send_short(self, from) {
+            Some(len) => Ok(len),
+            None => sending::send(self, from, wait),
         }
     }
 
@@ -183,17 +190,14 @@ impl Socket for File {
         &self,
         to: &mut IovIterDest<'_>,
         flags: MessageFlags,
-        wait: Wait<'_>,
+        mut wait: Wait<'_>,
     ) -> Result<Received> {
-        match self.phase() {
-            _ if flags.has(MessageFlags::ERRQUEUE) => Err(EAGAIN),
-            Phase::Listening(_) => Err(ENOTCONN),
-            _ if flags.has(MessageFlags::OOB) => Err(EINVAL),
-            Phase::Connected(handle) => receiving::receive(self, &handle, to, flags, wait),
-            Phase::Unconnected([is_read_shut, _]) => {
-                self.sock.take_error()?;
-                is_read_shut.then(Received::default).ok_or(ENOTCONN)
-            }
+        match receiving::receive_short(self, to, flags, &mut wait)? {
+            Some(len) => Ok(Received {
+                len,
+                is_truncated: false,
+            }),
+            None => receiving::receive(self, to, flags, wait),
         }
     }
 

@@ -7,20 +7,19 @@ use kernel::{
     prelude::*,
     sync::atomic::{Atomic, Relaxed},
 };
+use rdma::{memory::Chunk, qp::Message};
 use rdma_support::{
     compat::errno::{ECONNREFUSED, ECONNRESET, EHOSTUNREACH, ENETUNREACH, ENOBUFS},
     memcg::{total_memory, MemoryCgroup},
     socket::{Readiness, Sock},
 };
 use tandem_protocol::{
-    socket::{self as protocol, Events, Urgency, MAX_PER_NODE, MIN_BUFFER, PAGE},
+    socket::{self as protocol, Events, Urgency, MAX_PER_NODE, MIN_BUFFER},
     wire::MAX_MESSAGE,
 };
 
 /// One user's share of this holds more than one of the largest messages.
 const KEPT_FOR_RECEIVERS: usize = 4 * MAX_MESSAGE;
-
-pub(super) type Page = KBox<[u8; PAGE]>;
 
 /// An amount that all users share. One user other than root may have three quarters of its limit.
 struct Quota {
@@ -86,10 +85,8 @@ pub(super) fn errno(error: protocol::Error) -> Error {
 }
 
 /// Allocates a page for the caller. It may sleep, and its cgroup may have to reclaim.
-pub(super) fn wait_for_page(cgroup: &MemoryCgroup) -> Result<Page> {
-    cgroup.charge(GFP_KERNEL, |flags| {
-        KBox::init(pin_init::init_zeroed(), flags)
-    })
+pub(super) fn wait_for_page(cgroup: &MemoryCgroup, len: usize) -> Result<Chunk> {
+    Ok(cgroup.charge(GFP_KERNEL, |flags| Chunk::new(len, flags))?)
 }
 
 /// It counts as one of [`MAX_PER_NODE`].
@@ -147,7 +144,8 @@ impl Drop for Owner {
 impl protocol::Owner for Owner {
     type Boxed<T> = KBox<T>;
     type Slice<T> = KVec<T>;
-    type Page = Page;
+    type Page = Chunk;
+    type Frame = Message;
 
     fn boxed<T>(self, make: impl FnOnce(Self) -> T) -> Option<KBox<T>> {
         let flags = GFP_ATOMIC | __GFP_NOWARN;
@@ -163,14 +161,15 @@ impl protocol::Owner for Owner {
         Some(slice)
     }
 
-    fn page(&self, urgency: Urgency) -> Option<Page> {
+    fn page(&self, len: usize, urgency: Urgency) -> Option<Chunk> {
         let flags = match urgency {
             Urgency::Low => GFP_NOWAIT,
             // This may take the cgroup over its limit, by at most the windows.
             Urgency::High => GFP_ATOMIC | __GFP_NOWARN,
         };
-        let allocate = |flags| KBox::init(pin_init::init_zeroed(), flags);
-        self.cgroup.charge(flags, allocate).ok()
+        self.cgroup
+            .charge(flags, |flags| Chunk::new(len, flags))
+            .ok()
     }
 
     /// Buffers grow within an eighth of the memory, and each only to an eighth of what is left of

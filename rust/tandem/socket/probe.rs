@@ -43,7 +43,7 @@ impl Mute {
 impl DataPath for Mute {
     type Binding = ();
 
-    const SEALS_EACH_PACKET: bool = true;
+    const CARRIES_STREAMS: bool = true;
 
     fn advance(&mut self, _: &mut SessionState, _: &mut SendQueue<'_>, _: Trigger<'_>) {}
 

@@ -132,6 +132,10 @@ impl Timers {
                 drop(state);
                 state = channel.state.lock();
             }
+            while state.connections.return_frame(id) {
+                drop(state);
+                state = channel.state.lock();
+            }
             let is_connected = state.qp.is_some();
             state.connections.tick(id, now, is_connected);
         }

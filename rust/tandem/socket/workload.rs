@@ -4,9 +4,10 @@
 
 use super::channel::{SocketChannel, State};
 use crate::{
-    channel::{GOODBYE_MS, WINDOW},
+    channel::GOODBYE_MS,
     config::{Route, Settings},
     connection::{
+        carrying::{self, LONG},
         ending::Ending,
         prepare::{Prepared, QpSetup},
         session::{Session, SessionState},
@@ -91,7 +92,7 @@ impl Workload for ChannelWorkload {
         let address = self.channel.destination.address;
         setup.hello.identity.name = name_of(address);
         self.channel.lane.prepare(&mut setup, address);
-        setup.set_window(WINDOW);
+        carrying::configure(&mut setup);
         setup.finish(Attachment(self.channel.clone()))
     }
 
@@ -202,7 +203,10 @@ impl Drop for Binding {
 impl Attachment {
     #[inline(always)]
     fn receive(&self, state: &mut State, session: &mut SessionState, frame: &[u8]) {
-        match session.framing.receive(frame, &mut state.connections) {
+        match session
+            .framing
+            .receive_streams(frame, &mut state.connections)
+        {
             Ok(()) => {}
             Err(NO_MEMORY) => session.end(Ending::NoMemory),
             Err(violation) => session.end_with_violation(violation),
@@ -214,7 +218,7 @@ impl Attachment {
 impl DataPath for Attachment {
     type Binding = Binding;
 
-    const SEALS_EACH_PACKET: bool = true;
+    const CARRIES_STREAMS: bool = true;
 
     #[inline(never)]
     fn advance(
@@ -231,16 +235,14 @@ impl DataPath for Attachment {
             (Trigger::Kick, _) => {}
             (Trigger::SendCompleted, Some(streams)) => streams.send_completed(),
             (Trigger::Ready, Some(streams)) => {
-                streams.connect(framing.link.frame_size(), framing.mtu);
+                streams.connect(framing.link.frame_size(), Some(LONG));
             }
         }
         if !session.is_running() {
             return;
         }
         let connections = &mut state.connections;
-        let is_sent = session.framing.send_due(send, connections, |it| {
-            it.streams().is_some_and(Streams::take_signal)
-        });
+        let is_sent = session.framing.send_streams(send, connections);
         state.is_backlogged = !is_sent && connections.demand() == Demand::Ready;
         match connections.streams().map(|it| it.goodbye()) {
             Some(Goodbye::Sent) => send.disconnect(),

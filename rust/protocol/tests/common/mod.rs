@@ -5,12 +5,14 @@
 // Each test and fuzz target uses only some of the helpers.
 #![allow(dead_code)]
 
+pub mod adapter;
 pub mod owner;
 pub mod pair;
 pub mod sender;
 pub mod settings;
 
 use tandem_protocol::{
+    channel::Buffers,
     stream::Memory,
     wire::{
         frame::MIN_FRAME,
@@ -46,9 +48,21 @@ impl Memory for Heap {
     fn array<T: Clone>(len: usize, value: T) -> Option<Vec<T>> {
         Some(vec![value; len])
     }
+}
+
+impl Buffers for Heap {
+    type Chunk = Vec<u8>;
+    type Frame = adapter::Frame;
+
+    /// It divides neither a buffer nor a packet.
+    const CHUNK: usize = 1000;
 
     fn bytes(len: usize) -> Option<Vec<u8>> {
         Some(vec![0; len])
+    }
+
+    fn chunks(len: usize) -> Option<Vec<Vec<u8>>> {
+        Some(vec![0; len].chunks(Self::CHUNK).map(Vec::from).collect())
     }
 }
 

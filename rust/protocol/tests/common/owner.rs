@@ -2,7 +2,7 @@
 
 //! An owner of a socket's connection that counts its memory and its wake-ups, and fails on request.
 
-use super::{Dice, Seed};
+use super::{adapter::Frame, Dice, Seed};
 use std::{
     cell::{Cell, RefCell},
     ops::{Deref, DerefMut},
@@ -82,8 +82,8 @@ pub struct Account {
 
 impl Account {
     /// A page, as a program gets that may wait for it.
-    pub fn page(&self) -> Counted<[u8; PAGE]> {
-        counted(Box::new([0xa5; PAGE]), &self.pages, 1)
+    pub fn page(&self, len: usize) -> Counted<[u8]> {
+        counted(vec![0xa5; len].into(), &self.pages, len / PAGE)
     }
 }
 
@@ -113,7 +113,8 @@ impl Owner {
 impl socket::Owner for Owner {
     type Boxed<T> = Counted<T>;
     type Slice<T> = Counted<[T]>;
-    type Page = Counted<[u8; PAGE]>;
+    type Page = Counted<[u8]>;
+    type Frame = Frame;
 
     fn boxed<T>(self, make: impl FnOnce(Self) -> T) -> Option<Counted<T>> {
         let count = self.allocate(|| self.account.boxes.clone())?;
@@ -125,8 +126,8 @@ impl socket::Owner for Owner {
         self.allocate(|| counted(items.collect(), &self.account.items, len))
     }
 
-    fn page(&self, _: Urgency) -> Option<Self::Page> {
-        self.allocate(|| self.account.page())
+    fn page(&self, len: usize, _: Urgency) -> Option<Self::Page> {
+        self.allocate(|| self.account.page(len))
     }
 
     fn reserve(&mut self, len: usize) -> bool {

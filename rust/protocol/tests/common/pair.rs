@@ -2,14 +2,16 @@
 
 //! Two nodes and the connection between them, with its credits and seals.
 
-use super::{hello, sender::Sender, Dice};
+use super::{
+    adapter::{Abilities, Adapter, Frame},
+    hello,
+    sender::Sender,
+    Dice,
+};
+use std::ops::Deref;
 use tandem_protocol::{
-    flow::Payload,
-    stream::{Memory, Streams, NO_MEMORY},
-    wire::{
-        hello::{Hello, Mode},
-        seal::{Seals, SEAL},
-    },
+    stream::{Carrier, Memory, Streams, NO_MEMORY},
+    wire::hello::{Hello, Mode},
 };
 
 pub const MTUS: [usize; 5] = [256, 512, 1024, 2048, 4096];
@@ -20,6 +22,7 @@ pub struct Path {
     pub mtu: usize,
     pub frame_size: usize,
     pub credits: [u16; 2],
+    pub abilities: Abilities,
 }
 
 impl Path {
@@ -27,6 +30,7 @@ impl Path {
         mtu: 1024,
         frame_size: 4096,
         credits: [8; 2],
+        abilities: Abilities::NONE,
     };
 
     pub fn random(dice: &mut impl Dice) -> Self {
@@ -35,6 +39,7 @@ impl Path {
             mtu: dice.pick(&MTUS),
             frame_size: dice.between(256, largest),
             credits: [(); 2].map(|()| dice.pick(&[1, 2, 3, 8, 64])),
+            abilities: Abilities::random(dice),
         }
     }
 }
@@ -42,7 +47,7 @@ impl Path {
 /// One end of a connection.
 struct Wire {
     sender: Sender,
-    seals: Seals,
+    adapter: Adapter,
     /// While a signalled send is in flight: how many frames must arrive before it can complete.
     signal: Option<usize>,
 }
@@ -55,13 +60,13 @@ fn wires(path: Path) -> [Wire; 2] {
     });
     [0, 1].map(|side| Wire {
         sender: Sender::new(&hellos[side], &hellos[1 - side]),
-        seals: Seals::for_each_packet(path.mtu),
+        adapter: Adapter::new(path.mtu, path.abilities),
         signal: None,
     })
 }
 
 /// What the connection needs from each of its nodes.
-pub trait Peer: Payload {
+pub trait Peer: Carrier<Chunk: Deref<Target = [u8]>, Frame = Frame> {
     fn streams(&mut self) -> &mut Streams<impl Memory>;
 
     /// Called after each frame, even if the node took only part of it.
@@ -98,21 +103,25 @@ impl<N: Peer> Pair<N> {
     pub fn reconnect(&mut self, path: Path) {
         (self.path, self.wires) = (path, wires(path));
         for node in &mut self.nodes {
-            node.streams().connect(path.frame_size, path.mtu);
+            node.streams().connect(path.frame_size, path.abilities.gap);
         }
+    }
+
+    pub fn adapter(&mut self, side: usize) -> &mut Adapter {
+        &mut self.wires[side].adapter
     }
 
     /// Sends a frame from `side`, if one is due.
     pub fn send(&mut self, side: usize) -> bool {
         let (wire, node) = (&mut self.wires[side], &mut self.nodes[side]);
-        if !wire.sender.send(node) {
+        let room = wire.adapter.seals.room(self.path.frame_size);
+        if !wire.sender.send_within(node, room) {
             return false;
         }
         let frame = wire.sender.frames.back_mut().unwrap();
-        let len = frame.len();
-        frame.resize(len + SEAL, 0);
-        wire.seals.close(frame, len).unwrap();
-        if node.streams().take_signal() {
+        *frame = wire.adapter.send(node, std::mem::take(frame));
+        assert!(frame.len() <= self.path.frame_size);
+        if node.take_signal() {
             assert_eq!(wire.signal.replace(wire.sender.frames.len()), None);
         }
         self.frames[side] += 1;
@@ -127,8 +136,7 @@ impl<N: Peer> Pair<N> {
         };
         wire.signal = wire.signal.map(|ahead| ahead.saturating_sub(1));
         let (wire, node) = (&mut self.wires[1 - side], &mut self.nodes[1 - side]);
-        let frame = wire.seals.open(&sealed).unwrap();
-        let result = wire.sender.link.receive(frame, node);
+        let result = wire.adapter.receive(&mut wire.sender.link, node, sealed);
         node.after_frame();
         if let Err(violation) = result {
             assert_eq!(violation, NO_MEMORY);

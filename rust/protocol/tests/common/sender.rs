@@ -26,11 +26,16 @@ impl Sender {
 
     /// Sends one frame, if one is due.
     pub fn send(&mut self, payload: &mut impl Payload) -> bool {
+        self.send_within(payload, usize::MAX)
+    }
+
+    /// The same, in at most `room` bytes.
+    pub fn send_within(&mut self, payload: &mut impl Payload, room: usize) -> bool {
         if !self.link.is_due(payload) {
             return false;
         }
         // A real send buffer holds old data, and may be larger than the peer's receive buffers.
-        let mut buffer = vec![0xa5; self.link.frame_size() + 16];
+        let mut buffer = vec![0xa5; room.min(self.link.frame_size() + 16)];
         let (_, len) = self.link.write(&mut buffer, payload).unwrap();
         assert!(len <= self.link.frame_size());
         buffer.truncate(len);

@@ -50,21 +50,21 @@ fn violation(sequence: u64, pieces: &[Piece]) -> &'static str {
         Sender::new(&hello, &hello),
         Channel::<Heap>::new(2304, 0).unwrap(),
     );
-    channel.streams.connect(PACKET, PACKET);
+    channel.streams.connect(PACKET, None);
     assert!(sender.send(&mut channel));
 
     let mut buffer = [0; PACKET];
     let mut frame = Writer::new(&mut buffer).unwrap();
     frame.header.sequence = sequence.into();
-    let mut out = segment::Writer::new(frame.space(), PACKET);
+    let mut out = segment::Writer::new(frame.space());
     for piece in pieces {
         match *piece {
             Piece::Segment(segment) => out.segment(segment),
-            Word(word) => out.data(&word.to_le_bytes()),
-            Zeros(len) => out.data(&vec![0; len]),
+            Word(word) => out.data(8).copy_from_slice(&word.to_le_bytes()),
+            Zeros(len) => out.data(len).fill(0),
         }
     }
-    let unused = out.finish();
+    let unused = out.room();
     frame.leave(unused);
     let (_, len) = frame.finish();
     let result = sender.link.receive(&buffer[..len], &mut channel);

@@ -4,7 +4,7 @@
 
 use crate::{
     common::{hello, sender::Sender, Dice, Heap, Seed},
-    packets::{send, Packets},
+    packets::{open, send, Packets},
 };
 use tandem_protocol::{
     channel::{Access, Channel, Next},
@@ -32,7 +32,7 @@ struct Recording {
 
 impl Recording {
     /// After the opening, each message has a frame of its own.
-    fn new(messages: &[Vec<u8>], mtu: usize, mut seals: Seals) -> Self {
+    fn new(messages: &[Vec<u8>], mut seals: Seals) -> Self {
         let hello = Hello {
             frame_size: FRAME_SIZE as u32,
             window: 64,
@@ -40,8 +40,8 @@ impl Recording {
         };
         let [mut writer, mut receiver] = [1, 2].map(|it| Channel::new(72 << 12, it).unwrap());
         let [mut sender, mut back] = [(); 2].map(|()| Sender::new(&hello, &hello));
-        writer.streams.connect(FRAME_SIZE, mtu);
-        receiver.streams.connect(FRAME_SIZE, mtu);
+        writer.streams.connect(FRAME_SIZE, None);
+        receiver.streams.connect(FRAME_SIZE, None);
         let mut frames = vec![send(&mut sender, &mut seals, &mut writer).unwrap()];
         back.send(&mut receiver);
         sender.link.receive(&back.frames[0], &mut writer).unwrap();
@@ -50,8 +50,11 @@ impl Recording {
         for message in [vec![0]].iter().chain(messages) {
             writer.prepare_write(file).unwrap();
             assert!(writer.has_room(message.len()));
-            let draft = writer.draft(0, message.len());
-            draft.copy_from_slice(message);
+            let mut rest = &message[..];
+            while !rest.is_empty() {
+                let piece = writer.draft(message.len() - rest.len(), rest.len());
+                std::io::Read::read_exact(&mut rest, piece).unwrap();
+            }
             writer.commit(file, message.len());
             frames.push(send(&mut sender, &mut seals, &mut writer).unwrap());
             writer.streams.send_completed();
@@ -66,8 +69,8 @@ impl Recording {
     /// Delivers `frames`, and returns the messages after the opening.
     fn read(mut self, mut seals: Seals) -> Vec<Vec<u8>> {
         for sealed in &self.frames {
-            let frame = seals.open(sealed).unwrap();
-            self.link.receive(frame, &mut self.receiver).unwrap();
+            let frame = open(&mut seals, sealed).unwrap();
+            self.link.receive(&frame, &mut self.receiver).unwrap();
         }
         let (file, mut messages) = (self.receiver.open(Access::Read).unwrap(), Vec::new());
         while let Some(Next::Bytes(len)) = self.receiver.prepare_read(file).unwrap() {
@@ -91,8 +94,10 @@ fn messages(lengths: &[usize], mtu: usize) -> Vec<Vec<u8>> {
 
 /// Whether `send` opens after the genuine `earlier` frames.
 fn opens(mut seals: Seals, earlier: &[Vec<u8>], send: &[u8]) -> bool {
-    assert!(earlier.iter().all(|frame| seals.open(frame).is_some()));
-    seals.open(send).is_some()
+    assert!(earlier
+        .iter()
+        .all(|frame| open(&mut seals, frame).is_some()));
+    open(&mut seals, send).is_some()
 }
 
 /// Tries every SEND of up to four packets in place of each frame. Returns how many there were, and
@@ -121,7 +126,7 @@ fn no_other_sequence_of_the_packets_of_three_frames_opens() {
     for choice in 0..LENGTHS.len().pow(3) {
         let lengths = [1, 8, 64].map(|place| LENGTHS[choice / place % 8]);
         let plain = messages(&lengths, MTU);
-        let frames = Recording::new(&plain, MTU, each_packet()).frames;
+        let frames = Recording::new(&plain, each_packet()).frames;
         assert!(frames[OPENING..].iter().map(Vec::len).eq(lengths));
 
         // These messages consist of the seals that their own frames get.
@@ -131,7 +136,7 @@ fn no_other_sequence_of_the_packets_of_three_frames_opens() {
         let imitations = plain.iter().map(imitate).collect();
 
         for messages in [plain, imitations] {
-            let recording = Recording::new(&messages, MTU, each_packet());
+            let recording = Recording::new(&messages, each_packet());
             let (tried, forged) = forgeries(&recording.frames, each_packet);
             assert_eq!(forged, 0, "{lengths:?}");
             assert_eq!(recording.read(each_packet()), messages);
@@ -150,7 +155,7 @@ fn no_damaged_long_frame_opens() {
         let usual = 8 * dice.between(mtu / 4, FRAME_SIZE / 8);
         let lengths = [(); 6].map(|()| dice.pick(&[usual, usual, usual - mtu, 2 * mtu, 64]));
         let messages = messages(&lengths, mtu);
-        let recording = Recording::new(&messages, mtu, seals());
+        let recording = Recording::new(&messages, seals());
         let frames = &recording.frames;
         let packets = Packets::of(frames, mtu);
         for _ in 0..1000 {
@@ -165,8 +170,8 @@ fn no_damaged_long_frame_opens() {
 
 #[test]
 fn a_trailer_alone_would_give_a_reader_wrong_bytes() {
-    let messages = messages(&[768; 2], MTU);
-    let mut recording = Recording::new(&messages, MTU, Seals::default());
+    let messages = messages(&[768; 2], usize::MAX);
+    let mut recording = Recording::new(&messages, Seals::default());
     let frames = &mut recording.frames;
     assert!(forgeries(frames, Seals::default).1 > 0);
 

@@ -4,7 +4,7 @@
 
 use crate::{
     common::{hello, sender::Sender},
-    packets::{send, Packets},
+    packets::{open, send, Packets},
 };
 use tandem_protocol::{
     check::{Check, Verdict},
@@ -33,16 +33,19 @@ fn messages_within(sealed: &[u8], len: usize) -> u64 {
 /// Gives a secondary `send` in place of the frame `next`. Returns whether a forgery passed the seal.
 fn try_send(hello: &Hello, frames: &[Vec<u8>], next: usize, send: &[u8]) -> bool {
     let (mut seals, mut link) = (Seals::default(), Link::new(hello, hello));
-    let earlier: Vec<_> = frames[..next].iter().map(|it| seals.open(it)).collect();
-    let Some(forged) = seals.open(send).filter(|_| send != frames[next]) else {
+    let earlier: Vec<_> = frames[..next]
+        .iter()
+        .map(|it| open(&mut seals, it))
+        .collect();
+    let Some(forged) = open(&mut seals, send).filter(|_| send != frames[next]) else {
         return false;
     };
     let mut check = Check::new(Side::Secondary, hello);
     for frame in earlier {
-        link.receive(frame.unwrap(), &mut check).unwrap();
+        link.receive(&frame.unwrap(), &mut check).unwrap();
     }
     let before = link.traffic.rx_messages;
-    let result = link.receive(forged, &mut check);
+    let result = link.receive(&forged, &mut check);
     assert!(result.is_err() || matches!(check.verdict(), Some(Verdict::Corrupt(..))));
     assert_ne!(check.verdict(), Some(Verdict::Pass));
     let right = send.iter().zip(&frames[next]).take_while(|(a, b)| a == b);

@@ -6,18 +6,24 @@
 //! enforce that much.
 
 use crate::common::{sender::Sender, Dice};
-use tandem_protocol::{
-    flow::Payload,
-    wire::seal::{Seals, SEAL},
-};
+use tandem_protocol::{flow::Payload, wire::seal::Seals};
 
 /// Returns the frame that is due, if any, with its seals.
 pub fn send(sender: &mut Sender, seals: &mut Seals, payload: &mut impl Payload) -> Option<Vec<u8>> {
     sender.send(payload);
     let mut frame = sender.frames.pop_front()?;
     let len = frame.len();
-    frame.resize(len + SEAL, 0);
-    assert_eq!(seals.close(&mut frame, len), Some(frame.len()));
+    frame.resize(2 * len, 0);
+    let len = seals.close(&mut frame, len).unwrap();
+    frame.truncate(len);
+    Some(frame)
+}
+
+/// Returns the frame in `send`, if its seals are right.
+pub fn open(seals: &mut Seals, send: &[u8]) -> Option<Vec<u8>> {
+    let mut frame = send.to_vec();
+    let len = seals.open(&mut frame)?;
+    frame.truncate(len);
     Some(frame)
 }
 

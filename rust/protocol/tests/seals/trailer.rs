@@ -2,7 +2,10 @@
 
 //! A trailer detects a frame that is out of order, or whose length or last packet is wrong.
 
-use tandem_protocol::wire::seal::{Seals, SEAL};
+use tandem_protocol::{
+    check::pattern,
+    wire::seal::{Seals, SEAL},
+};
 
 const PACKET: usize = 16;
 const FRAME: usize = 4 * PACKET - SEAL;
@@ -19,8 +22,9 @@ fn sealed_frames() -> [Vec<u8>; 3] {
 #[test]
 fn frames_in_order_come_out_as_they_went_in() {
     let mut seals = Seals::default();
-    for (content, sealed) in (1..).zip(sealed_frames()) {
-        assert_eq!(seals.open(&sealed), Some(&[content; FRAME][..]));
+    for (content, mut sealed) in (1..).zip(sealed_frames()) {
+        assert_eq!(seals.open(&mut sealed), Some(FRAME));
+        assert_eq!(sealed[..FRAME], [content; FRAME]);
     }
 }
 
@@ -40,14 +44,30 @@ fn a_damaged_frame_is_refused() {
             [&second[..PACKET], &first[PACKET..]].concat(),
         ),
     ];
-    for (case, sealed) in cases {
+    for (case, mut sealed) in cases {
         let mut seals = Seals::default();
-        assert!(seals.open(&first).is_some());
-        assert_eq!(seals.open(&sealed), None, "{case}");
+        assert!(seals.open(&mut first.clone()).is_some());
+        assert_eq!(seals.open(&mut sealed), None, "{case}");
     }
 }
 
 #[test]
 fn a_seal_needs_room() {
     assert_eq!(Seals::default().close(&mut [0; 31], 24), None);
+}
+
+#[test]
+fn a_frame_of_any_length_fits_its_room_and_gets_its_displaced_words_back() {
+    for mtu in [256, 1024] {
+        let (mut ours, mut theirs) = (Seals::for_each_packet(mtu), Seals::for_each_packet(mtu));
+        // At the smallest MTU, the displaced words of the longest frames fill several packets.
+        for size in (32..=32 << 10).step_by(SEAL) {
+            let (len, mut buffer) = (ours.room(size), vec![0; size]);
+            pattern::fill(size as u64, 0, &mut buffer);
+            let sent = ours.close(&mut buffer, len).unwrap();
+            assert!(sent + SEAL >= size, "{size}");
+            assert_eq!(theirs.open(&mut buffer[..sent]), Some(len));
+            pattern::verify(size as u64, 0, &buffer[..len]).unwrap();
+        }
+    }
 }

@@ -8,6 +8,7 @@
 mod addresses;
 #[path = "../common/mod.rs"]
 mod common;
+mod copies;
 mod crowd;
 mod data;
 mod lifecycle;

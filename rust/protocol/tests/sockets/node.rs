@@ -3,7 +3,8 @@
 //! The two ends of a channel, and the system calls on their sockets. Node 0 has the clients.
 
 use crate::common::{
-    owner::{Account, Odds, Owner, Shortage},
+    adapter::Frame,
+    owner::{Account, Counted, Odds, Owner, Shortage},
     pair::{self, Path},
     Heap,
 };
@@ -11,9 +12,10 @@ use std::{collections::VecDeque, net::SocketAddrV6, rc::Rc};
 use tandem_protocol::{
     flow::{Demand, Payload, Traffic},
     socket::{self, Connection, Error, Id, Kind, Request, State},
-    stream::{Memory, Streams},
+    stream::{Carrier, Gather, Memory, Streams},
     wire::{
         frame::{Header, Records, Writer},
+        seal::Seals,
         Violation,
     },
 };
@@ -114,6 +116,27 @@ impl Payload for Node {
     }
 }
 
+impl Carrier for Node {
+    type Chunk = Counted<[u8]>;
+    type Frame = Frame;
+
+    fn take_signal(&mut self) -> bool {
+        self.connections.take_signal()
+    }
+
+    fn has_gaps(&self) -> bool {
+        self.connections.has_gaps()
+    }
+
+    fn fill_gaps(&mut self, seals: &Seals, out: &mut impl Gather<Self::Chunk>) -> usize {
+        self.connections.fill_gaps(seals, out)
+    }
+
+    fn lend(&mut self, frame: Option<Frame>) {
+        self.connections.lend(frame);
+    }
+}
+
 /// A request whose client has `number` as its address.
 pub fn request(kind: Kind, number: usize, port: u16) -> Request {
     let client = SocketAddrV6::new((number as u128).into(), 40_000, 0, 0);
@@ -141,9 +164,10 @@ impl Pair {
     /// Lets every connection see the time, as the kernel's timer does.
     pub fn tick(&mut self, now_ms: u64) {
         for Node { connections, .. } in &mut self.nodes {
-            connections
-                .ids()
-                .for_each(|id| connections.tick(id, now_ms, true));
+            for id in connections.ids() {
+                while connections.return_frame(id) {}
+                connections.tick(id, now_ms, true);
+            }
         }
     }
 
@@ -231,7 +255,8 @@ impl Pair {
         let fill = |piece: &mut [u8]| std::io::Read::read(&mut bytes, piece).unwrap();
         let added = self.at(socket).draft(socket.id, len, fill);
         if added.is_none() {
-            self.at(socket).supply(socket.id, socket.account.page())?;
+            let page = socket.account.page(self.get(socket).page_size());
+            self.at(socket).supply(socket.id, page)?;
         }
         Ok(added)
     }

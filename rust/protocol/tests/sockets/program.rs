@@ -8,7 +8,7 @@ use crate::{
 };
 use tandem_protocol::{
     check::pattern,
-    socket::{Kind, State, MAX_BUFFER, MIN_BUFFER},
+    socket::{Kind, ShortRead, State, MAX_BUFFER, MIN_BUFFER},
     wire::{segment::WORD, MAX_MESSAGE},
 };
 
@@ -86,6 +86,10 @@ impl Program {
         }
         let Some((len, copied)) = self.draft.take() else {
             let len = dice.between(usize::from(!self.has_messages), self.longest);
+            if dice.roll(2) == 0 && self.write_short(dice, pair, diary, len) {
+                return true;
+            }
+            let (socket, sleeps) = (&self.socket, &self.socket.account.writer_sleeps);
             let must_wait = pair.get(socket).is_asking()
                 || (dice.roll(4) == 0 && !pair.at(socket).poll_room(socket.id, self.limits[0]));
             match (!must_wait).then(|| pair.room(socket, len, self.limits[0])) {
@@ -122,6 +126,54 @@ impl Program {
         true
     }
 
+    /// Returns whether it has written `len` bytes in one step.
+    fn write_short(
+        &mut self,
+        dice: &mut Seed,
+        pair: &mut Pair,
+        diary: &mut Diary,
+        len: usize,
+    ) -> bool {
+        let fill = |record: &mut [u8]| {
+            record.copy_from_slice(&content(self.name, diary.written, len));
+            dice.roll(8) != 0
+        };
+        let written =
+            (pair.at(&self.socket)).write_short(self.socket.id, len, self.limits[0], fill);
+        if written.is_some() {
+            diary.records.push(len);
+            (diary.written, self.quota) = (diary.written + len, self.quota - 1);
+        }
+        written.is_some()
+    }
+
+    /// Returns whether it has read in one step, or has gone to sleep.
+    fn read_short(&mut self, dice: &mut Seed, pair: &mut Pair, diaries: &[Diary]) -> bool {
+        let (room, mut bytes) = (dice.pick(&[1, 700, 5000]), Vec::new());
+        let take = |piece: &[u8]| {
+            bytes = piece.to_vec();
+            dice.roll(8) != 0
+        };
+        let (socket, lengths) = (&self.socket, (room.min(self.low_water), room));
+        match pair
+            .at(socket)
+            .read_short(socket.id, lengths, self.limits[1], take)
+        {
+            ShortRead::Declined => return false,
+            ShortRead::Empty => socket.account.reader_sleeps.set(self.low_water == 1),
+            ShortRead::Done { len, .. } => {
+                let peer = diaries[self.name].peer.unwrap();
+                assert!(bytes == content(peer, self.read, len), "wrong bytes");
+                match self.has_messages {
+                    true => assert_eq!(len, diaries[peer].records[self.messages_read]),
+                    false => assert!((lengths.0..=room).contains(&len)),
+                }
+                (self.read, self.messages_read) = (self.read + len, self.messages_read + 1);
+            }
+        }
+        true
+    }
+
     pub fn stop_writing(&mut self, pair: &mut Pair) {
         pair.at(&self.socket).discard_draft(self.socket.id);
         (self.quota, self.draft) = (0, None);
@@ -129,10 +181,13 @@ impl Program {
 
     /// Reads or peeks once, and verifies the bytes. Returns whether it was awake.
     pub fn read(&mut self, dice: &mut Seed, pair: &mut Pair, diaries: &[Diary]) -> bool {
-        let (socket, sleeps) = (&self.socket, &self.socket.account.reader_sleeps);
-        if sleeps.get() || self.is_lingering {
+        if self.socket.account.reader_sleeps.get() || self.is_lingering {
             return false;
         }
+        if dice.roll(2) == 0 && self.read_short(dice, pair, diaries) {
+            return true;
+        }
+        let (socket, sleeps) = (&self.socket, &self.socket.account.reader_sleeps);
         if !self.can_read(pair) {
             pair.at(socket).want(socket.id, self.low_water);
             sleeps.set(true);

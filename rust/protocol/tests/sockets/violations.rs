@@ -3,7 +3,7 @@
 //! A peer that breaks the sockets' rules loses only the connection concerned.
 
 use crate::{
-    common::pair::{Path, Peer},
+    common::pair::Peer,
     node::{Node, Pair},
 };
 use tandem_protocol::{
@@ -20,14 +20,14 @@ use tandem_protocol::{
 fn forge(node: &mut Node, segments: &[Segment], word: u64) {
     let (mut buffer, mut theirs) = ([0; 512], Header::default());
     let mut frame = frame::Writer::new(&mut buffer).unwrap();
-    let mut out = Writer::new(frame.space(), Path::USUAL.mtu);
+    let mut out = Writer::new(frame.space());
     for &segment in segments {
         out.segment(segment);
         if let Segment::Data { .. } = segment {
-            out.data(&word.to_le_bytes());
+            out.data(8).copy_from_slice(&word.to_le_bytes());
         }
     }
-    let unused = out.finish();
+    let unused = out.room();
     frame.leave(unused);
     node.acknowledge(&mut theirs);
     (frame.header.sequence, frame.header.limit) = (theirs.acknowledged, (3 << 29).into());

@@ -24,10 +24,6 @@ impl Memory for Metered {
         ALLOCATED.set(ALLOCATED.get() + len * size_of::<T>());
         (ALLOCATED.get() <= LIMIT.get()).then(|| vec![value; len])
     }
-
-    fn bytes(len: usize) -> Option<Vec<u8>> {
-        Self::array(len, 0)
-    }
 }
 
 #[test]

@@ -3,15 +3,16 @@
 //! One end of a channel, with the calls that a program makes on its sockets.
 
 use crate::{
-    common::Heap,
+    common::{adapter::Frame, Heap},
     sockets::{Sending, Sockets},
 };
 use tandem_protocol::{
     check::pattern,
     flow::{Demand, Payload, Traffic},
-    stream::{Config, End, Memory, Streams, OPEN_COST},
+    stream::{Carrier, Config, End, Gather, Memory, Streams, OPEN_COST},
     wire::{
         frame::{Header, Records, Writer},
+        seal::Seals,
         Violation,
     },
 };
@@ -128,4 +129,23 @@ impl<M: Memory> Payload for Node<M> {
         self.streams
             .receive(&mut self.sockets, header, records, traffic)
     }
+}
+
+impl<M: Memory> Carrier for Node<M> {
+    type Chunk = Vec<u8>;
+    type Frame = Frame;
+
+    fn take_signal(&mut self) -> bool {
+        self.streams.take_signal()
+    }
+
+    fn has_gaps(&self) -> bool {
+        self.streams.has_gaps()
+    }
+
+    fn fill_gaps(&mut self, seals: &Seals, out: &mut impl Gather<Self::Chunk>) -> usize {
+        self.streams.fill_gaps(&mut self.sockets, seals, out)
+    }
+
+    fn lend(&mut self, _: Option<Frame>) {}
 }

@@ -2,7 +2,7 @@
 
 //! A pair of these tests' nodes.
 
-pub use crate::common::pair::{Path, MTUS};
+pub use crate::common::pair::Path;
 
 use crate::{
     common::{pair, Heap},

@@ -2,13 +2,11 @@
 
 //! An application with a buffer for each stream. It checks each call that it gets.
 
+use std::ops::Range;
 use tandem_protocol::{
     flow::Traffic,
     stream::{Application, Config, End, Incoming, Label, Outgoing, OPEN_COST},
-    wire::{
-        segment::{Reader, Writer},
-        Violation,
-    },
+    wire::Violation,
 };
 
 pub struct Sending {
@@ -83,10 +81,18 @@ impl Sockets {
 }
 
 impl Application for Sockets {
-    fn copy_out(&self, stream: Outgoing, offset: u64, len: usize, out: &mut Writer<'_>) {
-        let sender = &self.sending[self.outgoing[stream.slot()].unwrap()];
+    type Chunk = Vec<u8>;
+
+    fn piece(
+        &mut self,
+        stream: Outgoing,
+        offset: u64,
+        len: usize,
+    ) -> Option<(&mut Vec<u8>, Range<usize>)> {
+        let sender = self.sender(stream);
         assert!(offset >= sender.acknowledged && offset + len as u64 <= sender.sent);
-        out.data(&sender.kept[(offset - sender.acknowledged) as usize..][..len]);
+        let start = (offset - sender.acknowledged) as usize;
+        Some((&mut sender.kept, start..start + len.min(3000)))
     }
 
     fn sent(&mut self, stream: Outgoing, offset: u64, _: &mut Traffic) {
@@ -147,20 +153,18 @@ impl Application for Sockets {
     fn received(
         &mut self,
         stream: Incoming,
-        len: usize,
-        data: &mut Reader<'_>,
+        data: &[u8],
         _: &mut Traffic,
     ) -> Result<(), Violation> {
         let id = self.incoming[stream.slot()].unwrap();
         let receiver = &mut self.receiving[id];
         assert_eq!(receiver.stream, stream);
-        let start = receiver.unread.len();
+        let (start, len) = (receiver.unread.len(), data.len());
         assert!(
             (start + len) as u64 <= self.config.window,
             "a window is exceeded"
         );
-        receiver.unread.resize(start + len, 0);
-        data.data(&mut receiver.unread[start..]);
+        receiver.unread.extend(data);
         receiver.received += len as u64;
         self.arrivals.push((id, len));
         self.hold(len as u64);

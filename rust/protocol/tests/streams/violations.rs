@@ -21,19 +21,19 @@ fn violation(mut header: Header, segments: &[Segment]) -> &'static str {
         ..CONFIG
     };
     let mut node: Node = Node::new(0, config);
-    node.streams.connect(1024, 256);
+    node.streams.connect(1024, None);
     node.acknowledge(&mut Header::default());
 
     let mut buffer = [0; 1024];
     let mut frame = frame::Writer::new(&mut buffer).unwrap();
-    let mut out = segment::Writer::new(frame.space(), 256);
+    let mut out = segment::Writer::new(frame.space());
     for &segment in segments {
         out.segment(segment);
         if let Segment::Data { len, .. } = segment {
-            out.data(&vec![0; len]);
+            out.data(len).fill(0);
         }
     }
-    let unused = out.finish();
+    let unused = out.room();
     frame.leave(unused);
     std::mem::swap(&mut frame.header, &mut header);
     let (_, len) = frame.finish();

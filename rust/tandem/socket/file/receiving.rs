@@ -2,14 +2,15 @@
 
 //! `recvmsg`.
 
-use super::{File, SLICE};
+use super::{File, Phase, SLICE};
 use crate::socket::channel::{Guard, Handle, SocketChannel};
 use kernel::prelude::*;
 use rdma_support::{
+    compat::errno::ENOTCONN,
     socket::{MessageFlags, Received, Wait},
     usercopy::Destination,
 };
-use tandem_protocol::socket::Kind;
+use tandem_protocol::socket::{Kind, ShortRead};
 
 /// What a call has done so far.
 struct Call<'a, D> {
@@ -21,10 +22,78 @@ struct Call<'a, D> {
     len: usize,
     limit: usize,
     received: Received,
+    /// The bytes that it has copied under this hold of the lock.
+    held: usize,
+}
+
+/// How many bytes a call on a stream waits for.
+#[inline(always)]
+fn least(len: usize, flags: MessageFlags, low_water: usize) -> usize {
+    match flags.has(MessageFlags::WAITALL) {
+        true => len,
+        false => len.min(low_water),
+    }
+}
+
+/// Waits for a message, and if it is short, reads it and returns its length. Otherwise it changes nothing.
+#[inline(always)]
+pub(super) fn receive_short(
+    file: &File,
+    to: &mut impl Destination,
+    flags: MessageFlags,
+    wait: &mut Wait<'_>,
+) -> Result<Option<usize>> {
+    use MessageFlags as F;
+    if [F::PEEK, F::TRUNC, F::OOB, F::ERRQUEUE]
+        .into_iter()
+        .any(|flag| flags.has(flag))
+    {
+        return Ok(None);
+    }
+    let (room, buffers) = (to.remaining(), file.sock.buffers());
+    let lengths = (least(room, flags, buffers.low_water), room);
+    loop {
+        let reader = file.reader.lock();
+        let Some(handle) = &*reader else {
+            return Ok(None);
+        };
+        let (mut state, take) = (handle.lock(), |bytes: &[u8]| to.copy_all_from(bytes));
+        match (state.connections).read_short(handle.id, lengths, buffers.receive, take) {
+            ShortRead::Done { len, may_be_due } => {
+                if may_be_due {
+                    SocketChannel::unlock_and_send(state);
+                }
+                return Ok(Some(len));
+            }
+            ShortRead::Declined => return Ok(None),
+            ShortRead::Empty => drop(state),
+        }
+        drop(reader);
+        wait.sleep()?;
+    }
+}
+
+#[inline(never)]
+pub(super) fn receive(
+    file: &File,
+    to: &mut impl Destination,
+    flags: MessageFlags,
+    wait: Wait<'_>,
+) -> Result<Received> {
+    match file.phase() {
+        _ if flags.has(MessageFlags::ERRQUEUE) => Err(EAGAIN),
+        Phase::Listening(_) => Err(ENOTCONN),
+        _ if flags.has(MessageFlags::OOB) => Err(EINVAL),
+        Phase::Connected(handle) => receive_on(file, &handle, to, flags, wait),
+        Phase::Unconnected([is_read_shut, _]) => {
+            file.sock.take_error()?;
+            is_read_shut.then(Received::default).ok_or(ENOTCONN)
+        }
+    }
 }
 
 #[inline(always)]
-pub(super) fn receive(
+fn receive_on(
     file: &File,
     handle: &Handle,
     to: &mut impl Destination,
@@ -32,10 +101,7 @@ pub(super) fn receive(
     mut wait: Wait<'_>,
 ) -> Result<Received> {
     let (len, buffers) = (to.remaining(), file.sock.buffers());
-    let least = match flags.has(MessageFlags::WAITALL) {
-        true => len,
-        false => len.min(buffers.low_water),
-    };
+    let least = least(len, flags, buffers.low_water);
     let mut call = Call {
         file,
         handle,
@@ -44,6 +110,7 @@ pub(super) fn receive(
         len,
         limit: buffers.receive,
         received: Received::default(),
+        held: 0,
     };
     loop {
         let reader = file.reader.lock();
@@ -68,6 +135,7 @@ impl<'a, D: Destination> Call<'a, D> {
     fn take_what_is_there(&mut self, least: usize) -> Result<bool> {
         let (handle, is_peeking) = (self.handle, self.flags.has(MessageFlags::PEEK));
         let mut state = handle.lock();
+        self.held = 0;
         while let Some(next) = state.get(handle)?.peek() {
             if self.file.kind == Kind::SeqPacket {
                 return self.take_message(state, next).map(|()| true);
@@ -129,22 +197,28 @@ impl<'a, D: Destination> Call<'a, D> {
         offset: usize,
         len: usize,
     ) -> (Guard<'a>, usize, Result) {
-        let (mut copied, mut held) = (0, 0);
+        let mut copied = 0;
         while copied < len {
-            let connection = state.get(self.handle);
-            let piece = connection.map_or(&[][..], |it| it.bytes(offset + copied, len - copied));
+            if self.held == SLICE {
+                drop(state);
+                (state, self.held) = (self.handle.lock(), 0);
+            }
+            let (connection, most) = (
+                state.get(self.handle),
+                (len - copied).min(SLICE - self.held),
+            );
+            let piece = connection.map_or(&[][..], |it| it.bytes(offset + copied, most));
             let (size, taken) = (piece.len(), self.to.copy_from(piece));
-            (copied, held) = (copied + taken, held + taken);
-            if taken == size && size != 0 && (held < SLICE || copied == len) {
+            (copied, self.held) = (copied + taken, self.held + taken);
+            if taken == size && size != 0 {
                 continue;
             }
             drop(state);
             let result = match size {
                 0 => Err(EIO),
-                _ if taken < size => self.to.fault_in(len - copied),
-                _ => Ok(()),
+                _ => self.to.fault_in(len - copied),
             };
-            (state, held) = (self.handle.lock(), 0);
+            (state, self.held) = (self.handle.lock(), 0);
             if result.is_err() {
                 return (state, copied, result);
             }

@@ -2,25 +2,38 @@
 
 //! `sendmsg`.
 
-use super::{File, SLICE};
+use super::{File, Phase, SLICE};
 use crate::socket::{
     channel::{Guard, Handle, SocketChannel},
     owner::{errno, wait_for_page},
 };
 use kernel::prelude::*;
 use rdma_support::{socket::Wait, usercopy::Source};
-use tandem_protocol::{socket::Kind, wire::MAX_MESSAGE};
+use tandem_protocol::{
+    socket::{Kind, PAGE},
+    wire::MAX_MESSAGE,
+};
 
 /// The most bytes of a stream that are copied before the first of them is sent.
 const RECORD: usize = 256 << 10;
 
+/// Sends a short message for which there is room, and returns its length. Otherwise it changes nothing.
 #[inline(always)]
-pub(super) fn send(
-    file: &File,
-    handle: &Handle,
-    from: &mut impl Source,
-    mut wait: Wait<'_>,
-) -> Result<usize> {
+pub(super) fn send_short(file: &File, from: &mut impl Source) -> Option<usize> {
+    let len = Some(from.remaining()).filter(|&len| len < PAGE)?;
+    let (limit, writer) = (file.sock.buffers().send, file.writer.lock());
+    let handle = writer.as_ref()?;
+    let mut state = handle.lock();
+    (state.connections).write_short(handle.id, len, limit, |record| from.copy_all_to(record))?;
+    SocketChannel::unlock_and_send(state);
+    Some(len)
+}
+
+#[inline(never)]
+pub(super) fn send(file: &File, from: &mut impl Source, mut wait: Wait<'_>) -> Result<usize> {
+    let Phase::Connected(handle) = &file.phase() else {
+        return Err(EPIPE);
+    };
     let (len, mut sent) = (from.remaining(), 0);
     if file.kind == Kind::SeqPacket && len > MAX_MESSAGE {
         return Err(EMSGSIZE);
@@ -109,9 +122,10 @@ fn draft<'a>(
         if added.is_some() && *copied == len {
             return (state, Ok(()));
         }
+        let page_size = state.get(handle).map_or(PAGE, |it| it.page_size());
         drop(state);
         let page = match (added, has_faulted) {
-            (None, _) => wait_for_page(&file.cgroup).map(Some),
+            (None, _) => wait_for_page(&file.cgroup, page_size).map(Some),
             (_, true) => from.fault_in(len - *copied).map(|()| None),
             (_, false) => Ok(None),
         };

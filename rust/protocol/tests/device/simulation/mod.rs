@@ -165,7 +165,7 @@ impl Simulation {
         let channel = &self.network.ends[side].channel;
         let (was_empty, acknowledged) = (channel.peek().is_none(), channel.streams.acknowledged());
         let frame = self.network.receive(side);
-        for arrival in self.taps[side].decode(&frame, self.network.packet) {
+        for arrival in self.taps[side].decode(&frame) {
             self.note_arrival(side, arrival);
         }
         let end = &mut self.network.ends[side];

@@ -2,22 +2,22 @@
 
 //! Two ends of a channel, and a connection between them that can be cut at any time.
 
-use crate::common::{hello, Dice, Heap};
+use crate::common::{
+    adapter::{Abilities, Adapter, Frame},
+    hello, Dice, Heap,
+};
 use std::collections::VecDeque;
 use tandem_protocol::{
     channel::{Channel, FileId},
     flow::{Demand, Link, Payload, Traffic, FREE_FRAMES},
     stream::Goodbye,
-    wire::{
-        hello::{Hello, Mode},
-        seal::{Seals, SEAL},
-    },
+    wire::hello::{Hello, Mode},
 };
 
 pub struct End {
     pub channel: Channel<Heap>,
     pub link: Link,
-    seals: Seals,
+    pub adapter: Adapter,
     is_connected: bool,
     /// The frames that the peer has not received yet, and how many receives it has posted.
     frames: VecDeque<Vec<u8>>,
@@ -37,11 +37,12 @@ impl End {
             && self.link.is_due(&self.channel)
         {
             // A real send buffer holds old data.
-            let mut buffer = vec![0xa5; self.link.frame_size() + SEAL];
+            let mut buffer = vec![0xa5; self.adapter.seals.room(self.link.frame_size())];
             let (_, len) = self.link.write(&mut buffer, &mut self.channel).unwrap();
-            let len = self.seals.close(&mut buffer, len).unwrap();
             buffer.truncate(len);
-            self.frames.push_back(buffer);
+            let sealed = self.adapter.send(&mut self.channel, buffer);
+            assert!(sealed.len() <= self.link.frame_size());
+            self.frames.push_back(sealed);
             assert!(
                 self.frames.len() <= self.peer_receives,
                 "a frame would find no receive"
@@ -74,8 +75,6 @@ impl End {
 
 pub struct Network {
     pub ends: [End; 2],
-    /// The MTU of the current connection.
-    pub packet: usize,
     buffer: usize,
     lives: u64,
     earlier_traffic: [Traffic; 2],
@@ -89,7 +88,7 @@ impl Network {
         let ends = [(); 2].map(|()| End {
             channel: Channel::new(buffer, 0).unwrap(),
             link: Link::new(&hello, &hello),
-            seals: Seals::default(),
+            adapter: Adapter::new(256, Abilities::NONE),
             is_connected: false,
             frames: VecDeque::new(),
             peer_receives: 0,
@@ -98,7 +97,6 @@ impl Network {
         });
         Self {
             ends,
-            packet: 0,
             buffer,
             lives: 0,
             earlier_traffic: Default::default(),
@@ -129,7 +127,7 @@ impl Network {
     pub fn connect(&mut self, dice: &mut impl Dice) {
         self.cut();
         self.earlier_traffic = [0, 1].map(|side| self.traffic(side));
-        self.packet = 256 << dice.roll(5);
+        let packet = 256 << dice.roll(5);
         let scale = if self.buffer > 1 << 16 { 16 } else { 1 };
         let hellos = [(); 2].map(|()| Hello {
             window: dice.pick(&[1, 2, 3, 5, 20]),
@@ -138,12 +136,12 @@ impl Network {
         });
         for (side, end) in self.ends.iter_mut().enumerate() {
             end.link = Link::new(&hellos[side], &hellos[1 - side]);
-            end.seals = Seals::for_each_packet(self.packet);
+            end.adapter = Adapter::new(packet, Abilities::random(dice));
             end.peer_receives = usize::from(hellos[1 - side].window) + FREE_FRAMES;
             (end.depth, end.is_connected) = (dice.pick(&[1, 2, 64]), true);
             end.channel
                 .streams
-                .connect(end.link.frame_size(), self.packet);
+                .connect(end.link.frame_size(), end.adapter.abilities.gap);
             end.pump();
         }
     }
@@ -153,15 +151,12 @@ impl Network {
     }
 
     /// Delivers the next frame to `side`, and returns it.
-    pub fn receive(&mut self, side: usize) -> Vec<u8> {
-        let mut sealed = self.ends[1 - side].frames.pop_front().unwrap();
+    pub fn receive(&mut self, side: usize) -> Frame {
+        let sealed = self.ends[1 - side].frames.pop_front().unwrap();
         let end = &mut self.ends[side];
-        let frame = end.seals.open(&sealed).expect("a valid seal was refused");
-        let result = end.link.receive(frame, &mut end.channel);
-        result.expect("a valid frame was refused");
+        let result = end.adapter.receive(&mut end.link, &mut end.channel, sealed);
         end.pump();
-        sealed.truncate(frame.len());
-        sealed
+        result.expect("a valid frame was refused")
     }
 
     /// The counters of all connections so far.
@@ -190,6 +185,11 @@ pub fn commit(channel: &mut Channel<Heap>, id: FileId, message: &[u8]) {
 
 /// The next `len` bytes for the reader.
 pub fn copy(channel: &Channel<Heap>, len: usize) -> Vec<u8> {
-    let first = channel.bytes(0, len);
-    [first, channel.bytes(first.len(), len - first.len())].concat()
+    let mut bytes = Vec::new();
+    while bytes.len() < len {
+        let piece = channel.bytes(bytes.len(), len - bytes.len());
+        assert!(!piece.is_empty());
+        bytes.extend(piece);
+    }
+    bytes
 }

@@ -21,13 +21,13 @@ pub struct Tap {
 }
 
 impl Tap {
-    pub fn decode(&mut self, frame: &[u8], packet: usize) -> Vec<Arrival> {
+    pub fn decode(&mut self, frame: &[u8]) -> Vec<Arrival> {
         let (header, records) = frame::parse(frame).unwrap();
         let mut arrivals = Vec::new();
         if header.flags.get() & ALTERNATE != 0 {
             return arrivals;
         }
-        let mut segments = Reader::new(records.content(), packet).unwrap();
+        let mut segments = Reader::new(records.content()).unwrap();
         while let Some(segment) = segments.segment().unwrap() {
             match segment {
                 Segment::Open { .. } => {
@@ -35,9 +35,7 @@ impl Tap {
                     arrivals.push(Arrival::Open);
                 }
                 Segment::Data { len, .. } => {
-                    let start = self.fragment.len();
-                    self.fragment.resize(start + len, 0);
-                    segments.data(&mut self.fragment[start..]);
+                    self.fragment.extend(segments.data(len));
                     arrivals.extend(std::iter::from_fn(|| self.message()).map(Arrival::Message));
                 }
                 Segment::End { .. } => arrivals.push(Arrival::End),

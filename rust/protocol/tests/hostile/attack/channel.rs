@@ -2,7 +2,7 @@
 
 //! The attack on a channel, while its users go on with their calls.
 
-use super::{near, opened_in, FaultyLink, PACKET};
+use super::{near, opened_in, FaultyLink};
 use crate::common::{hello, Dice, Heap};
 use tandem_protocol::{
     channel::{Access, Channel, Exit, FileId, Next},
@@ -61,7 +61,7 @@ impl Forger {
         if !words.is_empty() {
             let len = near(dice, words.len() as u64) as usize;
             out.segment(Segment::Data { slot, len });
-            out.data(&words);
+            out.data(words.len()).copy_from_slice(&words);
             self.charged += words.len() as u64;
         }
     }
@@ -129,13 +129,13 @@ impl Forger {
         self.limit += dice.roll(2) as u64 * dice.roll(600) as u64;
         let limit = link.last_header.limit.get().into();
         link.send(dice, end, (self.limit, self.received), |dice, frame| {
-            let mut out = segment::Writer::new(frame.space(), PACKET);
+            let mut out = segment::Writer::new(frame.space());
             for _ in 0..dice.roll(4) {
                 if out.room() >= LONGEST {
                     self.add_segment(dice, &mut out, limit);
                 }
             }
-            let unused = out.finish();
+            let unused = out.room();
             frame.leave(unused);
         })
     }
@@ -179,7 +179,7 @@ pub fn channel(dice: &mut impl Dice, steps: usize) -> usize {
     let (mut link, mut forger, mut reads) = (FaultyLink::new(&hello), Forger::default(), 0);
     let mut channel = Channel::<Heap>::new(BUFFER, 0).unwrap();
     let mut files = ACCESS.map(|access| channel.open(access).ok());
-    channel.streams.connect(600, PACKET);
+    channel.streams.connect(600, None);
     for _ in 0..steps {
         link.drain(&mut channel)
             .iter()
@@ -193,7 +193,7 @@ pub fn channel(dice: &mut impl Dice, steps: usize) -> usize {
                     forger = Forger::default();
                 }
                 link = FaultyLink::new(&hello);
-                channel.streams.connect(600, PACKET);
+                channel.streams.connect(600, None);
             }
             (_, None) => files[index] = channel.open(ACCESS[index]).ok(),
             (8..12, Some(_)) => {

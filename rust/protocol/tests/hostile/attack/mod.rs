@@ -21,8 +21,6 @@ use tandem_protocol::{
     },
 };
 
-const PACKET: usize = 256;
-
 /// Usually returns `right`, sometimes a value close to it, and rarely one that is far off.
 fn near(dice: &mut impl Dice, right: u64) -> u64 {
     match dice.roll(64) {
@@ -35,7 +33,7 @@ fn near(dice: &mut impl Dice, right: u64) -> u64 {
 /// The slot, number and label of each stream that `frame` opens. Moves `received` past its segments.
 fn opened_in(frame: &[u8], received: &mut u64) -> Vec<(u16, u64, Label)> {
     let (header, records) = frame::parse(frame).unwrap();
-    let mut segments = segment::Reader::new(records.content(), PACKET).unwrap();
+    let mut segments = segment::Reader::new(records.content()).unwrap();
     let (mut sequence, mut opened) = (header.sequence.get(), Vec::new());
     while let Some(segment) = segments.segment().unwrap() {
         sequence += 1;
@@ -46,7 +44,7 @@ fn opened_in(frame: &[u8], received: &mut u64) -> Vec<(u16, u64, Label)> {
                 label,
             } => opened.push((slot, number, label)),
             Segment::Data { len, .. } => {
-                segments.data(&mut vec![0; len]);
+                segments.data(len);
                 sequence += (len / WORD - 1) as u64;
             }
             _ => {}

@@ -2,7 +2,7 @@
 
 //! The attack on the sockets' connections, while their programs go on with their calls.
 
-use super::{near, opened_in, FaultyLink, PACKET};
+use super::{near, opened_in, FaultyLink};
 use crate::common::{
     hello,
     owner::{Account, Odds, Owner, Shortage},
@@ -112,7 +112,7 @@ fn add_data(
     }
     let len = words.len();
     out.segment(Segment::Data { slot, len });
-    out.data(&words);
+    out.data(words.len()).copy_from_slice(&words);
 }
 
 /// Makes a call that the kernel could make now. Returns whether it read anything.
@@ -160,7 +160,7 @@ pub fn sockets(dice: &mut impl Dice, steps: usize) -> usize {
         insist,
     });
     forger.is_greedy = dice.roll(4) == 3;
-    end.streams().unwrap().connect(FRAME, PACKET);
+    end.streams().unwrap().connect(FRAME, None);
     for _ in 0..steps {
         for frame in link.drain(&mut end) {
             for (slot, number, _) in opened_in(&frame, &mut forger.received) {
@@ -172,13 +172,13 @@ pub fn sockets(dice: &mut impl Dice, steps: usize) -> usize {
             (0..10, _) => {
                 let is_accepted =
                     link.send(dice, &mut end, (1 << 30, forger.received), |dice, frame| {
-                        let mut out = segment::Writer::new(frame.space(), PACKET);
+                        let mut out = segment::Writer::new(frame.space());
                         for _ in 0..dice.roll(3) {
                             if out.room() >= LONGEST {
                                 forger.add_segment(dice, &mut out);
                             }
                         }
-                        let unused = out.finish();
+                        let unused = out.room();
                         frame.leave(unused);
                     });
                 while let Some((stream, mut request)) = end.next_request() {
@@ -195,7 +195,7 @@ pub fn sockets(dice: &mut impl Dice, steps: usize) -> usize {
                         forger = Forger::default();
                     }
                     link = FaultyLink::new(&hello);
-                    end.streams().unwrap().connect(FRAME, PACKET);
+                    end.streams().unwrap().connect(FRAME, None);
                 }
             }
             (10, None) => {
