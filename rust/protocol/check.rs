@@ -7,10 +7,12 @@
 //!
 //! `rust/tandem/check.rs` lists the steps to add a mode.
 
+mod allowance;
 pub mod pattern;
 pub mod transfer;
 mod two_sided;
 mod verdict;
 
+pub use allowance::Allowance;
 pub use two_sided::Check;
 pub use verdict::Verdict;

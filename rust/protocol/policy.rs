@@ -8,8 +8,9 @@
 //! | Who | Decides with |
 //! |---|---|
 //! | A primary | [`ports`], and [`Connector`], which combines [`Backoff`], the rotation of [`Candidate`]s and `connect_timeout_ms` |
+//! | A check with several connections | [`Spread`] |
 //! | A secondary | [`admission`] and [`ReconnectDeadline`] |
-//! | Each connection | [`Keepalive`], [`Progress`] and [`Arming`] |
+//! | Each connection | [`queues`], [`Keepalive`], [`Progress`] and [`Arming`] |
 //! | The sockets | [`lanes`] |
 
 pub mod admission;
@@ -23,7 +24,9 @@ pub mod lanes;
 mod list;
 pub mod ports;
 mod progress;
+pub mod queues;
 mod round;
+mod spread;
 mod time;
 
 pub use arming::Arming;
@@ -35,4 +38,5 @@ pub use keepalive::Keepalive;
 pub use list::{List, OutOfMemory};
 pub use progress::{Counts, Progress};
 pub use round::Stage;
+pub use spread::{Preference, Spread};
 pub use time::Instant;

@@ -9,6 +9,7 @@
 pub mod frame;
 pub mod hello;
 pub mod info_line;
+pub mod layout;
 pub mod number;
 pub mod refusal;
 pub mod seal;

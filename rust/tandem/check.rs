@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The checks: workloads that move a known pattern over one connection, and verify every byte.
+//! The checks: workloads that move a known pattern over a connection, and verify every byte.
 //!
 //! `Documentation/developer/architecture.rst` has the steps for adding a mode.
 
@@ -70,12 +70,14 @@ pub(crate) struct CheckMode {
 struct Parameters<'a> {
     pd: &'a ProtectionDomain,
     side: Side,
-    /// It has the mode, the count and the size.
+    /// It has the mode, the count, the size and the depth.
     request: &'a Hello,
     /// On a primary: the size of the send queue.
     sends: usize,
     /// On a primary: the histogram for round trips.
     latency: Option<Arc<Latency>>,
+    /// On a primary: no message is sent before [`DataPath::start`].
+    is_held: bool,
 }
 
 impl Workload for CheckMode {
@@ -88,12 +90,16 @@ impl Workload for CheckMode {
             // each region has access rights of its own.
             (Side::Secondary, None) => setup.config.remote_access = Access::ReadWrite,
         }
+        if (setup.side, setup.hello.mode) == (Side::Primary, Mode::Ping) {
+            setup.latency = Some(Latency::new()?);
+        }
         let check = (self.new)(Parameters {
             pd: &setup.pd,
             side: setup.side,
             request: &setup.hello,
             sends: setup.config.sends,
-            latency: setup.latency.take(),
+            latency: setup.latency.clone(),
+            is_held: setup.is_held,
         })?;
         setup.finish(check)
     }
@@ -133,10 +139,17 @@ impl DataPath for Check {
         }
     }
 
-    fn transferred(&mut self, session: &mut SessionState, buffer: Buffer) {
+    fn start(&mut self) {
+        match self {
+            Self::TwoSided(check) => check.start(),
+            Self::OneSided(check) => check.start(),
+        }
+    }
+
+    fn transferred(&mut self, buffer: Buffer) {
         match self {
             Self::TwoSided(_) => {}
-            Self::OneSided(check) => check.transferred(session, buffer),
+            Self::OneSided(check) => check.transferred(buffer),
         }
     }
 
@@ -148,6 +161,7 @@ impl DataPath for Check {
             request,
             sends: 0,
             latency: None,
+            is_held: false,
         })
     }
 }

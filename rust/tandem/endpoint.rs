@@ -6,6 +6,7 @@
 //! that they both read and change.
 
 mod api;
+mod directory;
 mod internal;
 mod manual;
 mod primary;
@@ -27,11 +28,12 @@ use crate::{
     config::{refuse, Role, Settings},
     fabric::Watch,
 };
+use directory::ConnectionsDirectory;
 use kernel::{prelude::*, str::CString, sync::Arc};
 use primary::Primary;
 use rdma_support::{chardev::Node, new_worker, sysfs::Device, worker::Worker};
 use registry::{Entry, Registry};
-use secondary::{ConnectionsDirectory, Secondary};
+use secondary::Secondary;
 
 /// A running endpoint. Fields drop in order: the worker stops before the files and the name go.
 pub(crate) struct Endpoint {
@@ -101,12 +103,14 @@ impl Endpoint {
         shared.status.set_device(Some(device.clone()));
 
         let watch = Watch::new(registry.fabric.clone(), worker.waker())?;
+        let directory = |name| ConnectionsDirectory::new(&device, name, registry.sysfs);
         if settings.is_secondary() {
-            let directory = Device::add_directory(&device, c"connections")?;
-            let directory = ConnectionsDirectory::new(directory, registry.sysfs)?;
+            let directory = directory(c"connections")?;
             Secondary::spawn(&mut worker, shared, watch, Some(directory), None)?;
         } else {
-            Primary::spawn(&mut worker, shared, watch)?;
+            // Not `connections/`, by which programs recognise a secondary.
+            let directory = (settings.connections > 1).then(|| directory(c"per_connection"));
+            Primary::spawn(&mut worker, shared, watch, directory.transpose()?)?;
         }
         worker.waker().wake_and_wait();
         Ok(Self {

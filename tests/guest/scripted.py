@@ -11,11 +11,11 @@ PING, STREAM, OLD_CHANNEL, WRITE, CHANNEL, SOCKETS = 1, 2, 3, 5, 6, 7
 DATA, CORRUPT = 1, 3
 OPEN, BYTES, END, STOP = 1, 2, 3, 5
 OTHER_VERSION = 2
-HELLO = struct.Struct("<4sHBBQQQQIIIH2x32s")
-FIELDS = "magic version mode has_key node incarnation resumes count size frame_size timeout_ms window name"
+HELLO = struct.Struct("<4sHBBQQQQIIIHH32s")
+FIELDS = "magic version mode has_key node incarnation resumes count size frame_size timeout_ms window depth name"
 Hello = namedtuple("Hello", FIELDS)
 SIZE = 21
-OURS = Hello(b"TNDM", 1, PING, 0, 0x1234, 1, 0, 3, SIZE, 256, LONG_TIMEOUT_MS, 4, b"script")
+OURS = Hello(b"TNDM", 1, PING, 0, 0x1234, 1, 0, 3, SIZE, 256, LONG_TIMEOUT_MS, 4, 0, b"script")
 
 
 def hello(**changes):

@@ -24,6 +24,7 @@ DEFAULTS = {
     "count": "1000",
     "size": "64",
     "depth": "64",
+    "connections": "1",
     "connect_timeout_ms": "0",
     "peer_timeout_ms": "5000",
     "retry_count": "6",
@@ -264,8 +265,8 @@ def test_the_times_add_up(lab):
     assert stats["credit_stalls"] == stats["errors"] == stats["reconnects"] == 0
     assert primary.stats() == stats
 
-    # A message of 33 frames outruns the window of 18.
-    primary.check(mode="stream", count=1, size="1M")
+    # A message of 33 frames outruns a window of 20.
+    primary.check(mode="stream", count=1, size="1M", depth=20)
     assert primary.stat("credit_stalls") > 0
     assert primary.stat("rtt_max_ns") == 0
 

@@ -144,6 +144,16 @@ def test_all_checks_pass_between_the_release_and_today(lab, node1, node2, load, 
     assert secondary.stat("errors") == 0
 
 
+def test_the_releases_secondary_serves_several_deep_connections(node1, node2, load):
+    secondary = load(node2, True, role="secondary")
+    primary = load(node1, False, role="primary", peer="192.0.2.2", connections=3, depth=1024, count=3)
+    primary.wait_for_pass()
+    for mode, depth in (("ping", 1024), ("stream", 18), ("read", 8), ("write", 8)):
+        primary.check(mode=mode, size="100k", count=30)
+        assert primary.stat("effective_depth") == depth
+    assert secondary.stat("errors") == 0
+
+
 @pytest.mark.parametrize("old_role", ["primary", "secondary"])
 def test_a_channel_with_the_release_is_refused_with_the_advice_to_upgrade(node1, node2, load, old_role):
     secondary = load(node2, old_role == "secondary", role="secondary", mode="channel")

@@ -34,9 +34,9 @@ def their_hello(peer, what):
     return theirs._replace(incarnation=1)
 
 
-def tandems_hello(node):
+def tandems_hello(node, depth):
     guid = int(node.read("/sys/class/infiniband/rxe0/node_guid").replace(":", ""), 16)
-    return OURS._replace(node=guid, frame_size=32768, window=18, name=b"tandem0".ljust(32, b"\0"))
+    return OURS._replace(node=guid, frame_size=32768, window=18, depth=depth, name=b"tandem0".ljust(32, b"\0"))
 
 
 def load_primary(node, **settings):
@@ -46,7 +46,7 @@ def load_primary(node, **settings):
 def test_a_primary_sends_the_documented_bytes(node1, node2):
     peer = play(node2, *map(echo, range(3)), hello=hello())
     load_primary(node1).wait_for_pass()
-    assert their_hello(peer, "REQ") == tandems_hello(node1)
+    assert their_hello(peer, "REQ") == tandems_hello(node1, depth=1)
     assert peer.heard_frames(3) == [ping(number) for number in range(3)]
 
 
@@ -55,7 +55,7 @@ def test_a_primary_sends_the_documented_bytes(node1, node2):
 def test_a_secondary_echoes_and_then_reports_a_wrong_byte(node1, node2):
     secondary = Endpoint.load(node2, role="secondary")
     peer = play(node1, ping(0), ping(1), ping(2, wrong_at=19), peer="192.0.2.2", hello=hello())
-    assert their_hello(peer, "REP") == tandems_hello(node2)
+    assert their_hello(peer, "REP") == tandems_hello(node2, depth=0)
     assert peer.heard_frames(3) == [echo(0), echo(1), frame(2, 2, report(2, 19), kind=CORRUPT)]
     assert complaint(2, 19, "secondary") in secondary.wait_for_error("corrupt")
     node1.wait_for_log("closed: .*the connection was closed")

@@ -2,7 +2,7 @@
 
 //! The one-sided checks, `read` and `write`.
 //!
-//! Messages pass through the slots of a memory region on the secondary. The producer puts messages
+//! Messages pass through the slots of memory regions on the secondary. The producer puts messages
 //! into slots, and the consumer verifies them. The primary is the producer in `write` and the
 //! consumer in `read`. Frames carry only two counts: messages produced in `sequence`, and messages
 //! consumed in `acknowledged`.
@@ -11,40 +11,43 @@ use super::{pattern::Corruption, verdict::CorruptionReport, Verdict};
 use crate::{
     flow::{Demand, Payload, Traffic},
     wire::{
-        frame::{padded, Header, Kind, Records, Writer},
+        frame::{Header, Kind, Records, Writer, RECORD_HEADER},
         hello::{Hello, Mode},
-        require, Side, Violation, MAX_MESSAGE,
+        layout::Layout,
+        require, Side, Violation,
     },
 };
+use core::borrow::BorrowMut;
 
-const MAX_SLOTS: usize = 64;
-
-/// The region's address, remote key and length, as the `rdma` crate encodes them.
+/// A region's address, remote key and length, as the `rdma` crate encodes them.
 pub type Grant = [u8; 16];
 
 /// One end of a one-sided check. It only keeps count; the caller moves and verifies the bytes.
-pub struct Transfer {
+///
+/// `G` stores a [`Grant`] for each region.
+pub struct Transfer<G> {
     side: Side,
     produces: bool,
     count: u64,
-    size: usize,
-    /// The number of slots, a power of two.
-    slots: u64,
+    layout: Layout,
+    regions: usize,
     produced: u64,
     consumed: u64,
     /// The value of [`Self::own_count`] that was last sent to the peer.
     reported: u64,
-    grant: Option<Grant>,
-    grant_due: bool,
+    grants: G,
+    /// How many regions the secondary has exposed, or the primary has learnt of.
+    granted: usize,
+    /// How many of those the secondary has yet to send.
+    grants_due: usize,
     verdict: Option<Verdict>,
     verdict_due: bool,
 }
 
-impl Transfer {
-    /// Creates one side of the check that the primary's hello requests.
-    pub fn new(side: Side, request: &Hello) -> Self {
-        let size = request.size as usize;
-        let stride = padded(size).next_power_of_two();
+impl<G: BorrowMut<[Grant]>> Transfer<G> {
+    /// Creates one side of the check that the primary's hello requests, with as many regions as
+    /// `grants` has room for.
+    pub fn new(side: Side, request: &Hello, grants: G) -> Self {
         Self {
             side,
             produces: (request.mode == Mode::Write) == (side == Side::Primary),
@@ -53,16 +56,22 @@ impl Transfer {
             } else {
                 request.count
             },
-            size,
-            slots: (MAX_MESSAGE >> stride.trailing_zeros()).clamp(1, MAX_SLOTS) as u64,
+            layout: Layout::new(request.size),
+            regions: grants.borrow().len(),
             produced: 0,
             consumed: 0,
             reported: 0,
-            grant: None,
-            grant_due: false,
+            grants,
+            granted: 0,
+            grants_due: 0,
             verdict: None,
             verdict_due: false,
         }
+    }
+
+    /// Before the first frame: keeps only the regions for `depth`, the lower of the two hellos'.
+    pub fn agree_on(&mut self, depth: u16) {
+        self.regions = self.regions.min(self.layout.regions(self.count, depth));
     }
 
     /// Whether this end is the producer.
@@ -72,43 +81,55 @@ impl Transfer {
 
     /// The size of each message.
     pub fn size(&self) -> usize {
-        self.size
+        self.layout.size()
     }
 
-    /// The size of the region: 1 to [`MAX_MESSAGE`] bytes.
-    pub fn region_size(&self) -> usize {
-        (self.slots as usize * padded(self.size)).max(1)
-    }
-
-    /// The offset of `message`'s slot in the region.
+    /// The number of the region with `message`'s slot, and the slot's offset in it.
     #[inline]
-    pub fn offset(&self, message: u64) -> usize {
-        (message & (self.slots - 1)) as usize * padded(self.size)
+    pub fn locate(&self, message: u64) -> (usize, usize) {
+        self.layout.locate(message, self.regions)
     }
 
-    /// On the secondary: records the exposed region, and queues it for sending to the primary.
-    pub fn set_grant(&mut self, grant: Grant) {
-        (self.grant, self.grant_due) = (Some(grant), true);
+    /// The number of the first region that has no grant yet.
+    #[inline]
+    pub fn ungranted(&self) -> Option<usize> {
+        (self.granted < self.regions).then_some(self.granted)
     }
 
-    /// The region, once the secondary has exposed it or the primary has received it.
-    pub fn grant(&self) -> Option<Grant> {
-        self.grant
+    /// Records the grant of the region [`Self::ungranted`]. A secondary queues it for sending.
+    pub fn add_grant(&mut self, grant: Grant) {
+        if let Some(region) = self.ungranted() {
+            self.grants.borrow_mut()[region] = grant;
+            self.granted += 1;
+            self.grants_due += usize::from(self.side == Side::Secondary);
+        }
+    }
+
+    /// The grant of a region that [`Self::locate`] has named.
+    #[inline]
+    pub fn grant(&self, region: usize) -> Grant {
+        let grant = self.grants.borrow().get(region);
+        grant.copied().unwrap_or_default()
     }
 
     /// The messages that this end may now produce or verify. [`Self::finish`] removes the first.
     #[inline]
     pub fn pending(&self) -> core::ops::Range<u64> {
-        match (self.grant, self.verdict, self.produces) {
-            (Some(_), None, true) => self.produced..self.slot_limit(),
-            (Some(_), None, false) => self.consumed..self.produced,
+        match (self.ungranted(), self.verdict, self.produces) {
+            (None, None, true) => self.produced..self.slot_limit(),
+            (None, None, false) => self.consumed..self.produced,
             _ => 0..0,
         }
     }
 
+    /// The number of slots in all regions.
+    fn slots(&self) -> u64 {
+        (self.layout.slots() * self.regions) as u64
+    }
+
     /// Messages below this number have a slot.
     fn slot_limit(&self) -> u64 {
-        self.count.min(self.consumed.saturating_add(self.slots))
+        self.count.min(self.consumed.saturating_add(self.slots()))
     }
 
     /// Counts the first pending message as done. A producer has put it in its slot or posted the
@@ -128,7 +149,7 @@ impl Transfer {
         };
         *own += 1;
         *messages += 1;
-        *bytes += self.size as u64;
+        *bytes += self.layout.size() as u64;
         self.pass_if_done();
     }
 
@@ -162,8 +183,13 @@ impl Transfer {
 
     fn take_records(&mut self, mut records: Records<'_>) -> Result<(), Violation> {
         while let Some(record) = records.take()? {
-            match (record.kind, self.side, self.grant, record.bytes.try_into()) {
-                (Kind::Grant, Side::Primary, None, Ok(grant)) => self.grant = Some(grant),
+            match (
+                record.kind,
+                self.side,
+                self.ungranted(),
+                record.bytes.try_into(),
+            ) {
+                (Kind::Grant, Side::Primary, Some(_), Ok(grant)) => self.add_grant(grant),
                 (Kind::Corrupt, ..) => {
                     self.verdict = Some(CorruptionReport::read(record.bytes, self.side)?)
                 }
@@ -174,17 +200,23 @@ impl Transfer {
     }
 }
 
-impl Payload for Transfer {
+impl<G: BorrowMut<[Grant]>> Payload for Transfer<G> {
     #[inline]
     fn demand(&self) -> Demand {
         let (unreported, must_wait) = (self.own_count() - self.reported, self.pending().is_empty());
-        if self.grant_due
+        if self.grants_due != 0
             || self.verdict_due
-            || 2 * unreported >= self.slots
+            || 2 * unreported >= self.slots()
+            // A report for each region keeps a deep check's work even.
+            || unreported >= self.layout.slots() as u64
             || (unreported != 0 && must_wait)
         {
             Demand::Ready
-        } else if self.produces && must_wait && self.grant.is_some() && self.produced < self.count {
+        } else if self.produces
+            && must_wait
+            && self.ungranted().is_none()
+            && self.produced < self.count
+        {
             Demand::Blocked
         } else {
             Demand::Idle
@@ -192,13 +224,14 @@ impl Payload for Transfer {
     }
 
     fn fill(&mut self, frame: &mut Writer<'_>, _traffic: &mut Traffic) {
-        if let (true, Some(grant)) = (core::mem::take(&mut self.grant_due), &self.grant) {
-            frame.put(Kind::Grant, grant);
-        }
         if let (true, Some(Verdict::Corrupt(_, wrong))) =
             (core::mem::take(&mut self.verdict_due), self.verdict)
         {
             CorruptionReport::write(frame, wrong);
+        }
+        while self.grants_due != 0 && frame.space().len() >= RECORD_HEADER + size_of::<Grant>() {
+            frame.put(Kind::Grant, &self.grant(self.granted - self.grants_due));
+            self.grants_due -= 1;
         }
     }
 

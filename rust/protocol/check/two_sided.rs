@@ -74,6 +74,23 @@ impl Check {
         }
     }
 
+    /// Keeps a primary from sending its first message until [`Self::start`].
+    pub fn hold(&mut self) {
+        self.send_limit = 0;
+    }
+
+    /// Whether a primary waits for [`Self::start`].
+    pub fn is_held(&self) -> bool {
+        self.side == Side::Primary && self.send_limit == 0 && self.verdict.is_none()
+    }
+
+    /// Undoes [`Self::hold`].
+    pub fn start(&mut self) {
+        if self.is_held() {
+            self.send_limit = if self.echoes { 1 } else { self.count };
+        }
+    }
+
     /// The result, once the check has ended.
     #[inline]
     pub fn verdict(&self) -> Option<Verdict> {

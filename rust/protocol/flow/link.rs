@@ -14,7 +14,7 @@ use zerocopy::{FromBytes, IntoBytes};
 pub const FREE_FRAMES: usize = 2;
 
 /// With a large window, credits go back only when the peer is down to this many. They keep it busy
-/// meanwhile.
+/// meanwhile. A much larger window is for a long path, so about half of it goes back at a time.
 const RESERVE: u16 = 9;
 
 /// An alternate path: the primary's GID, and then the secondary's.
@@ -61,6 +61,7 @@ pub struct Link {
 impl Link {
     /// Creates the state for a new connection from the two hellos.
     pub fn new(ours: &Hello, theirs: &Hello) -> Self {
+        let half = ours.window.div_ceil(2);
         Self {
             window: ours.window,
             peer_window: theirs.window,
@@ -69,10 +70,7 @@ impl Link {
             returned: 0,
             longest: LongestFrame::default(),
             owed: 0,
-            most_owed: ours
-                .window
-                .div_ceil(2)
-                .max(ours.window.saturating_sub(RESERVE)),
+            most_owed: (ours.window.saturating_sub(RESERVE)).clamp(half, half + RESERVE),
             heartbeat_due: false,
             stalled: false,
             spends_credit: false,

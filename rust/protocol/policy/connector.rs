@@ -98,6 +98,8 @@ impl Attempts {
 /// no established connection, it also watches [`time_left`](Self::time_left).
 pub struct Connector<P: Platform> {
     is_channel: bool,
+    /// The check holds other connections meanwhile.
+    holds_others: bool,
     timeout: Option<Duration>,
     attempts: Attempts,
     round: Round<P::Candidate, P::Candidates, P::Fault>,
@@ -113,6 +115,7 @@ impl<P: Platform> Connector<P> {
     pub fn new(now: Instant, is_channel: bool, timeout: Option<Duration>) -> Self {
         Self {
             is_channel,
+            holds_others: false,
             timeout,
             attempts: Attempts::new(now),
             round: Round::new(),
@@ -120,6 +123,17 @@ impl<P: Platform> Connector<P> {
             pause: (now, Duration::ZERO),
             max_mtu: None,
             alternate_rejection: None,
+        }
+    }
+
+    /// Starts a further connection of a check.
+    ///
+    /// It does not wait for room at the secondary. Checks that each hold some of their connections
+    /// could otherwise wait for each other for ever.
+    pub fn for_another(now: Instant, timeout: Option<Duration>) -> Self {
+        Self {
+            holds_others: true,
+            ..Self::new(now, false, timeout)
         }
     }
 
@@ -226,7 +240,7 @@ impl<P: Platform> Connector<P> {
                 Next::ResetChannel
             }
             Failure::Refused(refusal) | Failure::BadReply(refusal)
-                if !self.is_channel && !refusal.reason.is_temporary() =>
+                if self.is_final(refusal.reason) =>
             {
                 self.end_turn(Stage::RefusedPermanently, fault, candidates)
             }
@@ -269,6 +283,12 @@ impl<P: Platform> Connector<P> {
         furthest
             .or(shown)
             .filter(|fault| !(has_path && P::stage(fault) == Stage::NoPath))
+    }
+
+    /// Whether waiting cannot help after a refusal for `reason`.
+    fn is_final(&self, reason: Reason) -> bool {
+        let lacks_room = matches!(reason, Reason::Full | Reason::Resources);
+        !self.is_channel && (!reason.is_temporary() || (self.holds_others && lacks_room))
     }
 
     fn forget_rejections(&mut self) {

@@ -16,7 +16,7 @@ macro_rules! with_keys {
             5 mode "ping" "ping, stream, read, write or channel (default ping)";
             6 count "1000" "Messages in a check; 0 runs until stopped (default 1000)";
             7 size "64" "Bytes in each message of a check, 0 to 1M (default 64)";
-            8 depth "64" "Maximum sends in flight, 1 to 1024 (default 64)";
+            8 depth "64" "Maximum sends in flight on each connection of a check or a channel, 1 to 1024 (default 64)";
             9 connect_timeout_ms "0" "Give up after this many ms without a connection; 0 keeps trying (default 0)";
             10 peer_timeout_ms "5000" "Disconnect after this many ms of silence from the peer, 100 to 3600000 (default 5000)";
             11 pkey "" "Use only the partition of this P_Key (default: the port's first on a primary, and all on a secondary)";

@@ -6,7 +6,7 @@ use super::{
     AllowList, Allowed, BadValue, Expected, Role, Settings, KEYS, MAX_ALLOWED, MAX_CONNECTIONS,
 };
 use crate::wire::{
-    hello::{Mode, MIN_TIMEOUT_MS},
+    hello::{Mode, MAX_DEPTH, MIN_TIMEOUT_MS},
     number, MAX_MESSAGE,
 };
 use core::ops::RangeInclusive;
@@ -115,7 +115,7 @@ impl<L: AllowList> Settings<L> {
             "mode" => self.mode = named(text, Mode::ALL, Mode::name).ok_or(Expected::Mode)?,
             "count" => self.count = within(text, 0..=u64::MAX)?,
             "size" => self.size = size(text)?,
-            "depth" => self.depth = within(text, 1..=1024)?,
+            "depth" => self.depth = within(text, 1..=MAX_DEPTH as u64)?,
             "connections" => self.connections = within(text, 1..=MAX_CONNECTIONS as u64)?,
             "connect_timeout_ms" => self.connect_timeout_ms = within(text, 0..=u32::MAX.into())?,
             "peer_timeout_ms" => {

@@ -54,6 +54,7 @@ fn hellos() -> impl Strategy<Value = Hello> {
             size,
             frame_size,
             window,
+            depth: resumes as u16,
             timeout_ms,
             has_key,
         }

@@ -1,68 +1,85 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The checks `read` and `write`: two ends that share a region, and one end that receives forged
+//! The checks `read` and `write`: two ends that share regions, and one end that receives forged
 //! frames.
 
 mod common;
 
 use common::{hello, sender::Sender, Dice, Seed};
+use std::collections::HashMap;
 use tandem_protocol::{
     check::{
         pattern,
         transfer::{Grant, Transfer},
-        Verdict,
+        Allowance, Verdict,
     },
     flow::{Link, Traffic},
     wire::{
-        frame::{Kind, Writer},
+        frame::{Kind, Writer, MAX_FRAME, MIN_FRAME},
         hello::{Hello, Mode},
+        layout::{Layout, MAX_PIECE},
         Side, MAX_MESSAGE,
     },
 };
 
-const GRANT: Grant = *b"address,key,size";
 const SIDES: [Side; 2] = [Side::Primary, Side::Secondary];
 /// Only this many bytes of each message are written and verified, which keeps large messages cheap.
 const SAMPLE: usize = 24;
 
+fn grant_of(region: usize) -> Grant {
+    (region as u128 + 1).to_le_bytes()
+}
+
 /// The primary and the secondary. There is no clock, so no heartbeat can hide a deadlock.
 struct Pair {
-    ends: [(Transfer, Sender); 2],
-    region: Vec<u8>,
+    ends: [(Transfer<Vec<Grant>>, Sender); 2],
+    /// The start of each slot, by region and offset.
+    slots: HashMap<(usize, usize), [u8; SAMPLE]>,
     /// The message that is damaged in its slot.
     victim: Option<u64>,
 }
 
 impl Pair {
     fn new(dice: &mut Seed, request: Hello) -> Self {
+        Self::granting(dice, request, request.depth)
+    }
+
+    /// The secondary has made room for `depth`.
+    fn granting(dice: &mut Seed, request: Hello, depth: u16) -> Self {
         let hellos = [(); 2].map(|()| Hello {
             window: [1, 2, 3, 20][dice.roll(4)],
+            frame_size: MIN_FRAME as u32,
             ..request
         });
         let ends = [0, 1].map(|end| {
             let sender = Sender::new(&hellos[end], &hellos[1 - end]);
-            (Transfer::new(SIDES[end], &request), sender)
+            let own_depth = [request.depth, depth][end];
+            let regions = Layout::new(request.size).regions(request.count, own_depth);
+            let mut transfer = Transfer::new(SIDES[end], &request, vec![[0; 16]; regions]);
+            transfer.agree_on(depth);
+            (transfer, sender)
         });
         Self {
-            region: vec![0; ends[1].0.region_size()],
+            slots: HashMap::new(),
             ends,
             victim: None,
         }
     }
 
-    /// Exposes the region, or produces or verifies one message. Returns whether there was work to
+    /// Exposes a region, or produces or verifies one message. Returns whether there was work to
     /// do.
     fn work(&mut self, end: usize) -> bool {
         let (transfer, sender) = &mut self.ends[end];
-        if end == 1 && transfer.grant().is_none() {
-            transfer.set_grant(GRANT);
+        if let (1, Some(region)) = (end, transfer.ungranted()) {
+            transfer.add_grant(grant_of(region));
             return true;
         }
         let Some(message) = transfer.pending().next() else {
             return false;
         };
-        assert_eq!(transfer.grant(), Some(GRANT));
-        let slot = &mut self.region[transfer.offset(message)..][..transfer.size()];
+        let (region, offset) = transfer.locate(message);
+        assert_eq!(transfer.grant(region), grant_of(region));
+        let slot = self.slots.entry((region, offset)).or_default();
         let slot = &mut slot[..transfer.size().min(SAMPLE)];
         if transfer.produces() {
             pattern::fill(message, 0, slot);
@@ -138,16 +155,17 @@ fn any_size(dice: &mut Seed) -> usize {
 #[test]
 fn slots_are_aligned_apart_and_inside_the_region() {
     for size in (0..=20).flat_map(|power| (1 << power) - 1..=MAX_MESSAGE.min((1 << power) + 1)) {
-        let [ours, theirs] = SIDES.map(|side| Transfer::new(side, &request(Mode::Write, 0, size)));
-        assert!((1..=MAX_MESSAGE).contains(&theirs.region_size()));
+        let layout = Layout::new(size as u32);
+        assert!((1..=MAX_MESSAGE).contains(&layout.region_size()));
         let slots = (MAX_MESSAGE / size.next_power_of_two()).min(64) as u64;
         for message in (0..130).chain([u64::MAX]) {
-            let offset = ours.offset(message);
+            let (region, offset) = layout.locate(message, 3);
+            assert_eq!(region as u64, message / slots % 3);
             assert_eq!(
                 offset,
                 (message % slots) as usize * size.next_multiple_of(8)
             );
-            assert!(offset + size <= theirs.region_size(), "size {size}");
+            assert!(offset + size <= layout.region_size(), "size {size}");
         }
     }
 }
@@ -166,6 +184,48 @@ fn transfers_pass_at_any_size_window_and_order_of_events() {
         assert_eq!((produced.tx_messages, produced.tx_bytes), all);
         assert_eq!((consumed.rx_messages, consumed.rx_bytes), all);
         assert_eq!((produced.rx_messages, consumed.tx_messages), (0, 0));
+    }
+}
+
+#[test]
+fn deep_transfers_pass_whatever_the_secondary_makes_room_for() {
+    for seed in 0..300 {
+        let dice = &mut Seed(seed);
+        let mode = [Mode::Read, Mode::Write][dice.roll(2)];
+        let mut request = request(mode, 1 + dice.roll(3000) as u64, any_size(dice));
+        request.depth = dice.between(1, 1024) as u16;
+        let granted = dice.between(0, request.depth.into()) as u16;
+        let granted = dice.pick(&[0, granted, request.depth]);
+        let mut pair = Pair::granting(dice, request, granted);
+        pair.run(dice);
+        assert_eq!(pair.verdicts(), [Some(Verdict::Pass); 2], "seed {seed}");
+    }
+}
+
+#[test]
+fn a_producer_has_slots_for_its_whole_depth() {
+    for size in [0, 64, 40_000, MAX_PIECE, MAX_PIECE + 1, MAX_MESSAGE] {
+        for depth in [1, 21, 64, 65, 1000, 1024] {
+            let mut request = request(Mode::Write, 0, size);
+            request.depth = depth;
+            let mut pair = Pair::new(&mut Seed(0), request);
+            while pair.work(1) || pair.send(1) || pair.receive(0) {
+                // Only the credits go back, since the primary has produced nothing.
+                while pair.send(0) && pair.receive(1) {}
+            }
+            let messages = pair.ends[0].0.pending().count();
+            let writes = messages * size.div_ceil(MAX_PIECE).max(1);
+            assert!(writes >= depth.into(), "{writes} of {size} at {depth}");
+        }
+    }
+}
+
+#[test]
+fn an_allowance_is_one_frame_and_stays_refused() {
+    for (len, fit) in [(MAX_FRAME, 1), (4096, 8), (20_000, 1), (0, 512)] {
+        let mut allowance = Allowance::default();
+        assert!((0..fit).all(|_| allowance.take(len)) && !allowance.has_refused());
+        assert!(!allowance.take(len) && !allowance.take(1) && allowance.has_refused());
     }
 }
 
@@ -217,7 +277,8 @@ type Forgery = (u64, u64, Records);
 /// Sends `frames` to a new end of a check of 100 messages, and returns why it refuses the last.
 fn violation(side: Side, mode: Mode, size: usize, frames: &[Forgery]) -> &'static str {
     let request = request(mode, 100, size);
-    let (mut link, mut end) = (Link::new(&request, &request), Transfer::new(side, &request));
+    let mut link = Link::new(&request, &request);
+    let mut end = Transfer::new(side, &request, [Grant::default()]);
     let mut result = Ok(());
     for &(sequence, acknowledged, records) in frames {
         result.unwrap();

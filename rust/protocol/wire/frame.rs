@@ -15,6 +15,9 @@ pub const HEADER: usize = core::mem::size_of::<Header>();
 pub const RECORD_HEADER: usize = core::mem::size_of::<RecordHeader>();
 /// Every end can receive frames of this size.
 pub const MIN_FRAME: usize = 256;
+/// Tandem's largest frame: the largest size that the page allocator does not treat as costly, and so
+/// retries hard for.
+pub const MAX_FRAME: usize = 32 << 10;
 
 /// In [`Header::flags`]: the frame costs no credit. It has no records, and returns at least half a
 /// window of credits.

@@ -17,6 +17,8 @@ use zerocopy::{
 pub const VERSION: u16 = 1;
 /// The shortest peer timeout that an end may announce.
 pub const MIN_TIMEOUT_MS: u32 = 100;
+/// The largest `depth`. A secondary makes room for no more, whatever a hello asks for.
+pub const MAX_DEPTH: usize = 1024;
 
 /// The version of the channel's format. Version 1 had the mode [`OLD_CHANNEL`].
 pub const CHANNEL_VERSION: u16 = 2;
@@ -132,6 +134,9 @@ pub struct Hello {
     pub frame_size: u32,
     /// The number of credits that the sender grants.
     pub window: u16,
+    /// How many sends the primary wants to have in flight, or how many the secondary has made room for.
+    /// It is 0 from an end that does not know this field.
+    pub depth: u16,
     /// The sender disconnects when the other end has been silent for this long.
     pub timeout_ms: u32,
     /// The sender has a key, so the connection starts with [`auth`](crate::auth).
@@ -153,7 +158,7 @@ struct Encoded {
     frame_size: U32,
     timeout_ms: U32,
     window: U16,
-    reserved: U16,
+    depth: U16,
     name: [u8; 32],
 }
 
@@ -176,7 +181,7 @@ impl Hello {
             frame_size: self.frame_size.into(),
             timeout_ms: self.timeout_ms.into(),
             window: self.window.into(),
-            reserved: 0.into(),
+            depth: self.depth.into(),
             name: self.identity.name.0,
         };
         encoded.as_bytes().try_into().unwrap_or([0; Self::SIZE])
@@ -220,6 +225,7 @@ impl Hello {
             resumes: encoded.resumes.get(),
             frame_size: encoded.frame_size.get(),
             window: encoded.window.get(),
+            depth: encoded.depth.get(),
             timeout_ms: encoded.timeout_ms.get(),
             has_key: encoded.flags & HAS_KEY != 0,
         };

@@ -17,6 +17,9 @@ pub struct Limits {
     pub segments: usize,
     /// The maximum number of outstanding RDMA READs of one queue pair, in each direction.
     pub reads: u8,
+    /// How many work requests each RDMA READ takes, out of `queue_depth` and `reads`: 2 on Soft-RoCE, and
+    /// otherwise 1.
+    pub requests_per_read: usize,
     /// The maximum size of a [`crate::memory::Region`], or 0 if the device lacks fast registration.
     pub region_size: usize,
     /// The size of the pages in which a region is registered, or 0 if `region_size` is.
@@ -54,6 +57,7 @@ impl Limits {
             // The cap keeps a transfer's length within 32 bits.
             segments: attrs.max_send_sge.min(attrs.max_sge_rd).clamp(1, 1024) as usize,
             reads: reads.try_into().unwrap_or(u8::MAX),
+            requests_per_read: driver.requests_per_read(),
             region_size: pages.saturating_mul(page_size).min(1 << 30),
             region_page_size: page_size,
             migrates: attrs.device_cap_flags & sys::IB_DEVICE_AUTO_PATH_MIG as u64 != 0,

@@ -59,7 +59,8 @@ impl Buffer {
             Cause::limit(phrase!("bytes in a segment"), size, 1..=MAX_MESSAGE_SIZE)?;
         }
         let raw = RawMemory::new(pd, sizes.iter().copied())?;
-        let mut entries = KVec::new();
+        // Each post writes to the list, so it gets cache lines of its own.
+        let mut entries = KVec::with_capacity(sizes.len().next_multiple_of(8), GFP_KERNEL)?;
         for _ in sizes {
             entries.push(sys::ib_sge::default(), GFP_KERNEL)?;
         }

@@ -37,11 +37,19 @@ pub(super) struct TwoSided {
     stopwatch: Option<Stopwatch>,
 }
 
+fn protocol(parameters: &Parameters<'_>) -> check::Check {
+    let mut check = check::Check::new(parameters.side, parameters.request);
+    if parameters.is_held {
+        check.hold();
+    }
+    check
+}
+
 impl TwoSided {
     pub(super) fn ping(parameters: Parameters<'_>) -> Result<Check, Fault> {
         let started = Time::now();
         Ok(Check::TwoSided(Self {
-            protocol: check::Check::new(parameters.side, parameters.request),
+            protocol: protocol(&parameters),
             stopwatch: parameters
                 .latency
                 .map(|latency| Stopwatch { latency, started }),
@@ -50,9 +58,13 @@ impl TwoSided {
 
     pub(super) fn stream(parameters: Parameters<'_>) -> Result<Check, Fault> {
         Ok(Check::TwoSided(Self {
-            protocol: check::Check::new(parameters.side, parameters.request),
+            protocol: protocol(&parameters),
             stopwatch: None,
         }))
+    }
+
+    pub(super) fn start(&mut self) {
+        self.protocol.start();
     }
 
     #[inline(always)]
@@ -90,7 +102,9 @@ impl TwoSided {
         DataReport {
             verdict: self.protocol.verdict(),
             // A stream has no echo to tell by.
-            awaits_first_message: self.stopwatch.is_some() && traffic.rx_messages == 0,
+            awaits_first_message: self.stopwatch.is_some()
+                && traffic.rx_messages == 0
+                && !self.protocol.is_held(),
             ..DataReport::default()
         }
     }

@@ -123,6 +123,10 @@ impl Settings {
         Ok(())
     }
 
+    pub(crate) fn set_count(&mut self, count: u64) {
+        self.parsed.count = count;
+    }
+
     pub(crate) fn with_role(&self, role: Role) -> Self {
         let mut settings = self.clone();
         settings.parsed.role = Some(role);

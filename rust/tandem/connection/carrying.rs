@@ -20,7 +20,7 @@ const SGES: usize = 12;
 const SPARES: usize = 40;
 
 pub(crate) fn configure(setup: &mut QpSetup<'_>) {
-    setup.set_window(WINDOW);
+    setup.set_window(WINDOW.max(setup.hello.window.into()));
     (setup.config.gather, setup.config.spares) = (SGES, SPARES);
 }
 

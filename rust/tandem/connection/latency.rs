@@ -14,7 +14,9 @@ use kernel::{
 const FINE_BITS: u32 = 5;
 const BUCKETS: usize = 40 << FINE_BITS;
 
-/// Only one session writes it, so it needs no atomic additions.
+/// Only one session writes it, so it needs no atomic additions. It is aligned, so that no two
+/// connections write to one cache line.
+#[repr(align(128))]
 pub(crate) struct Latency {
     buckets: KVVec<Atomic<u64>>,
     min: Atomic<u64>,
@@ -48,26 +50,30 @@ impl Latency {
             self.max.store(ns, Relaxed);
         }
     }
+}
 
-    /// In ns. Percentiles 0 and 100 are exact. All are 0 if no round trip was recorded.
-    pub(crate) fn percentile(&self, percent: u64) -> u64 {
-        let (min, max) = (self.min.load(Relaxed), self.max.load(Relaxed));
-        let counts = || self.buckets.iter().map(|bucket| bucket.load(Relaxed));
-        let (rank, mut seen) = (
-            counts().sum::<u64>().saturating_mul(percent).div_ceil(100),
-            0,
-        );
-        let index = counts().position(|count| {
-            seen += count;
-            seen >= rank
-        });
-        let index = index.unwrap_or(0) as u64;
-        let shift = (index >> FINE_BITS).saturating_sub(1);
-        let middle = ((index - (shift << FINE_BITS)) << shift) + ((1 << shift) >> 1);
-        if percent == 100 {
-            max
-        } else {
-            middle.max(min).min(max)
-        }
+/// Of the round trips in all `histograms`, in ns. Percentiles 0 and 100 are exact. All are 0 if no round
+/// trip was recorded.
+pub(crate) fn percentile<'a>(
+    histograms: impl Iterator<Item = &'a Latency> + Clone,
+    percent: u64,
+) -> u64 {
+    let all = || histograms.clone();
+    let min = all().map(|it| it.min.load(Relaxed)).min().unwrap_or(0);
+    let max = all().map(|it| it.max.load(Relaxed)).max().unwrap_or(0);
+    let count = |index: usize| -> u64 { all().map(|it| it.buckets[index].load(Relaxed)).sum() };
+    let total: u64 = (0..BUCKETS).map(count).sum();
+    let (rank, mut seen) = (total.saturating_mul(percent).div_ceil(100), 0);
+    let index = (0..BUCKETS).position(|index| {
+        seen += count(index);
+        seen >= rank
+    });
+    let index = index.unwrap_or(0) as u64;
+    let shift = (index >> FINE_BITS).saturating_sub(1);
+    let middle = ((index - (shift << FINE_BITS)) << shift) + ((1 << shift) >> 1);
+    if percent == 100 {
+        max
+    } else {
+        middle.max(min).min(max)
     }
 }

@@ -46,6 +46,13 @@ impl Log {
         }
     }
 
+    /// Logs a result of several lines, which count as one. `lines` passes each to its argument.
+    pub(crate) fn results(&self, lines: impl FnOnce(&dyn Fn(&dyn Display))) {
+        if self.limits.results.allows() {
+            lines(&|line| pr_info!("{}: {}\n", &*self.name, format_args!("{line}")));
+        }
+    }
+
     pub(crate) fn fault(&self, prefix: &str, fault: &Fault) {
         if self.limits.results.allows() {
             pr_warn!(

@@ -22,23 +22,38 @@ use rdma::{
 };
 use tandem_protocol::{
     flow::FREE_FRAMES,
+    policy::queues::{Adapter, Queues},
     wire::{
         hello::{Hello, Identity, Mode},
         Side,
     },
 };
 
-/// The largest size that the page allocator does not treat as costly, and so retries hard for.
-const FRAME_SIZE: usize = 32 << 10;
-/// The credits given to the peer. With the spare receives and the sends, the frames take 1.4 MiB.
-const WINDOW: usize = 18;
-/// The most RDMA READs in flight.
-const READS: u8 = 16;
-
 /// As much of `window` as the adapter's queues have room for.
 fn fit_window(window: usize, port: &Port) -> usize {
     let depth = port.device().limits().queue_depth;
     window.min(depth.saturating_sub(FREE_FRAMES)).max(1)
+}
+
+/// The queues for a primary's `settings`, or for the `request` that a secondary has received.
+fn plan_queues(settings: &Settings, port: &Port, request: Option<&Hello>, spent: usize) -> Queues {
+    let (depth, limits) = (settings.depth, port.device().limits());
+    let adapter = Adapter {
+        receives: limits.queue_depth,
+        sends: limits.queue_depth / limits.requests_per_read.max(1),
+        requests_per_read: limits.requests_per_read,
+    };
+    match request {
+        Some(request) => Queues::of_secondary(request, depth, spent, adapter),
+        None if settings.is_secondary() => Queues::of_manual_secondary(depth, adapter),
+        None => Queues::of_primary(
+            settings.mode,
+            settings.size,
+            depth,
+            !settings.is_manual,
+            adapter,
+        ),
+    }
 }
 
 /// The node GUID. Virtual functions that were given none all have 0, so an address stands in for it.
@@ -52,6 +67,17 @@ fn node_id(port: &Port) -> Result<u64, Fault> {
 /// Logs one step of a connection's set-up.
 pub(crate) type Trace<'a> = &'a mut dyn FnMut(&dyn Display);
 
+/// What an endpoint's other connections mean for a new one. The default is for one that is alone.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Siblings {
+    /// The completion vector of the same check's previous connection on this device.
+    pub(crate) vector: Option<u32>,
+    /// On a primary: the check starts only when all its connections are established.
+    pub(crate) is_held: bool,
+    /// On a secondary: the sum of their [`Queues::extra_bytes`].
+    pub(crate) extra_bytes: usize,
+}
+
 /// A queue pair that is about to be made. A workload can adjust `hello` and `config` first.
 pub(crate) struct QpSetup<'a> {
     pub(crate) side: Side,
@@ -59,12 +85,15 @@ pub(crate) struct QpSetup<'a> {
     pub(crate) hello: Hello,
     pub(crate) config: qp::Config,
     pub(crate) pd: ProtectionDomain,
-    /// On a primary: the histogram for round trips.
+    /// The histogram for round trips, if the workload makes one.
     pub(crate) latency: Option<Arc<Latency>>,
+    /// See [`Siblings::is_held`].
+    pub(crate) is_held: bool,
     /// The primary's hello, on a secondary that has received a REQ.
     pub(crate) request: Option<&'a Hello>,
     /// With a `key`.
     pub(crate) secret: Option<Secret>,
+    queues: Queues,
     port: &'a Port,
     peer_timeout: Delta,
     notifier: Notifier,
@@ -78,11 +107,11 @@ impl<'a> QpSetup<'a> {
         settings: &Settings,
         port: &'a Port,
         request: Option<&'a Hello>,
+        siblings: Siblings,
         notifier: Notifier,
         trace: Trace<'a>,
     ) -> Result<Self, Fault> {
-        let (device, limits) = (port.device(), port.device().limits());
-        let window = fit_window(WINDOW, port);
+        let queues = plan_queues(settings, port, request, siblings.extra_bytes);
         let side = if settings.is_secondary() {
             Side::Secondary
         } else {
@@ -104,23 +133,21 @@ impl<'a> QpSetup<'a> {
             },
             incarnation: rdma_support::random::next_u64().max(1),
             resumes: 0,
-            frame_size: FRAME_SIZE as u32,
-            window: window as u16,
+            frame_size: queues.frame_size as u32,
+            window: queues.window as u16,
+            depth: queues.depth,
             timeout_ms: settings.peer_timeout_ms,
             has_key: settings.key.is_some(),
         };
 
-        // No more sends can be in flight than the peer has receives.
-        let sends = settings
-            .depth
-            .min(WINDOW + FREE_FRAMES)
-            .min(limits.queue_depth);
-        let mut config = qp::Config::new(sends, window + FREE_FRAMES, FRAME_SIZE);
+        let receives = queues.window + FREE_FRAMES;
+        let mut config = qp::Config::new(queues.sends, receives, queues.frame_size);
         config.ack_timeout = settings.ack_timeout(port);
         (config.retry_count, config.rnr_retry) = (settings.retry_count, settings.rnr_retry);
-        config.reads = READS;
+        config.reads = queues.reads;
+        config.vector = siblings.vector.map(|previous| previous + 1);
 
-        let pd = ProtectionDomain::new(device)?;
+        let pd = ProtectionDomain::new(port.device())?;
         trace(&pd);
         Ok(Self {
             side,
@@ -128,8 +155,10 @@ impl<'a> QpSetup<'a> {
             config,
             pd,
             latency: None,
+            is_held: siblings.is_held,
             request,
             secret: None,
+            queues,
             port,
             peer_timeout: settings.peer_timeout(),
             notifier,
@@ -156,7 +185,7 @@ impl<'a> QpSetup<'a> {
             trace,
             ..
         } = self;
-        let (meter, request) = (Meter::new()?, self.request.copied());
+        let (meter, request) = (Meter::new(self.latency)?, self.request.copied());
         let authentication = secret.map(|secret| Authentication::new(secret, side, &hello));
         let authentication = authentication.transpose()?;
         let state = SessionState::new(
@@ -175,8 +204,8 @@ impl<'a> QpSetup<'a> {
             granted.completions, granted.completion_vector
         ));
         trace(&format_args!(
-            "QP {} in INIT, PSN {psn}, {} sends and {} receives of {FRAME_SIZE} bytes, inline to {}",
-            granted.qpn, config.sends, config.receives, granted.inline_size
+            "QP {} in INIT, PSN {psn}, {} sends and {} receives of {} bytes, inline to {}",
+            granted.qpn, config.sends, config.receives, config.message_size, granted.inline_size
         ));
         Ok(Prepared {
             qp: KBox::new(Unconnected { qp, pd, side }, GFP_KERNEL)?,
@@ -186,6 +215,7 @@ impl<'a> QpSetup<'a> {
             psn,
             vector: granted.completion_vector,
             meter,
+            queues: self.queues,
             peer_timeout: self.peer_timeout,
             notifier,
         })
@@ -201,6 +231,7 @@ pub(crate) struct Prepared {
     pub(crate) psn: Psn,
     vector: u32,
     meter: Arc<Meter>,
+    queues: Queues,
     peer_timeout: Delta,
     notifier: Notifier,
 }
@@ -239,6 +270,7 @@ impl Prepared {
             path,
             self.vector,
             self.meter,
+            self.queues,
             self.peer_timeout,
             self.notifier,
         )

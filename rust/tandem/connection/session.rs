@@ -10,7 +10,7 @@ use super::{
     context::{CountedQp, Notifier},
     ending::Ending,
     framing::Framing,
-    stats::Meter,
+    stats::{Meter, Time},
     workload::{DataPath, DataReport, Trigger},
 };
 use kernel::{prelude::*, sync::Arc};
@@ -133,6 +133,11 @@ impl SessionState {
         self.is_running
     }
 
+    /// The lower of the depths in the two hellos.
+    pub(crate) fn agreed_depth(&self) -> u16 {
+        self.theirs.map_or(0, |it| it.depth.min(self.ours.depth))
+    }
+
     pub(crate) fn has_ended(&self) -> bool {
         self.ending.is_some()
     }
@@ -220,6 +225,15 @@ impl<D: DataPath> Session<D> {
     pub(super) fn offer_alternate(&mut self, send: &mut SendQueue<'_>, alternate: Alternate) {
         self.state.framing.link.offer(alternate);
         self.kick(send);
+    }
+
+    /// Lets a check that was held send. Its time counts from `at`.
+    pub(super) fn start(&mut self, send: &mut SendQueue<'_>, at: Time) {
+        if self.state.is_running {
+            self.state.framing.meter.start_clock_at(at);
+            self.data_path.start();
+            self.advance(send, Trigger::Ready);
+        }
     }
 
     /// Called a few times a second. With `heartbeat`, a frame is sent even if it is empty.
@@ -364,7 +378,7 @@ impl<D: DataPath> qp::Handler for Session<D> {
 
     /// The library calls `sent` next, which posts further work.
     fn transferred(&mut self, _send: &mut SendQueue<'_>, buffer: Buffer) {
-        self.data_path.transferred(&mut self.state, buffer);
+        self.data_path.transferred(buffer);
     }
 
     fn migrated(&mut self, _send: &mut SendQueue<'_>, _path: &Path) {

@@ -3,6 +3,7 @@
 //! Counters that the data path writes and sysfs reads. They need no lock, and no two connections
 //! share one.
 
+use super::latency::Latency;
 use core::ops::AddAssign;
 use kernel::{
     prelude::*,
@@ -50,6 +51,10 @@ impl Totals {
         self.0[counter as usize]
     }
 
+    pub(crate) fn set(&mut self, counter: Counter, value: u64) {
+        self.0[counter as usize] = value;
+    }
+
     pub(crate) fn by_name(&self, name: &str) -> Option<u64> {
         let index = COUNTERS
             .iter()
@@ -70,20 +75,28 @@ impl AddAssign for Totals {
     }
 }
 
-/// One connection's counters. Each counter has only one writer.
+/// One connection's counters. Each counter has only one writer. It is aligned, so that no two
+/// connections write to one cache line.
+#[repr(align(128))]
 pub(crate) struct Meter {
     values: [Atomic<u64>; COUNTERS.len()],
     created: Time,
     /// When `elapsed_ns` started to count, in ns since `created`. It is 0 while the clock is stopped.
     running_since: Atomic<i64>,
+    /// On a primary: the depth in effect.
+    depth: Atomic<u64>,
+    /// On the primary of a ping.
+    latency: Option<Arc<Latency>>,
 }
 
 impl Meter {
-    pub(crate) fn new() -> Result<Arc<Self>> {
+    pub(crate) fn new(latency: Option<Arc<Latency>>) -> Result<Arc<Self>> {
         let meter = Self {
             values: [const { Atomic::new(0) }; COUNTERS.len()],
             created: Time::now(),
             running_since: Atomic::new(0),
+            depth: Atomic::new(0),
+            latency,
         };
         Ok(Arc::new(meter, GFP_KERNEL)?)
     }
@@ -106,9 +119,26 @@ impl Meter {
         self.set(Counter::Migrations, count);
     }
 
+    pub(crate) fn set_depth(&self, depth: usize) {
+        self.depth.store(depth as u64, Relaxed);
+    }
+
+    pub(crate) fn depth(&self) -> u64 {
+        self.depth.load(Relaxed)
+    }
+
+    pub(crate) fn latency(&self) -> Option<&Latency> {
+        self.latency.as_deref()
+    }
+
     pub(crate) fn start_clock(&self) {
+        self.start_clock_at(Time::now());
+    }
+
+    /// `elapsed_ns` counts from `start`, which is not in the future.
+    pub(crate) fn start_clock_at(&self, start: Time) {
         self.running_since
-            .store(self.created.elapsed().as_nanos().max(1), Relaxed);
+            .store((start - self.created).as_nanos().max(1), Relaxed);
     }
 
     fn running_for(&self) -> Option<u64> {

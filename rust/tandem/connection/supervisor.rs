@@ -3,8 +3,14 @@
 //! Watches one connection from the endpoint's worker: its handshake, heartbeats, migrations and end.
 
 use super::{
-    alternate::Rearming, context::Notifier, diagnosis, ending::Ending, session::Report,
-    stats::Meter, transport::Transport, view::View,
+    alternate::Rearming,
+    context::Notifier,
+    diagnosis,
+    ending::Ending,
+    session::Report,
+    stats::{Meter, Time},
+    transport::Transport,
+    view::View,
 };
 use crate::fabric::{
     clock,
@@ -16,7 +22,7 @@ use tandem_protocol::{
     auth::Decision,
     check::Verdict,
     flow::Alternate,
-    policy::{Counts, Instant, Keepalive, Progress},
+    policy::{queues::Queues, Counts, Instant, Keepalive, Progress},
     wire::hello::Hello,
 };
 
@@ -57,6 +63,7 @@ impl Supervisor {
         path: &Path,
         vector: u32,
         meter: Arc<Meter>,
+        queues: Queues,
         peer_timeout: Delta,
         notifier: Notifier,
     ) -> Result<Self, Fault> {
@@ -66,7 +73,7 @@ impl Supervisor {
             .ok()
             .and_then(|report| report.data.acknowledged);
         Ok(Self {
-            view: View::new(path.clone(), vector, meter)?,
+            view: View::new(path.clone(), vector, meter, queues)?,
             transport,
             notifier,
             keepalive: Keepalive::new(now, clock::duration(peer_timeout)),
@@ -104,6 +111,13 @@ impl Supervisor {
     pub(crate) fn decide(&self, decision: Decision) {
         if let Some(qp) = self.transport.active() {
             qp.decide(decision);
+        }
+    }
+
+    /// Lets a check that was held send. Its time counts from `at`.
+    pub(crate) fn start(&self, at: Time) {
+        if let Some(qp) = self.transport.active() {
+            qp.start(at);
         }
     }
 

@@ -7,6 +7,7 @@
 use super::{
     ending::Ending,
     session::{Report, Session},
+    stats::Time,
     workload::DataPath,
 };
 use crate::fabric::fault::Fault;
@@ -98,6 +99,9 @@ pub(super) trait ActiveQp: Send + Sync {
     /// See [`Session::decide`].
     fn decide(&self, decision: Decision);
 
+    /// See [`Session::start`].
+    fn start(&self, at: Time);
+
     /// See [`Session::tick`].
     fn tick(&self, heartbeat: bool);
 }
@@ -110,10 +114,11 @@ pub(super) struct Unconnected<D: DataPath> {
 
 impl<D: DataPath> Unconnected<D> {
     #[inline(never)]
-    fn introduce(&self, theirs: &Hello) -> Result<(), Fault> {
+    fn introduce(&self, ours: &Hello, theirs: &Hello) -> Result<(), Fault> {
+        let depth = ours.depth.min(theirs.depth);
         let mut replacement = match self.side {
             Side::Primary => None,
-            Side::Secondary => Some(D::for_late_request(&self.pd, theirs)?),
+            Side::Secondary => Some(D::for_late_request(&self.pd, &Hello { depth, ..*theirs })?),
         };
         let introduce = |session: &mut Session<D>| session.introduce(*theirs, replacement.as_mut());
         Ok(self.qp.with_handler(introduce)?)
@@ -141,7 +146,7 @@ impl<D: DataPath> InitQp for Unconnected<D> {
             }
             Handshake::Accept(request) => Handle::Cm(request.accept(this.qp, &ours.encode())?),
             Handshake::Manual { qpn, psn, theirs } => {
-                this.introduce(theirs)?;
+                this.introduce(ours, theirs)?;
                 Handle::Manual(this.qp.ready_to_receive(path, qpn)?.ready_to_send(psn)?)
             }
         };
@@ -251,6 +256,10 @@ impl<D: DataPath> ActiveQp for QueuePair<Session<D>> {
 
     fn decide(&self, decision: Decision) {
         let _ = self.send_with(|session, send| session.decide(send, decision));
+    }
+
+    fn start(&self, at: Time) {
+        let _ = self.send_with(|session, send| session.start(send, at));
     }
 
     fn tick(&self, heartbeat: bool) {

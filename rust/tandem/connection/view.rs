@@ -12,6 +12,7 @@ use kernel::{
     sync::{Arc, Mutex},
 };
 use rdma::{qp::Attributes, PKey, Path, Text};
+use tandem_protocol::policy::queues::Queues;
 
 struct QpState {
     /// Set while the connection is established.
@@ -32,12 +33,18 @@ pub(crate) struct View {
     /// The completion vector of its CQ.
     pub(crate) vector: u32,
     pub(crate) meter: Arc<Meter>,
+    pub(crate) queues: Queues,
     #[pin]
     state: Mutex<QpState>,
 }
 
 impl View {
-    pub(super) fn new(path: Path, vector: u32, meter: Arc<Meter>) -> Result<Arc<Self>> {
+    pub(super) fn new(
+        path: Path,
+        vector: u32,
+        meter: Arc<Meter>,
+        queues: Queues,
+    ) -> Result<Arc<Self>> {
         let pkey = path.port().membership(path.pkey()).unwrap_or(path.pkey());
         let state = init!(QpState {
             qp: None,
@@ -45,7 +52,7 @@ impl View {
             migrated_to: None,
         });
         Arc::pin_init(
-            pin_init!(Self { path, pkey, vector, meter, state <- new_mutex!(state) }),
+            pin_init!(Self { path, pkey, vector, meter, queues, state <- new_mutex!(state) }),
             GFP_KERNEL,
         )
     }

@@ -131,7 +131,7 @@ pub(crate) trait Persistent {
 /// Why [`DataPath::advance`] is called.
 #[derive(Clone, Copy)]
 pub(crate) enum Trigger<'a> {
-    /// The handshake is over.
+    /// The handshake is over, or [`DataPath::start`] has been called.
     Ready,
     /// This frame has arrived.
     Frame(&'a [u8]),
@@ -163,11 +163,14 @@ pub(crate) trait DataPath: Send + Sized + 'static {
     /// Describes its progress to the endpoint's worker.
     fn report(&self, traffic: &Traffic) -> DataReport;
 
+    /// A check that was held may now send its messages. [`Self::advance`] is called next.
+    fn start(&mut self) {}
+
     /// Called a few times a second, just before [`Self::advance`].
     fn tick(&mut self) {}
 
     /// An RDMA READ or WRITE has completed. [`Self::advance`] is called next.
-    fn transferred(&mut self, _session: &mut SessionState, _buffer: Buffer) {}
+    fn transferred(&mut self, _buffer: Buffer) {}
 
     /// The queue pair has gone out of service.
     fn closed(&mut self) {}

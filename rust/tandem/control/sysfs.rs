@@ -13,7 +13,8 @@
 //! | `requested/`       | [`qp`]       |
 //! | `stats/`           | [`stats`]    |
 //!
-//! A secondary also has the last five for each connection, under `connections/<number>/`.
+//! A secondary also has the last five for each connection, under `connections/<number>/`, and so has a
+//! primary with several connections, under `per_connection/<number>/`.
 //! [`sockets`] has the files of `/sys/class/tandem/sockets/`.
 //!
 //! `Documentation/developer/architecture.rst` has the steps for adding a file.
@@ -86,7 +87,7 @@ fn endpoint_groups(shared: &Arc<Shared>) -> Result<KVec<Group>> {
     Ok(groups)
 }
 
-/// The files of `connections/<number>/`.
+/// The files of one connection.
 fn connection_groups(view: &Arc<View>) -> Result<KVec<Group>> {
     Subject::Connection(view.clone()).groups()
 }

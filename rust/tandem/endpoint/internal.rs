@@ -51,7 +51,7 @@ impl Internal {
             Secondary::spawn(&mut worker, shared.clone(), watch, None, requests)?;
         } else {
             shared.status.request_start()?;
-            Primary::spawn(&mut worker, shared.clone(), watch)?;
+            Primary::spawn(&mut worker, shared.clone(), watch, None)?;
         }
         Ok(Self {
             _worker: worker,

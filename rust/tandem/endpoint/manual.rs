@@ -6,7 +6,10 @@
 use super::Shared;
 use crate::{
     config::Settings,
-    connection::{prepare::Prepared, supervisor::Supervisor},
+    connection::{
+        prepare::{Prepared, Siblings},
+        supervisor::Supervisor,
+    },
     fabric::{
         self,
         fault::{Code, Fault},
@@ -61,8 +64,10 @@ impl ManualQp {
             .or(netdev.and_then(|it| it.pkey()))
             .or(pkeys.first().copied());
         let pkey = pkey.ok_or(Code::NoPkey.because("the port has no P_Key").at(&port))?;
-        let log = shared.log();
-        let prepared = shared.prepare(settings, &port, None, slot, &mut |line| log.step(line))?;
+        let (log, alone) = (shared.log(), Siblings::default());
+        let prepared = shared.prepare(settings, &port, None, slot, alone, &mut |line| {
+            log.step(line)
+        })?;
         let ours = InfoLine {
             side: prepared.side,
             qpn: prepared.qpn.get(),

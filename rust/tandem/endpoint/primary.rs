@@ -1,63 +1,61 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The state machine of an endpoint that connects.
+//! An endpoint that connects.
 //!
-//! [`attempt`] has the steps up to the REQ, [`connected`] those from the REQ on, and [`finish`] what
-//! follows a failure or the end of a check. [`Connector`] decides which candidate to try, and when.
+//! A [`dialer`] is the state machine of one connection. A channel has one dialer, and a check has as many as
+//! `connections` says. [`Primary`] starts each dialer when the one before is established, lets them all
+//! send together, and makes one result of their outcomes. [`Spread`] gives each its messages and route.
+//!
+//! [`attempt`] has a dialer's steps up to the REQ, [`connected`] those from the REQ on, and [`finish`] what
+//! follows a failure or the end of its check. [`summary`] logs a pass.
 //!
 //! Steps with large locals are `#[inline(never)]`, so that their stack frames do not add up.
 
 mod attempt;
 mod connected;
+mod dialer;
 mod finish;
+mod summary;
 
-use super::{manual::ManualQp, Shared};
+use super::{directory::ConnectionsDirectory, Shared};
 use crate::{
-    config::Settings,
-    connection::supervisor::{Event, Supervisor},
-    fabric::{clock, fault::Fault, retry::Connector, Watch},
+    config::{Route, Settings},
+    connection::stats::Time,
+    fabric::{
+        fault::{Code, Fault},
+        Watch,
+    },
 };
+use dialer::Dialer;
 use kernel::{prelude::*, sync::Arc, time::Delta};
-use rdma::{Path, PathQuery};
-use rdma_support::worker::{Job, Worker};
+use rdma::Port;
+use rdma_support::{
+    sysfs::Directory,
+    worker::{Job, Worker},
+};
+use tandem_protocol::policy::Spread;
 
-/// A primary has one connection at a time, so it needs only one slot.
-const SLOT: usize = 0;
-
-enum Step {
-    /// No check is running, or the channel was given up.
-    Idle,
-    /// Waits until the next attempt may start.
-    Pause,
-    /// Waits for the path.
-    Resolve(PathQuery),
-    /// Waits for an alternate to this path.
-    ResolveAlternate(PathQuery, Path),
-    /// With `connect=manual`: waits until `remote_info` is written.
-    AwaitRemoteInfo(ManualQp),
-    /// The handshake is under way, or the connection is established.
-    Supervise(Supervisor),
-}
-
-impl Step {
-    fn is_established(&self) -> bool {
-        matches!(self, Self::Supervise(supervisor) if supervisor.is_established())
-    }
-
-    /// Whether `connect_timeout_ms` applies.
-    fn is_connecting(&self) -> bool {
-        !matches!(self, Self::Idle) && !self.is_established()
-    }
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    /// The result is final, or nothing has started yet.
+    Over,
+    /// The dialers that are established wait for the others.
+    Gathering,
+    /// No dialer waits for another.
+    Running,
 }
 
 pub(super) struct Primary {
     shared: Arc<Shared>,
     watch: Watch,
-    /// A copy, made when the check or the channel started. Boxed to keep [`Self::spawn`]'s stack
-    /// frame small.
-    settings: KBox<Settings>,
-    step: Step,
-    connector: Connector,
+    phase: Phase,
+    /// Never empty. The first is kept from one check to the next, so starting it cannot fail.
+    dialers: KVec<KBox<Dialer>>,
+    spread: Spread<Port>,
+    /// The subdirectories of `directory`. They last until the next check.
+    files: KVec<Directory>,
+    /// Only an endpoint that has this makes more than one connection.
+    directory: Option<ConnectionsDirectory>,
 }
 
 impl Job for Primary {
@@ -67,118 +65,133 @@ impl Job for Primary {
             self.start();
         }
         if commands.stop {
-            self.step = self.stop();
+            self.dialers.iter_mut().for_each(|dialer| dialer.stop());
         }
-        let step = core::mem::replace(&mut self.step, Step::Idle);
-        self.step = self.advance(step);
-        self.steer();
-        self.next_run()
-    }
-}
-
-impl Drop for Primary {
-    /// Frees the secondary's channel for another primary.
-    fn drop(&mut self) {
-        let Some(persistent) = self.shared.persistent() else {
-            return;
-        };
-        if let Step::Supervise(supervisor) = &mut self.step {
-            // The handshake may have finished since the last run.
-            if !matches!(supervisor.poll(), Event::Ended(_) | Event::Lost(_)) {
-                persistent.leave();
+        let fabric_changed = self.watch.has_changed();
+        for dialer in &mut self.dialers {
+            dialer.advance(fabric_changed);
+        }
+        self.conclude();
+        if self.phase == Phase::Gathering {
+            if let Err(errno) = self.gather() {
+                self.fail(errno.into());
             }
         }
+        self.dialers
+            .iter()
+            .filter_map(|dialer| dialer.next_run())
+            .min()
     }
-}
-
-fn new_connector(shared: &Shared, settings: &Settings) -> Connector {
-    let timeout = settings.connect_timeout().map(clock::duration);
-    Connector::new(clock::now(), shared.persistent().is_some(), timeout)
 }
 
 impl Primary {
-    /// Makes a primary the job of `worker`.
+    /// Makes a primary the job of `worker`. `directory` is its `per_connection/`.
     #[inline(never)]
-    pub(super) fn spawn(worker: &mut Worker, shared: Arc<Shared>, watch: Watch) -> Result {
-        let settings = KBox::new(shared.status.settings(), GFP_KERNEL)?;
+    pub(super) fn spawn(
+        worker: &mut Worker,
+        shared: Arc<Shared>,
+        watch: Watch,
+        directory: Option<ConnectionsDirectory>,
+    ) -> Result {
+        let mut dialers = KVec::new();
+        dialers.push(Dialer::new(&shared, &watch.fabric)?, GFP_KERNEL)?;
         worker.start(Self {
-            connector: new_connector(&shared, &settings),
             shared,
             watch,
-            settings,
-            step: Step::Idle,
+            phase: Phase::Over,
+            dialers,
+            spread: Spread::new(0, 1, false),
+            files: KVec::new(),
+            directory,
         })
     }
 
     #[inline(never)]
     fn start(&mut self) {
-        *self.settings = self.shared.status.settings();
-        self.connector = new_connector(&self.shared, &self.settings);
-        self.step = Step::Pause;
-        self.steer();
+        self.files.clear();
+        self.dialers.truncate(1);
+        let settings = self.shared.status.settings();
+        let is_held = self.directory.is_some();
+        let connections = if is_held { settings.connections } else { 1 };
+        self.spread = Spread::new(settings.count, connections, settings.alt_peer.is_some());
+        self.dialers[0].start(&settings, &self.spread, is_held);
+        self.phase = if is_held {
+            Phase::Gathering
+        } else {
+            Phase::Running
+        };
     }
 
-    /// Lets a persistent workload choose the path.
+    /// What all dialers have in common: every setting but `count`.
+    fn settings(&self) -> &Settings {
+        &self.dialers[0].settings
+    }
+
+    /// Once the newest dialer is established, starts the next. After the last, it lets them all send.
     #[inline(never)]
-    fn steer(&mut self) {
-        let route = self.connector.candidate().map(|it| it.route);
-        let route = route.filter(|_| self.step.is_established());
-        let persistent = self.shared.persistent();
-        let turn = persistent.and_then(|it| it.steer(&mut self.settings, route));
-        if let Some(route) = turn.filter(|_| !matches!(self.step, Step::Idle)) {
-            let step = core::mem::replace(&mut self.step, Step::Pause);
-            self.disconnect(step);
-            self.connector.turn_to(clock::now(), route);
+    fn gather(&mut self) -> Result {
+        let (number, newest) = (self.dialers.len(), self.dialers.last());
+        let Some((supervisor, candidate)) = newest.and_then(|dialer| dialer.connection()) else {
+            return Ok(());
+        };
+        if let Some(directory) = &self.directory {
+            let files = directory.add(number as u64, &supervisor.view)?;
+            self.files.push(files, GFP_KERNEL)?;
         }
+        if let Some(route) = (self.spread).connected(candidate.route, candidate.port.clone()) {
+            let name = match route {
+                Route::Main => "peer",
+                Route::Alternate => "alt_peer",
+            };
+            self.shared.log().result(format_args!(
+                "connection {number} cannot reach {name}; it and the rest use the other path"
+            ));
+        }
+        if number < self.spread.connections() {
+            let mut dialer = Dialer::new(&self.shared, &self.watch.fabric)?;
+            dialer.start(self.settings(), &self.spread, true);
+            self.dialers.push(dialer, GFP_KERNEL)?;
+            self.shared.context.waker.wake();
+            return Ok(());
+        }
+        self.phase = Phase::Running;
+        self.shared.status.all_connected();
+        let now = Time::now();
+        for (supervisor, _) in self.dialers.iter().filter_map(|dialer| dialer.connection()) {
+            supervisor.start(now);
+        }
+        Ok(())
     }
 
-    /// Whether the previous attempt's queue pair still waits to be destroyed.
-    fn has_old_qp(&self) -> bool {
-        !self.settings.is_manual && self.shared.context.queue_pairs() != 0
-    }
-
-    /// Does what is due in `step`, and returns the next step.
-    fn advance(&mut self, step: Step) -> Step {
-        let (fabric_changed, has_old_qp) = (self.watch.has_changed(), self.has_old_qp());
-        let next = match step {
-            Step::Idle => Ok(Step::Idle),
-            Step::Pause
-                if !self
-                    .connector
-                    .may_start(clock::now(), fabric_changed, has_old_qp) =>
-            {
-                Ok(Step::Pause)
+    /// Sets the result once one dialer has failed, or all have passed.
+    #[inline(never)]
+    fn conclude(&mut self) {
+        if self.phase == Phase::Over {
+            return;
+        }
+        let mut outcomes = self.dialers.iter().map(|dialer| &dialer.outcome);
+        let mut numbered = outcomes.clone().zip(1..);
+        let failure = numbered.find_map(|(it, number)| Some((it.clone()?.err()?, number)));
+        let all = self.spread.connections();
+        match failure {
+            Some((fault, _)) if all == 1 => self.fail(fault),
+            Some((fault, number)) => {
+                self.fail(fault.at(format_args!("connection {number} of {all}")))
             }
-            Step::Pause if self.settings.is_manual => self.make_manual_qp(),
-            Step::Pause => self.resolve(),
-            Step::Resolve(query) => self.poll_path(query),
-            Step::ResolveAlternate(query, path) => self.poll_alternate(query, path),
-            Step::AwaitRemoteInfo(qp) => Ok(self.poll_remote_info(qp)),
-            Step::Supervise(supervisor) => Ok(self.supervise(supervisor)),
-        };
-        let next = next.unwrap_or_else(|fault: Fault| self.attempt_failed(fault));
-        let time_left = self.connector.time_left(clock::now());
-        if next.is_connecting() && time_left.is_some_and(|left| left.is_zero()) {
-            return self.give_up(next);
+            None if outcomes.any(Option::is_none) => {}
+            None if self.phase == Phase::Gathering => {
+                self.fail(Code::Stopped.because("stopped before all connections were made"))
+            }
+            None => {
+                self.phase = Phase::Over;
+                summary::pass(&self.shared, self.settings());
+            }
         }
-        next
     }
 
-    /// When to run again, if nothing wakes the worker before.
-    fn next_run(&self) -> Option<Delta> {
-        let now = clock::now();
-        let step = match &self.step {
-            Step::Pause if !self.has_old_qp() => Some(clock::delta(self.connector.pause_left(now))),
-            Step::Supervise(supervisor) => Some(supervisor.poll_period()),
-            _ => None,
-        };
-        let timeout = self
-            .connector
-            .time_left(now)
-            .filter(|_| self.step.is_connecting());
-        [step, timeout.map(clock::delta)]
-            .into_iter()
-            .flatten()
-            .min()
+    fn fail(&mut self, fault: Fault) {
+        self.dialers.iter_mut().for_each(|dialer| dialer.halt());
+        self.phase = Phase::Over;
+        self.shared.status.failed(fault);
     }
 }

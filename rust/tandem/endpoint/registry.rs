@@ -34,7 +34,7 @@ static REGISTRY: Global<Registry> = Global::empty();
 pub(crate) struct SysfsLayout {
     /// The files of `/sys/class/tandem/<endpoint>/`.
     pub(crate) endpoint: fn(&Arc<Shared>) -> Result<KVec<Group>>,
-    /// The files of a secondary's `connections/<number>/`.
+    /// The files of `connections/<number>/` and `per_connection/<number>/`.
     pub(crate) connection: fn(&Arc<View>) -> Result<KVec<Group>>,
 }
 

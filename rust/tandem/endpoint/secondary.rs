@@ -14,10 +14,9 @@ mod manual;
 mod requests;
 mod table;
 
-pub(super) use accepted::ConnectionsDirectory;
 pub(super) use listeners::RequestQueue;
 
-use super::{manual::ManualQp, Shared};
+use super::{directory::ConnectionsDirectory, manual::ManualQp, Shared};
 use crate::{
     config::Settings,
     connection::{stats::Time, workload::Reset},

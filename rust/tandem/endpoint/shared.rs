@@ -11,7 +11,7 @@ use crate::{
         authentication::Secret,
         context::{Context, Notifier},
         log::{Limits, Log},
-        prepare::{Prepared, QpSetup, Trace},
+        prepare::{Prepared, QpSetup, Siblings, Trace},
         workload::{Persistent, Reset, Workload},
     },
     fabric::fault::Fault,
@@ -150,10 +150,12 @@ impl Shared {
         port: &Port,
         request: Option<&Hello>,
         slot: usize,
+        siblings: Siblings,
         trace: Trace<'_>,
     ) -> Result<Prepared, Fault> {
-        let mut setup = QpSetup::new(settings, port, request, self.notifier(slot), trace)?;
-        (setup.latency, setup.secret) = (self.status.latency(), self.secret.clone());
+        let notifier = self.notifier(slot);
+        let mut setup = QpSetup::new(settings, port, request, siblings, notifier, trace)?;
+        setup.secret = self.secret.clone();
         self.workload(setup.hello.mode)
             .ok_or(EOPNOTSUPP)?
             .create_qp(setup)

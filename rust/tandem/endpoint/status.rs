@@ -13,7 +13,7 @@ use crate::{
     config::Settings,
     connection::{
         context::Context,
-        latency::Latency,
+        latency,
         stats::{Counter, Totals},
         view::View,
     },
@@ -24,6 +24,7 @@ use kernel::{
     prelude::*,
     sync::{Arc, Mutex},
 };
+use rdma::Device;
 use rdma_support::{sysfs, trace};
 use tandem_protocol::wire::info_line::InfoLine;
 
@@ -51,8 +52,8 @@ struct Inner {
     live: KVec<Arc<View>>,
     /// The connection that was established last. It may have ended.
     latest: Option<Arc<View>>,
-    /// The round trips of a primary's latest check.
-    latency: Option<Arc<Latency>>,
+    /// The connections of a primary's latest check, in order. They may have ended.
+    check: KVec<Arc<View>>,
     /// Set while the endpoint is in sysfs.
     device: Option<Arc<sysfs::Device>>,
 }
@@ -119,6 +120,14 @@ impl Inner {
         for view in &self.live {
             totals += view.meter.read();
         }
+        // A check's connections start together, so it takes as long as the slowest.
+        let times = self
+            .check
+            .iter()
+            .map(|view| view.meter.read().get(Counter::ElapsedNs));
+        if let Some(longest) = times.max() {
+            totals.set(Counter::ElapsedNs, longest);
+        }
         totals
     }
 
@@ -141,8 +150,9 @@ impl Status {
         is_persistent: bool,
     ) -> impl PinInit<Self, Error> + '_ {
         pin_init::pin_init_scope(move || {
-            // Room for a primary's only connection, so that `connected` cannot fail.
-            let live = KVec::with_capacity(1, GFP_KERNEL)?;
+            // Room for a primary's connections, so that `connected` cannot fail.
+            let live = KVec::with_capacity(settings.connections, GFP_KERNEL)?;
+            let check = KVec::with_capacity(settings.connections, GFP_KERNEL)?;
             // Initialised in place, since it is too large for the stack.
             let inner = init!(Inner {
                 context,
@@ -156,7 +166,7 @@ impl Status {
                 past: Totals::default(),
                 live,
                 latest: None,
-                latency: None,
+                check,
                 device: None,
             });
             Ok(try_pin_init!(Self { inner <- new_mutex!(inner) }))
@@ -176,7 +186,6 @@ impl Status {
     /// Clears a primary's last result and wakes its worker, which starts the check or the channel.
     /// Fails with `EBUSY` if that is already running.
     pub(crate) fn request_start(&self) -> Result {
-        let latency = Latency::new()?;
         let mut inner = self.inner.lock();
         if inner.is_running() {
             return Err(EBUSY);
@@ -185,7 +194,8 @@ impl Status {
         if inner.is_persistent {
             inner.set_result(CheckResult::None);
         } else {
-            (inner.past, inner.latency) = (Totals::default(), Some(latency));
+            inner.past = Totals::default();
+            inner.check.clear();
             inner.set_result(CheckResult::Running);
         }
         inner.context.waker.wake();
@@ -246,15 +256,25 @@ impl Status {
         self.inner.lock().set_state(State::Connecting);
     }
 
-    /// A primary's connection is established.
-    pub(super) fn connected(&self, view: &Arc<View>, is_reconnect: bool) -> Result {
+    /// A primary's connection is established. Unless it `is_alone`, [`Self::all_connected`] follows.
+    pub(super) fn connected(&self, view: &Arc<View>, is_reconnect: bool, is_alone: bool) -> Result {
         let mut inner = self.inner.lock();
         inner.add_connection(view)?;
         if is_reconnect {
             inner.past.count(Counter::Reconnects);
         }
-        inner.set_state(State::Connected);
+        if !inner.is_persistent {
+            inner.check.push(view.clone(), GFP_KERNEL)?;
+        }
+        if is_alone {
+            inner.set_state(State::Connected);
+        }
         Ok(())
+    }
+
+    /// All connections of a primary's check are established.
+    pub(super) fn all_connected(&self) {
+        self.inner.lock().set_state(State::Connected);
     }
 
     /// A primary has lost its connection to `fault`, and will make another.
@@ -264,11 +284,11 @@ impl Status {
         inner.set_state(State::Connecting);
     }
 
-    /// A primary's check has passed. `log` gets the final counters and the connection, under the lock.
-    pub(super) fn passed(&self, log: impl FnOnce(&Totals, Option<&View>)) {
+    /// A primary's check has passed. `log` gets the final counters and the connections, under the lock.
+    pub(super) fn passed(&self, log: impl FnOnce(&Totals, &[Arc<View>])) {
         let mut inner = self.inner.lock();
         inner.fault = None;
-        log(&inner.totals(), inner.latest.as_deref());
+        log(&inner.totals(), &inner.check);
         inner.close(CheckResult::Pass);
     }
 
@@ -392,9 +412,27 @@ impl Status {
         self.inner.lock().latest.clone()
     }
 
-    /// The round trips of a primary's latest check.
-    pub(crate) fn latency(&self) -> Option<Arc<Latency>> {
-        self.inner.lock().latency.clone()
+    /// A percentile of the round trips on all connections of a primary's latest check, in ns.
+    pub(crate) fn round_trip(&self, percent: u64) -> u64 {
+        let inner = self.inner.lock();
+        let histograms = inner.check.iter().filter_map(|view| view.meter.latency());
+        latency::percentile(histograms, percent)
+    }
+
+    /// The lowest depth in effect among the connections of a primary's latest check or its channel.
+    pub(crate) fn depth(&self) -> u64 {
+        let inner = self.inner.lock();
+        let channel = inner.latest.iter().filter(|_| inner.is_persistent);
+        let views = Iterator::chain(inner.check.iter(), channel);
+        views.map(|view| view.meter.depth()).min().unwrap_or(0)
+    }
+
+    /// The completion vector of the newest connection that a primary's check has on `device`.
+    pub(super) fn last_vector(&self, device: &Device) -> Option<u32> {
+        let inner = self.inner.lock();
+        let mut views = inner.check.iter();
+        let newest = views.rfind(|view| view.path.port().device() == device)?;
+        Some(newest.vector)
     }
 
     pub(crate) fn local_info(&self) -> Option<InfoLine> {

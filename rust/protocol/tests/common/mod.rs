@@ -35,6 +35,7 @@ pub fn hello(mode: Mode) -> Hello {
         frame_size: MIN_FRAME as u32,
         window: 4,
         timeout_ms: 5000,
+        depth: 0,
         has_key: false,
     }
 }

@@ -9,7 +9,7 @@ use tandem_protocol::{
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Way(Route, u8);
+pub struct Way(pub Route, pub u8);
 
 const A: Way = Way(Route::Main, 1);
 const B: Way = Way(Route::Main, 2);
@@ -343,4 +343,24 @@ fn a_channel_that_is_turned_to_a_route_tries_it_first_and_at_once() {
     assert_eq!(primary.connector.time_left(at(5000)), Some(ms(1000)));
     primary.expect(C, Failure::Other, "no path", "next (no path) 0");
     assert_eq!(primary.choose(), Some(A));
+}
+
+#[test]
+fn a_further_connection_does_not_wait_for_room_at_the_secondary() {
+    for (reason, is_final) in [
+        (Reason::Full, true),
+        (Reason::Resources, true),
+        (Reason::Crowded, false),
+    ] {
+        for is_further in [false, true] {
+            let mut connector = match is_further {
+                true => Connector::<Host>::for_another(at(0), None),
+                false => Connector::new(at(0), false, None),
+            };
+            connector.choose(&[A]);
+            let refused = Failure::Refused(reason.into());
+            let next = connector.failed(at(0), 0, refused, "refused", || vec![A]);
+            assert_eq!(matches!(next, Next::Fail(_)), is_further && is_final);
+        }
+    }
 }

@@ -8,6 +8,8 @@ mod common;
 mod connector;
 mod lanes;
 mod ports;
+mod queues;
+mod spread;
 mod timers;
 mod unproven;
 

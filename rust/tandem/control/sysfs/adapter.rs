@@ -12,9 +12,9 @@ table! {
     for AdapterFiles, directory: Some(c"adapter"),
     source: |files| files.0.view().map(|view| {
         let device = view.path.port().device();
-        (device.driver_name(), device.limits())
+        (device.driver_name(), device.limits(), view.vector)
     }),
-    show: |(driver, limits)|
+    show: |(driver, limits, vector)|
     read_only {
         "driver" => driver,
         "queue_depth" => limits.queue_depth,
@@ -24,5 +24,7 @@ table! {
         "region_page_size" => limits.region_page_size,
         "migrates" => u8::from(limits.migrates),
         "ack_delay" => limits.ack_delay,
+        "vectors" => limits.completion_vectors,
+        "vector" => vector,
     }
 }

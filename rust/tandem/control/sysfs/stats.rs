@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `stats/`: the [`COUNTERS`], and percentiles of the round-trip time.
+//! `stats/`: the [`COUNTERS`], percentiles of the round-trip time, and the depth in effect.
 
 use super::{table::Table, Subject};
-use crate::connection::stats::COUNTERS;
+use crate::connection::{latency, stats::COUNTERS};
 use core::fmt::Write;
 use kernel::prelude::*;
 use rdma_support::sysfs::Files;
@@ -15,10 +15,12 @@ const PERCENTILES: [(&CStr, u64); 4] = [
     (c"rtt_max_ns", 100),
 ];
 
-/// The names in [`COUNTERS`], followed by those in [`PERCENTILES`].
-const NAMES: [&CStr; COUNTERS.len() + PERCENTILES.len()] = {
-    let (mut names, mut index) = ([c""; COUNTERS.len() + PERCENTILES.len()], 0);
-    while index < names.len() {
+const DEPTH: &CStr = c"effective_depth";
+
+/// The names in [`COUNTERS`], those in [`PERCENTILES`], and [`DEPTH`].
+const NAMES: [&CStr; COUNTERS.len() + PERCENTILES.len() + 1] = {
+    let (mut names, mut index) = ([DEPTH; COUNTERS.len() + PERCENTILES.len() + 1], 0);
+    while index < COUNTERS.len() + PERCENTILES.len() {
         names[index] = match index.checked_sub(COUNTERS.len()) {
             None => COUNTERS[index],
             Some(rest) => PERCENTILES[rest].0,
@@ -39,15 +41,23 @@ impl StatsFiles {
         totals.by_name(file)
     }
 
-    /// Only a primary measures round trips, so a secondary's connections have none.
     fn percentile(&self, file: &str) -> Option<u64> {
-        let Subject::Endpoint(shared) = &self.0 else {
-            return None;
-        };
-        let (_, percent) = PERCENTILES
+        let &(_, percent) = PERCENTILES
             .iter()
             .find(|(name, _)| name.to_bytes() == file.as_bytes())?;
-        Some(shared.status.latency()?.percentile(*percent))
+        Some(match &self.0 {
+            Subject::Endpoint(shared) => shared.status.round_trip(percent),
+            Subject::Connection(view) => {
+                latency::percentile(view.meter.latency().into_iter(), percent)
+            }
+        })
+    }
+
+    fn depth(&self) -> u64 {
+        match &self.0 {
+            Subject::Endpoint(shared) => shared.status.depth(),
+            Subject::Connection(view) => view.meter.depth(),
+        }
     }
 }
 
@@ -59,6 +69,6 @@ impl Table for StatsFiles {
 impl Files for StatsFiles {
     fn show(&self, file: &str, out: &mut dyn Write) -> Result {
         let value = self.counter(file).or_else(|| self.percentile(file));
-        Ok(write!(out, "{}", value.unwrap_or(0))?)
+        Ok(write!(out, "{}", value.unwrap_or_else(|| self.depth()))?)
     }
 }

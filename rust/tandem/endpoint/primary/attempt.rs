@@ -2,10 +2,10 @@
 
 //! One attempt to connect: choosing a port, resolving the paths, and sending the REQ.
 
-use super::{Primary, Step, SLOT};
+use super::dialer::{Dialer, Step};
 use crate::{
     config::Route,
-    connection::{alternate, log::Log},
+    connection::{alternate, log::Log, prepare::Siblings},
     endpoint::manual::ManualQp,
     fabric::{
         candidate::{self, Candidate},
@@ -18,15 +18,21 @@ use kernel::prelude::*;
 use rdma::{cm::ServiceId, Path, PathQuery};
 
 /// Logs a step of the attempt, unless an earlier attempt got as far.
-fn trace(connector: &mut Connector, log: &Log, line: &dyn Display) {
-    if connector.count_step() {
+fn trace(connector: &mut Connector, log: Option<&Log>, line: &dyn Display) {
+    if let Some(log) = log.filter(|_| connector.count_step()) {
         log.step(line);
     }
 }
 
-impl Primary {
+impl Dialer {
+    /// Only a check's first connection on each route logs its steps. The others would repeat them.
+    pub(super) fn logs_steps(&self) -> bool {
+        self.preference.port.is_none()
+    }
+
     fn trace(&mut self, line: &dyn Display) {
-        trace(&mut self.connector, self.shared.log(), line);
+        let log = self.logs_steps().then(|| self.shared.log());
+        trace(&mut self.connector, log, line);
     }
 
     /// Sets `state` to `connecting` if a port was found, and otherwise to `waiting`.
@@ -41,8 +47,9 @@ impl Primary {
     #[inline(never)]
     pub(super) fn make_manual_qp(&mut self) -> Result<Step, Fault> {
         self.shared.status.set_exchange(None);
-        let ports = self.watch.fabric.ports(self.settings.device);
-        let qp = ports.and_then(|ports| ManualQp::new(&self.shared, &self.settings, ports, SLOT));
+        let ports = self.fabric.ports(self.settings.device);
+        let qp =
+            ports.and_then(|ports| ManualQp::new(&self.shared, &self.settings, ports, self.slot));
         self.publish_choice(qp).map(Step::AwaitRemoteInfo)
     }
 
@@ -62,7 +69,9 @@ impl Primary {
 
     /// The candidate whose turn it is.
     fn choose(&mut self) -> Result<Candidate, Fault> {
-        let all = candidate::all(&self.watch.fabric, &self.settings);
+        let mut all = candidate::all(&self.fabric, &self.settings);
+        self.preference
+            .order(all.as_deref_mut().unwrap_or_default());
         // The connector must see every attempt, also one without candidates.
         let chosen = self
             .connector
@@ -91,7 +100,7 @@ impl Primary {
         }
         let mut options = candidate.options(&self.settings);
         options.max_mtu = self.connector.max_mtu();
-        let notifier = self.shared.notifier(SLOT);
+        let notifier = self.shared.notifier(self.slot);
         let query = PathQuery::start(port, candidate.peer, options, move || notifier.notify());
         query
             .map(Step::Resolve)
@@ -146,8 +155,11 @@ impl Primary {
         if let Some(reason) = self.connector.alternate_rejection() {
             return Err(alternate::refused(reason));
         }
-        let other = alternate::locate(&self.watch.fabric, &self.settings, route, path, turn)?;
-        let (notifier, options) = (self.shared.notifier(SLOT), other.options(&self.settings));
+        let other = alternate::locate(&self.fabric, &self.settings, route, path, turn)?;
+        let (notifier, options) = (
+            self.shared.notifier(self.slot),
+            other.options(&self.settings),
+        );
         alternate::query(notifier, path, options, (other.port, other.peer))
     }
 
@@ -173,9 +185,16 @@ impl Primary {
     #[inline(never)]
     fn send_request(&mut self, path: &Path) -> Result<Step, Fault> {
         self.trace_path(path);
-        let (shared, connector) = (&self.shared, &mut self.connector);
-        let mut trace = |line: &dyn Display| trace(connector, shared.log(), line);
-        let prepared = shared.prepare(&self.settings, path.port(), None, SLOT, &mut trace)?;
+        let log = self.logs_steps().then(|| self.shared.log());
+        let (shared, connector, port) = (&self.shared, &mut self.connector, path.port());
+        let siblings = Siblings {
+            vector: shared.status.last_vector(port.device()),
+            is_held: self.is_held,
+            ..Siblings::default()
+        };
+        let mut trace = |line: &dyn Display| trace(connector, log, line);
+        let prepared =
+            shared.prepare(&self.settings, port, None, self.slot, siblings, &mut trace)?;
         let (service, id) = (
             self.settings.service,
             ServiceId::from_port(self.settings.service),

@@ -2,12 +2,14 @@
 
 //! A primary's connection, from its REQ to its end.
 
-use super::{Primary, Step};
+use super::dialer::{Dialer, Step};
 use crate::{
     connection::{
         alternate,
         ending::Ending,
         supervisor::{Event, Supervisor},
+        transport::Origin,
+        view::View,
     },
     fabric::{
         fault::{Code, Fault},
@@ -16,7 +18,7 @@ use crate::{
 };
 use kernel::prelude::*;
 use rdma::{Cause, Path};
-use tandem_protocol::wire::hello::Hello;
+use tandem_protocol::{policy::queues::Shortfall, wire::hello::Hello};
 
 /// Classifies the `ending` of a handshake on `path`.
 fn handshake_failure(ending: Option<Ending>, path: &Path) -> Failure {
@@ -39,7 +41,7 @@ fn handshake_failure(ending: Option<Ending>, path: &Path) -> Failure {
     }
 }
 
-impl Primary {
+impl Dialer {
     /// Handles the connection's events until there is none left.
     #[inline(never)]
     pub(super) fn supervise(&mut self, mut supervisor: Supervisor) -> Step {
@@ -81,7 +83,7 @@ impl Primary {
 
     fn established(&self, supervisor: &mut Supervisor, theirs: &Hello) -> Result {
         let log = self.shared.log();
-        if !supervisor.is_manual() {
+        if !supervisor.is_manual() && self.logs_steps() {
             log.step(format_args!(
                 "REP from {}: window of {} frames; QP in RTR, then RTS",
                 theirs.identity, theirs.window
@@ -91,6 +93,7 @@ impl Primary {
                 supervisor.view.path
             ));
         }
+        self.note_depth(&supervisor.view, theirs);
         let is_reconnect = self
             .shared
             .persistent()
@@ -98,7 +101,24 @@ impl Primary {
         if !is_reconnect {
             supervisor.mark_as_first();
         }
-        self.shared.status.connected(&supervisor.view, is_reconnect)
+        let (status, view) = (&self.shared.status, &supervisor.view);
+        status.connected(view, is_reconnect, !self.is_held)
+    }
+
+    /// Records the depth in effect, and logs why it is lower than the setting.
+    #[inline(never)]
+    fn note_depth(&self, view: &View, theirs: &Hello) {
+        let (depth, limits) = (self.settings.depth, view.path.port().device().limits());
+        let reads = view
+            .attributes(Origin::Request)
+            .map_or(u8::MAX, |it| it.reads);
+        let reads = usize::from(reads).div_ceil(limits.requests_per_read.max(1));
+        let shortfall = view.queues.shortfall(depth, theirs, reads);
+        view.meter
+            .set_depth(shortfall.map_or(depth, Shortfall::depth));
+        if let Some(shortfall) = shortfall {
+            (self.shared.log()).step(format_args!("depth={depth} is {shortfall}"));
+        }
     }
 
     /// A handshake has failed, or an established connection is lost.

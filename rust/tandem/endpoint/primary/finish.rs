@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! What follows an attempt or a connection: a retry, or the primary's result.
+//! What follows an attempt or a connection: a retry, or the dialer's outcome.
 
-use super::{Primary, Step};
+use super::dialer::{Dialer, Step};
 use crate::{
-    connection::{stats::Counter, view::View, workload::Reset},
+    connection::workload::Reset,
     fabric::{
         candidate::{self, Candidate},
         clock,
@@ -13,11 +13,10 @@ use crate::{
     },
 };
 use kernel::time::Delta;
-use rdma::Text;
 use rdma_support::random;
 use tandem_protocol::wire::Side;
 
-impl Primary {
+impl Dialer {
     /// Replaces a fault that only says "no answer" or "no path" with its cause, if that is on this node.
     pub(super) fn explain(&self, fault: Fault) -> Fault {
         match self.connector.candidate() {
@@ -39,7 +38,7 @@ impl Primary {
                 return Step::Idle;
             }
         }
-        let candidates = || candidate::all(&self.watch.fabric, &self.settings).unwrap_or_default();
+        let candidates = || candidate::all(&self.fabric, &self.settings).unwrap_or_default();
         let (now, random, shared) = (clock::now(), random::next_u64(), &self.shared);
         match self
             .connector
@@ -86,7 +85,7 @@ impl Primary {
 
     /// 0 was written to `run`. A check ends; a persistent workload is reset and connects again.
     #[inline(never)]
-    pub(super) fn stop(&mut self) -> Step {
+    pub(super) fn stop(&mut self) {
         // The check may have ended since the last run.
         let step = match core::mem::replace(&mut self.step, Step::Idle) {
             Step::Supervise(supervisor) => self.supervise(supervisor),
@@ -95,7 +94,7 @@ impl Primary {
         let (was_idle, was_connected) = (matches!(step, Step::Idle), step.is_established());
         self.disconnect(step);
         self.shared.reset_persistent(Reset::Requested);
-        if was_idle {
+        self.step = if was_idle {
             Step::Idle
         } else if self.shared.persistent().is_some() {
             self.connector.restart(clock::now());
@@ -108,29 +107,23 @@ impl Primary {
                 Some(fault) => fault.at("stopped without a connection"),
                 None => Code::Stopped.because("stopped before the check was over"),
             })
-        }
+        };
     }
 
+    /// Another dialer has failed the check.
     #[inline(never)]
-    pub(super) fn pass(&self) -> Step {
-        let (mode, size) = (self.settings.mode, self.settings.size);
-        self.shared.status.passed(|totals, connection| {
-            let messages = self
-                .shared
-                .workload(mode)
-                .map_or(0, |it| it.delivered(totals));
-            let us = totals.get(Counter::ElapsedNs) / 1000;
-            let network = connection.map_or(Text::EMPTY, View::network);
-            self.shared.log().result(format_args!(
-                "pass: {}, {messages} messages of {size} bytes in {us} us, {network}",
-                mode.name()
-            ));
-        });
+    pub(super) fn halt(&mut self) {
+        let step = core::mem::replace(&mut self.step, Step::Idle);
+        self.disconnect(step);
+    }
+
+    pub(super) fn pass(&mut self) -> Step {
+        self.outcome = Some(Ok(()));
         Step::Idle
     }
 
-    pub(super) fn fail(&self, fault: Fault) -> Step {
-        self.shared.status.failed(fault);
+    pub(super) fn fail(&mut self, fault: Fault) -> Step {
+        self.outcome = Some(Err(fault));
         Step::Idle
     }
 }

@@ -9,40 +9,25 @@ use crate::{
         ending::Ending,
         stats::{Counter, Time},
         supervisor::{Event, Supervisor},
-        view::View,
     },
-    endpoint::{Shared, SysfsLayout},
+    endpoint::{directory::ConnectionsDirectory, Shared},
     fabric::{
         clock,
         fault::{Code, Fault},
     },
 };
 use core::fmt::{self, Display};
-use kernel::{prelude::*, str::CString, sync::Arc, time::Delta};
+use kernel::{prelude::*, time::Delta};
 use rdma::Cause;
 use rdma_support::sysfs::Directory;
-use tandem_protocol::{check::Verdict, policy::admission::Unproven, wire::hello::Hello};
+use tandem_protocol::{
+    check::Verdict,
+    policy::admission::Unproven,
+    wire::hello::{Hello, Identity},
+};
 
 /// How long a connection stays open after its check has failed, so that the primary gets the verdict.
 const LINGER: Delta = Delta::from_secs(2);
-
-/// A secondary's `connections/` in sysfs.
-pub(crate) struct ConnectionsDirectory {
-    directory: Arc<Directory>,
-    layout: SysfsLayout,
-}
-
-impl ConnectionsDirectory {
-    pub(crate) fn new(directory: Directory, layout: SysfsLayout) -> Result<Self> {
-        let directory = Arc::new(directory, GFP_KERNEL)?;
-        Ok(Self { directory, layout })
-    }
-
-    fn add(&self, number: u64, view: &Arc<View>) -> Result<Directory> {
-        let name = CString::try_from_fmt(fmt!("{number}"))?;
-        Directory::add(&self.directory, &name, &(self.layout.connection)(view)?)
-    }
-}
 
 /// What the secondary must do after [`Accepted::poll`].
 pub(super) enum Polled {
@@ -59,7 +44,9 @@ pub(super) enum Polled {
 pub(super) struct Accepted {
     files: Option<Directory>,
     pub(super) supervisor: Supervisor,
-    number: u64,
+    pub(super) number: u64,
+    /// The sender of its REQ.
+    pub(super) primary: Option<Identity>,
     /// Whether it carries the endpoint's persistent workload.
     pub(super) is_persistent: bool,
     /// When its REQ was accepted, until the primary has proved that it holds the key.
@@ -81,6 +68,7 @@ impl Accepted {
             files: None,
             supervisor,
             number,
+            primary: None,
             is_persistent,
             unproven_since: None,
             failed: None,

@@ -159,17 +159,25 @@ impl Secondary {
             hello.identity,
             path.port()
         ));
-        let slot = self.connections.free_slot();
-        let supervisor =
-            match shared.prepare(&self.settings, path.port(), Some(hello), slot, &mut trace) {
-                Ok(prepared) => prepared.accept(request)?,
-                Err(fault) => {
-                    reject(request, Reason::Resources.into());
-                    return Err(fault);
-                }
-            };
+        let (slot, port) = (self.connections.free_slot(), path.port());
+        let siblings = self.connections.siblings(hello, port.device());
+        let supervisor = match shared.prepare(
+            &self.settings,
+            port,
+            Some(hello),
+            slot,
+            siblings,
+            &mut trace,
+        ) {
+            Ok(prepared) => prepared.accept(request)?,
+            Err(fault) => {
+                reject(request, Reason::Resources.into());
+                return Err(fault);
+            }
+        };
         trace(&"QP in RTR, then RTS; REP sent");
         let mut connection = Accepted::new(supervisor, number, is_persistent);
+        connection.primary = Some(hello.identity);
         connection.unproven_since = hello.has_key.then(Time::now);
         Ok(self.connections.insert(connection)?)
     }

@@ -7,11 +7,16 @@
 
 use super::accepted::Accepted;
 use crate::connection::{
+    prepare::Siblings,
     ready::{ReadySet, Slots, SLOTS},
     stats::Time,
 };
 use kernel::{prelude::*, time::Delta};
-use tandem_protocol::policy::admission::{MAX_CHECKS, MAX_UNPROVEN};
+use rdma::Device;
+use tandem_protocol::{
+    policy::admission::{MAX_CHECKS, MAX_UNPROVEN},
+    wire::hello::Hello,
+};
 
 // Every check, every unproven connection and the persistent workload's connection need a slot.
 static_assert!(MAX_CHECKS + MAX_UNPROVEN < SLOTS);
@@ -58,6 +63,22 @@ impl Table {
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Accepted> + Clone {
         self.entries.iter().flatten().map(|entry| &entry.connection)
+    }
+
+    /// What the other connections mean for a new one that `hello` requests on `device`.
+    pub(super) fn siblings(&self, hello: &Hello, device: &Device) -> Siblings {
+        let is_sibling = |it: &&Accepted| {
+            it.primary == Some(hello.identity) && it.supervisor.view.path.port().device() == device
+        };
+        let newest = self.iter().filter(is_sibling).max_by_key(|it| it.number);
+        Siblings {
+            vector: newest.map(|it| it.supervisor.view.vector),
+            extra_bytes: self
+                .iter()
+                .map(|it| it.supervisor.view.queues.extra_bytes)
+                .sum(),
+            is_held: false,
+        }
     }
 
     /// The slot for the next connection.
