@@ -14,7 +14,8 @@ from typing import Any
 from . import dump, hosts, kernel, keys, tos
 from .kernel import Endpoint
 from .progress import Progress
-from .report import ADVICE, FAILED, LOCAL_FAULTS, PASSED, CannotRun, Fault, Report, printable
+from .report import ADVICE, FAILED, LOCAL_FAULTS, PASSED, CannotRun, Fault, Report, integer, printable
+from .status import peer
 
 PERCENTILES = ("min", "p50", "p99", "max")
 ROW = "{:<7}{:>8}{:>10}{:>11}{:>11}{:>11}{:>11}{:>11}{:>12}"
@@ -74,10 +75,44 @@ def next_count(count: int, elapsed: float, wanted: float) -> int | None:
     return math.ceil(count * min(100, wanted / max(elapsed, 1e-9)))
 
 
-def row(step: Step) -> str:
-    latency = [f"{step['rtt_ns'][name] / 1000:.1f}" if step["rtt_ns"] else "-" for name in PERCENTILES]
-    rates = f"{step['bytes_per_second'] / 1e6:.2f}", f"{step['messages_per_second']:.0f}"
-    return ROW.format(step["mode"], step["size"], step["messages"], *latency, *rates)
+def figures(stats: kernel.Tree, size: int, messages: int) -> Step:
+    """What a check, or one of its connections, has measured."""
+    elapsed_ns = max(1, int(stats["elapsed_ns"]))
+    latency = {name: int(stats[f"rtt_{name}_ns"]) for name in PERCENTILES}
+    return {
+        "messages": messages,
+        "elapsed_ns": elapsed_ns,
+        "rtt_ns": latency if latency["max"] else None,
+        "bytes_per_second": round(size * messages * 1e9 / elapsed_ns),
+        "messages_per_second": round(messages * 1e9 / elapsed_ns, 1),
+    }
+
+
+def each_connection(endpoint: Endpoint, size: int) -> list[Step]:
+    """Empty unless the endpoint has several connections."""
+    folder = f"{endpoint.folder}/{kernel.PER_CONNECTION}"
+    trees = kernel.read_each(folder, frozenset({"qp", "requested"})) if os.path.isdir(folder) else {}
+    found = []
+    for number, files in kernel.by_number(trees).items():
+        messages = max(int(files["stats"][f"{way}_messages"]) for way in ("tx", "rx"))
+        place = {"number": int(number), "path": files["path"], "vector": int(files["adapter"]["vector"])}
+        found.append(place | figures(files["stats"], size, messages))
+    return found
+
+
+def row(title: str, size: object, measured: Step) -> str:
+    latency = [f"{measured['rtt_ns'][name] / 1000:.1f}" if measured["rtt_ns"] else "-" for name in PERCENTILES]
+    rates = f"{measured['bytes_per_second'] / 1e6:.2f}", f"{measured['messages_per_second']:.0f}"
+    return ROW.format(title, size, measured["messages"], *latency, *rates)
+
+
+def rows(step: Step) -> Iterator[str]:
+    """The total, and then each connection."""
+    yield row(step["mode"], step["size"], step)
+    for each in step["connections"]:
+        path = each["path"]
+        place = f"{path['device']}/{path['port']} to {peer(path)}, vector {each['vector']}"
+        yield row(f"  #{each['number']}", "", each) + f"  {place}"
 
 
 class Sweep:
@@ -129,23 +164,23 @@ class Sweep:
                     raise
 
     def measure(self, mode: str, size: str) -> Step:
-        count = self.options.count or FIRST_COUNT
+        # With fewer messages than connections, some connections would not be made.
+        connections = integer(self.options.settings.get("connections", "1").replace("_", ""))
+        count = self.options.count or max(FIRST_COUNT, connections)
         while True:
             self.exchange(mode, size, count)
             elapsed_ns = max(1, int(self.endpoint.read("stats/elapsed_ns")))
             if self.options.count or not (more := next_count(count, elapsed_ns / 1e9, self.options.seconds)):
                 break
             count = more
-        size_bytes = int(self.endpoint.read("size"))
-        latency = {name: int(self.endpoint.read(f"stats/rtt_{name}_ns")) for name in PERCENTILES}
+        size_bytes, stats = int(self.endpoint.read("size")), kernel.read_tree(f"{self.endpoint.folder}/stats")
         return {
             "mode": mode,
             "size": size_bytes,
-            "messages": count,
-            "elapsed_ns": elapsed_ns,
-            "rtt_ns": latency if latency["max"] else None,
-            "bytes_per_second": round(size_bytes * count * 1e9 / elapsed_ns),
-            "messages_per_second": round(count * 1e9 / elapsed_ns, 1),
+            **figures(stats, size_bytes, count),
+            # An older module, which lacks this file, may still be loaded.
+            "depth": int(stats.get("effective_depth", 0)),
+            "connections": each_connection(self.endpoint, size_bytes),
         }
 
     def say(self, line: str) -> None:
@@ -154,7 +189,9 @@ class Sweep:
             print(printable(line), flush=True)
 
     def path(self) -> kernel.Tree:
-        return kernel.read_tree(f"{self.endpoint.folder}/path")
+        """The path of the first connection."""
+        first = f"{self.endpoint.folder}/{kernel.PER_CONNECTION}/1"
+        return kernel.read_tree(f"{first if os.path.isdir(first) else self.endpoint.folder}/path")
 
     def run(self) -> Report:
         options, failure = self.options, None
@@ -168,13 +205,16 @@ class Sweep:
                 break
             if len(self.steps) == 1:
                 path = self.path()
-                peer = options.peer if options.peer == self.address else f"{options.peer} ({self.address})"
+                name = options.peer if options.peer == self.address else f"{options.peer} ({self.address})"
                 network = f"netdev {path['netdev']}" if path["netdev"] else f"P_Key {path['pkey']}"
-                self.say(f"{peer} through {path['device']}/{path['port']}, {network}, MTU {path['mtu']}")
+                self.say(f"{name} through {path['device']}/{path['port']}, {network}, MTU {path['mtu']}")
                 if self.tos.remark:
                     self.say(self.tos.remark)
                 self.say(ROW.format(*HEADINGS))
-            self.say(row(self.steps[-1]))
+            for line in rows(step := self.steps[-1]):
+                self.say(line)
+            if "depth" in options.settings and 0 < step["depth"] < (asked := int(self.endpoint.read("depth"))):
+                self.say(f"  depth {asked} was lowered to {step['depth']}; the kernel's log says why")
 
         data = {"result": "fail" if failure else "pass", "peer": options.peer, "address": self.address}
         data |= {"path": self.path(), "default_roce_tos": self.tos.value, "steps": self.steps, "failure": failure}

@@ -39,7 +39,8 @@ class End:
 
     def __init__(self, source: str, folder: str, files: dict[str, str]) -> None:
         self.source, self.folder, self._files = source, folder, files
-        self.is_live = "/connections/" in folder or files.get(f"{folder}/state") == "connected"
+        endpoint = folder.partition("/per_connection/")[0]
+        self.is_live = "/connections/" in folder or files.get(f"{endpoint}/state") == "connected"
         self.has_requests = self.has("requested/qpn")
         self.own = self.number(self.asked("qpn")), self.gid("path/sgid")
         self.other = self.number(self.asked("dest_qpn")), self.gid("path/dgid")

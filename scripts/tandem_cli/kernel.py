@@ -16,7 +16,9 @@ CONFIGFS = "/sys/kernel/config/tandem"
 DEVICES = "/dev/tandem"
 SOCKETS = "sockets"
 """The folder of the sockets, beside those of the endpoints."""
-CHANGING = ("connections", "channels")
+PER_CONNECTION = "per_connection"
+"""The folder of a primary that has several connections."""
+CHANGING = ("connections", PER_CONNECTION, "channels")
 """The folders whose subfolders come and go."""
 GONE = (errno.ENOENT, errno.ENODEV)
 DRIVER_CORE = {"dev", "power", "subsystem", "uevent"}
@@ -56,6 +58,10 @@ def read_each(folder: str, without: frozenset[str], names: list[str] | None = No
             if error.errno not in GONE:
                 raise
     return trees
+
+
+def by_number(trees: dict[str, Tree]) -> dict[str, Tree]:
+    return dict(sorted(trees.items(), key=lambda item: int(item[0])))
 
 
 def endpoints(names: list[str], without: frozenset[str] = frozenset()) -> dict[str, Tree]:

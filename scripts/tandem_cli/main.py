@@ -154,7 +154,13 @@ def parser() -> Parser:
         default="64,1k,16k,256k,1M",
         help="default %(default)s",
     )
-    option("--depth", metavar="N", help="most sends in flight")
+    option("--depth", metavar="N", help="most sends in flight on each connection")
+    option(
+        "--connections",
+        metavar="N",
+        type=between(integer, 1, 64),
+        help="queue pairs to use at once, 1 to 64 (default 1)",
+    )
     option("--dump", metavar="FILE", help="write a dump of the last connection")
     length = check.add_mutually_exclusive_group().add_argument
     length(
@@ -214,7 +220,8 @@ def interrupt(number: int, _frame: object) -> NoReturn:
 
 
 def execute(options: argparse.Namespace) -> Report:
-    given = {key: getattr(options, key, None) for key in ("device", "service", "allow", "mode", "depth")}
+    keys = ("device", "service", "allow", "mode", "depth", "connections")
+    given = {key: getattr(options, key, None) for key in keys}
     options.settings = dict(getattr(options, "set", []))
     options.settings |= {key: str(value) for key, value in given.items() if value is not None}
     try:

@@ -144,7 +144,8 @@ class Selftest:
         lines = self.new_log_lines()
         if bench.has_connected and not target.path:
             target.path = bench.read("path")
-            self.results.limits[f"{target.path['device']}/{target.path['port']}"] = bench.read("adapter")
+            limits = {name: value for name, value in bench.read("adapter").items() if name != "vector"}
+            self.results.limits[f"{target.path['device']}/{target.path['port']}"] = limits
         if not fault:
             self.keep_warnings(lines)
             self.remarks = [line for line in lines if line.level > WARNING and not is_ours(line)]

@@ -31,6 +31,8 @@ def summarise(files: Tree) -> dict[str, object]:
     if "state" in files:
         summary["role"] = role(files)
         summary["connections"] = {name: summarise(tree) for name, tree in files.get("connections", {}).items()}
+    if each := files.get(kernel.PER_CONNECTION):
+        summary[kernel.PER_CONNECTION] = {name: summarise(tree) for name, tree in each.items()}
     return summary
 
 
@@ -66,8 +68,10 @@ def endpoint_lines(endpoints: dict[str, Tree]) -> list[str]:
     for name, files in endpoints.items():
         held = [files.get("channel", {}).get(file, "") for file in backlog.values()]
         rows.append([name, role(files), files["state"], files["result"], files["mode"], *traffic(files), *held])
-        for number, connection in files.get("connections", {}).items():
-            rows.append([f"  {number}", "", "connected", "", "", *traffic(connection), *[""] * len(backlog)])
+        state = "connected" if role(files) == "secondary" else ""
+        each = files.get("connections") or kernel.by_number(files.get(kernel.PER_CONNECTION, {}))
+        for number, connection in each.items():
+            rows.append([f"  {number}", "", state, "", "", *traffic(connection), *[""] * len(backlog)])
     return table(rows) + errors(endpoints)
 
 
