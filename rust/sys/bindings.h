@@ -185,6 +185,7 @@ int rust_rdma_sock_error(void *sk);
 void rust_rdma_sock_wake(void *sk, u32 mask);
 u32 rust_rdma_sock_events(void *sk);
 int rust_rdma_sock_wait(void *sk, u32 seen, long *timeout);
+int rust_rdma_sock_busy_wait(void *sk, u32 seen, long *timeout);
 
 /* trace.c */
 void rust_rdma_trace_frame(bool sent, u32 qpn, u32 len, u16 credits, u16 flags, u64 sequence, u64 acknowledged);

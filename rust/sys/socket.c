@@ -6,6 +6,8 @@
 #include "bindings.h"
 
 #include <linux/proc_fs.h>
+#include <linux/sched/stat.h>
+#include <net/busy_poll.h>
 #include <net/inet_common.h>
 #include <net/protocol.h>
 
@@ -87,6 +89,9 @@ static void inherit(struct sock *sk, struct sock *listener)
 	sk->sk_rcvlowat = READ_ONCE(listener->sk_rcvlowat);
 	sk->sk_lingertime = READ_ONCE(listener->sk_lingertime);
 	sk->sk_bound_dev_if = READ_ONCE(listener->sk_bound_dev_if);
+#ifdef CONFIG_NET_RX_BUSY_POLL
+	sk->sk_ll_usec = READ_ONCE(listener->sk_ll_usec);
+#endif
 	sk->sk_reuse = listener->sk_reuse;
 	sk->sk_reuseport = listener->sk_reuseport;
 	sock_valbool_flag(sk, SOCK_LINGER, sock_flag(listener, SOCK_LINGER));
@@ -371,4 +376,35 @@ int rust_rdma_sock_wait(void *sk, u32 seen, long *timeout)
 		*timeout = wait_woken(&wait, TASK_INTERRUPTIBLE, *timeout);
 	remove_wait_queue(sk_sleep(sk), &wait);
 	return 0;
+}
+
+/*
+ * A task that waits for this CPU may be the one that brings the data, such as a worker of Soft-RoCE. Its
+ * wake-up does not always set need_resched().
+ */
+static bool may_spin(struct sock *sk, unsigned long started)
+{
+	return sk_can_busy_loop(sk) && !sk_busy_loop_timeout(sk, started) && !need_resched() && single_task_running();
+}
+
+/* Kept apart, so that a socket without SO_BUSY_POLL saves no registers for it. */
+static noinline int spin_and_wait(struct sock *sk, u32 seen, long *timeout)
+{
+	unsigned long started = busy_loop_current_time(), first_tick = jiffies;
+	long limit = *timeout;
+
+	while (*timeout && may_spin(sk, started)) {
+		if (rust_rdma_sock_events(sk) != seen)
+			return 0;
+		cpu_relax();
+		if (limit != MAX_SCHEDULE_TIMEOUT)
+			*timeout = max(limit - (long)(jiffies - first_tick), 0L);
+	}
+	return rust_rdma_sock_wait(sk, seen, timeout);
+}
+
+/* As rust_rdma_sock_wait(), but first spins for the time of SO_BUSY_POLL. */
+int rust_rdma_sock_busy_wait(void *sk, u32 seen, long *timeout)
+{
+	return sk_can_busy_loop(sk) ? spin_and_wait(sk, seen, timeout) : rust_rdma_sock_wait(sk, seen, timeout);
 }

@@ -171,4 +171,16 @@ impl Wait<'_> {
         }
         Ok(())
     }
+
+    /// As [`Self::sleep`], but first spins for the time of `SO_BUSY_POLL`, while no other task wants
+    /// the CPU. It is for a call that waits for data.
+    #[inline]
+    pub fn spin_or_sleep(&mut self) -> Result {
+        // SAFETY: By the type invariant, the sock is valid and has a wait queue.
+        unsafe {
+            to_result(sys::sock_busy_wait(self.sock, self.seen, &mut self.jiffies))?;
+            self.seen = sys::sock_events(self.sock);
+        }
+        Ok(())
+    }
 }

@@ -69,7 +69,7 @@ pub(super) fn receive_short(
             ShortRead::Empty => drop(state),
         }
         drop(reader);
-        wait.sleep()?;
+        wait.spin_or_sleep()?;
     }
 }
 
@@ -118,7 +118,7 @@ fn receive_on(
         drop(reader);
         let result = match result {
             Ok(true) => return Ok(call.received),
-            Ok(false) => wait.sleep(),
+            Ok(false) => wait.spin_or_sleep(),
             Err(error) => Err(error),
         };
         if let Err(error) = result {
