@@ -61,7 +61,7 @@ soak: ## The long tests; K=name selects, and K=simulation runs only the host's m
 fuzz: ## Fuzz the parsers and the protocol for DURATION=600 seconds each; K=target selects
 	@scripts/in-root scripts/fuzz "$${DURATION:-600}" $${K:+"$$K"}
 
-bench: ## Count instructions, against a C module, RDS and nvmet-rdma; K=name selects
+bench: ## Count instructions, against a C module, RDS, SMC-R (builds a kernel) and nvmet-rdma; K=a,b selects
 	@scripts/in-root python3 tests/bench/run.py $${K:+--only "$$K"}
 
 lint: ## rustfmt, clippy, the order of the layers, shellcheck, ruff and mypy

@@ -6,7 +6,7 @@ import os
 import sys
 
 from .architectures import ARCHITECTURES
-from .config import KERNELS, PROFILES, Config
+from .config import KERNELS, PROFILES, SMC_KERNEL, Config
 from .errors import LabError, exit_status
 from .fabrics import FABRICS
 from .lab import Lab
@@ -25,7 +25,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--fabric", choices=FABRICS, default=Config.fabric, help="default: %(default)s")
     parser.add_argument("--nodes", type=int, choices=(1, 2), default=Config.nodes, help="default: %(default)s")
     parser.add_argument("--cables", type=int, choices=(1, 2), default=Config.cables, help="default: %(default)s")
-    parser.add_argument("--kernel", choices=KERNELS, default=Config.kernel, help="default: %(default)s")
+    parser.add_argument("--kernel", choices=(*KERNELS, SMC_KERNEL), default=Config.kernel, help="default: %(default)s")
     parser.add_argument(
         "--release", metavar="NAME", default="", help="another Debian kernel: 7.2, 7.3, 7.3-rt, 7.3-16k"
     )

@@ -15,6 +15,9 @@ from .module_tree import make_module_tree
 
 CHECKOUT = Path("/src")
 KERNELS = ("stock", "debug")
+"""Those that the tests run on."""
+SMC_KERNEL = "smc"
+"""A plain kernel with SMC, which only the benchmark needs."""
 STOCK_SERIES = "7.3"
 RELEASE_NAME = re.compile(r"[0-9]+\.[0-9]+(-(?!arm64)[a-z0-9]+)?")
 PROFILES = ("mlx5", "bnxt_re", "irdma", "ionic", "hns", "erdma")
@@ -51,8 +54,8 @@ class Config:
             raise LabError(
                 f"--release takes a series and flavour, such as 7.2, 7.3-rt or 7.3-16k, not {self.release!r}"
             )
-        if self.kernel == "debug" and (self.release or self.arch != "amd64"):
-            raise LabError("there is only one debug kernel: it goes with neither --release nor --arch arm64")
+        if self.kernel != "stock" and (self.release or self.arch != "amd64"):
+            raise LabError(f"there is only one {self.kernel} kernel: it goes with neither --release nor --arch arm64")
         if self.arch != "amd64" and (self.kvm or self.icount):
             raise LabError("--kvm and --icount need --arch amd64")
 

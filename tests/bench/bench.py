@@ -1,46 +1,21 @@
 # SPDX-License-Identifier: GPL-2.0
-"""The guest that counts instructions, and the peers that run in it."""
+"""The peers that run on the stock kernel, where instructions are counted."""
 
 import contextlib
 import json
-import subprocess
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 
-from profiles import Profile, Symbols
+from guest import ENDPOINTS, Cost, CountingGuest, Run, Work, buffers
+from profiles import Profile
 
-from tandem_lab import Config, Lab, LabError, nvme
+from tandem_lab import LabError, nvme
 
-SOURCES = Path(__file__).parent
 CONFIGFS = "/sys/kernel/config/tandem"
-ENDPOINTS = "/sys/class/tandem"
 SECOND_ADDRESS = "192.0.2.101"
 """RDS needs one for each end."""
-RDS_OPTIONS = (f"sndbuf={4 << 20}", f"rcvbuf={4 << 20}")
+RDS_BUFFER = 4 << 20
 POLLING_CONTEXTS = {"C": ("softirq", "workqueue", "unbound"), "library": ("softirq", "workqueue")}
-
-
-@dataclass(frozen=True)
-class Work:
-    mode: str
-    size: int
-    count: int
-
-
-@dataclass(frozen=True)
-class Run:
-    elapsed: int
-    """The instructions that all the messages took, and any time in which the guest was idle."""
-    profile: Profile
-
-
-@dataclass(frozen=True)
-class Cost:
-    """Of one message, or one round trip."""
-
-    instructions: float
-    profile: Profile
 
 
 @dataclass(frozen=True)
@@ -72,47 +47,11 @@ class Held:
     """For one."""
 
 
-def compile_c(pattern: str, output: Path, *options: str) -> None:
-    command = ["gcc", "-O2", "-Wall", "-Werror", *options, "-o", str(output), *map(str, sorted(SOURCES.glob(pattern)))]
-    if subprocess.run(command, check=False).returncode:
-        raise LabError(f"{pattern} did not compile")
-
-
-class Bench:
-    def __init__(self, lab: Lab, folder: Path) -> None:
-        (self.node,) = lab.nodes
-        self._folder, self._address = folder, lab.fabric.address(self.node)
+class Bench(CountingGuest):
+    def _load_peers(self) -> None:
         self.node.run(f"modprobe rds_rdma && ip address add {SECOND_ADDRESS}/24 dev eth0")
-        # The profiles know only the modules that are loaded by now.
         self.node.modprobe("nvme_rdma", "nvmet_rdma")
         nvme.make_ram_disk(self.node, 16)
-        self._symbols = Symbols(self.node)
-        self.node.run([str(folder / "driver"), "arm"])
-
-    @classmethod
-    @contextlib.contextmanager
-    def boot(cls, folder: Path) -> Iterator["Bench"]:
-        """The modules must be built. Tools and scratch files go to `folder`."""
-        folder.mkdir(parents=True, exist_ok=True)
-        compile_c("plugin.c", folder / "plugin.so", "-shared", "-fPIC")
-        # Without vector instructions, as in the kernel.
-        compile_c("driver/*.c", folder / "driver", "-static", "-flto", "-fno-tree-vectorize")
-        with Lab(Config(nodes=1, icount=True, plugin=f"{folder}/plugin.so,out={folder}/counts")) as lab:
-            yield cls(lab, folder)
-            lab.check_kernels()
-
-    def _drive(self, size: int, *words: object) -> tuple[dict[str, int], Profile]:
-        job = self.node.run([str(self._folder / "driver"), *map(str, words)], timeout=1800, check=False)
-        if job.status:
-            log = "\n".join(self.node.dmesg().splitlines()[-10:])
-            raise LabError(f"driver {words[0]} failed: {job.output}\nThe kernel's log ends:\n{log}")
-        return json.loads(job.output), Profile.read(self._folder / "counts", self._symbols, size)
-
-    @contextlib.contextmanager
-    def _loaded(self, module: str, **parameters: object) -> Iterator[None]:
-        self.node.insmod(module, **parameters)  # type: ignore[arg-type]
-        yield
-        self.node.rmmod(module)
 
     @contextlib.contextmanager
     def _cm_first(self) -> Iterator[None]:
@@ -126,14 +65,17 @@ class Bench:
         parameters = f"local={self._address} mode={work.mode} size={work.size} count={work.count} poll={poll}"
         return self._drive(work.size, "load", self.node.config.modules / f"{module}.ko", parameters)[1]
 
-    def use_up_low_numbers(self) -> None:
-        """Soft-RoCE finds its first 64 QPs and regions faster, which would favour the peer that runs first."""
-        with self._loaded("ib_tandem", role="loopback", count=1):
-            for _ in range(32):
-                self.node.poll(f"{ENDPOINTS}/tandem0/result", "running")
-                self.node.write(f"{ENDPOINTS}/tandem0/run", 1)
-
     # The peers.
+
+    def peers(self) -> dict[str, Callable[..., Run]]:
+        return {
+            "C": self.c_module,
+            "library": self.library,
+            "check": self.check,
+            "RDS": self.rds,
+            "channel": self.channel,
+            "seqpacket": self.seqpacket,
+        }
 
     def c_module(self, work: Work, poll: str = "softirq") -> Run:
         profile = self._load_and_run("verbs_peer", work, poll)
@@ -161,7 +103,7 @@ class Bench:
             return self._exchange("channel", work, "/dev/tandem/tandem0", "/dev/tandem/tandem1")
 
     def rds(self, work: Work) -> Run:
-        return self._exchange("rds", work, self._address, SECOND_ADDRESS, *RDS_OPTIONS)
+        return self._exchange("rds", work, self._address, SECOND_ADDRESS, *buffers(RDS_BUFFER))
 
     def seqpacket(self, work: Work) -> Run:
         with self._loaded("ib_tandem", sockets="on"):
@@ -213,17 +155,7 @@ class Bench:
         result, profile = sorted(results, key=lambda each: each[0]["ns"])[runs // 2]
         return Cost(result["ns"] / work.count, profile.beyond(Profile(), work.count))
 
-    def _exchange(self, kind: str, work: Work, *ends: str) -> Run:
-        result, profile = self._drive(work.size, "exchange", work.mode, work.size, work.count, kind, *ends)
-        return Run(result["ns"], profile)
-
     # Measurements.
-
-    def cost(self, peer: Callable[[Work], Run], work: Work, runs: int = 1) -> Cost:
-        """The median run. Its profile leaves out what a run of one message takes too: loading and connecting."""
-        overhead = [peer(replace(work, count=1)) for _ in range(2)][-1]
-        median = sorted((peer(work) for _ in range(runs)), key=lambda run: run.elapsed)[runs // 2]
-        return Cost(median.elapsed / work.count, median.profile.beyond(overhead.profile, work.count - 1))
 
     def connecting(self) -> Run:
         """From the write to `run` to the result of a check of one message."""

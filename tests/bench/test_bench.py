@@ -4,9 +4,14 @@
 import json
 from dataclasses import replace
 
+import parts
+import plot
 import pytest
-from bench import Bench, Work
-from run import ROWS, SOCKET_WORK, Report
+from bench import Bench
+from guest import Work
+from report import Report
+from switches import TwoCpus
+from targets import ROWS, SOCKET_WORK
 
 from tandem_lab.config import CHECKOUT
 
@@ -15,13 +20,16 @@ from tandem_lab.config import CHECKOUT
 def test_every_part_of_the_benchmark_runs(modules):
     folder = CHECKOUT / "build/bench-test"
     with Bench.boot(folder) as bench:
-        report = Report(bench, folder, runs=1)
-        report.compare([replace(ROWS[6], work=Work("ping", 64, 100)), replace(ROWS[-1], work=Work("mmsg", 64, 200))])
-        report.scale(connections=(2,), messages=200)
-        report.idle(counts=(0, 64, 256))
-        report.sockets({name: replace(work, count=100) for name, work in SOCKET_WORK.items()}, idle=200)
-        report.nvme([(Work("write", 16384, 64), 4)])
-        report.plot(sizes=(64,), most=20)
+        report = Report(folder, runs=1)
+        report.compare(
+            bench, [replace(ROWS[6], work=Work("ping", 64, 100)), replace(ROWS[-1], work=Work("mmsg", 64, 200))]
+        )
+        parts.scale(report, bench, connections=(2,), messages=200)
+        parts.idle(report, bench, counts=(0, 64, 256))
+        parts.sockets(report, bench, {name: replace(work, count=100) for name, work in SOCKET_WORK.items()}, idle=200)
+        parts.nvme(report, bench, [(Work("write", 16384, 64), 4)])
+        plot.measure(report, bench, sizes=(64,), most=20)
+        plot.draw(folder, "stock")
         report.save()
         echo = bench.cost(bench.library, Work("ping", 64, 200))
         queued = bench.library(Work("ping", 64, 20), "workqueue")
@@ -46,3 +54,16 @@ def test_every_part_of_the_benchmark_runs(modules):
     assert "rdma_nvme_target" in (folder / "nvme-sample-write-16-KiB-depth-4.txt").read_text()
     assert "tandem::" in (folder / "channel-ping-64-B.txt").read_text()
     assert "RDS" in (folder / "sizes.svg").read_text()
+
+
+@pytest.mark.soak
+def test_context_switches_are_counted(modules):
+    folder = CHECKOUT / "build/bench-test"
+    report = Report(folder, runs=1)
+    with TwoCpus.boot(folder) as guest:
+        parts.busy_poll(report, guest, round_trips=200)
+    # Without the option each process sleeps, and Soft-RoCE's workers run too.
+    pinned = report.results["busy_poll"]["pinned"]
+    plain = pinned["neither end"]
+    assert 0 < plain["client"] < plain["client"] + plain["server"] < plain["guest"]
+    assert pinned["the client"]["client"] < plain["client"]

@@ -41,6 +41,7 @@ def lab(*arguments, **options):
         (["--release", "../stock"], "such as 7.2, 7.3-rt or 7.3-16k, not '../stock'"),
         (["--release", "7.3-arm64"], "not '7.3-arm64'"),
         (["--release", "7.2", "--kernel", "debug"], "only one debug kernel"),
+        (["--arch", "arm64", "--kernel", "smc"], "only one smc kernel"),
         (["--arch", "arm64", "--kvm"], "need --arch amd64"),
         (["no such.sh"], "cannot read the script 'no such.sh'"),
         ([LAB, LAB], "more than one SCRIPT"),

@@ -43,7 +43,7 @@ int connect_to_listener(void);
 int accept_one(void);
 
 /* exchange.c */
-void exchange(char **words);
+void exchange(char **words, bool is_pinned);
 
 /* hold.c */
 void hold(bool stopped, long count, const char *address);
@@ -63,3 +63,12 @@ void put(int fd, uint32_t size, uint64_t number);
 void get(int fd, uint32_t size, uint64_t number);
 void talk(int fd, bool leads, bool echoes, uint32_t size, uint64_t count);
 void talk_in_batches(int fd, bool leads, uint32_t size, uint64_t count);
+
+/* smc.c */
+void allow_smc(void);
+
+/* switches.c */
+struct switches {
+	long own, other, guest;
+};
+struct switches count_switches(pid_t other);

@@ -31,10 +31,12 @@ static const struct kind {
 static const struct option {
 	const char *prefix;
 	int level, name;
+	bool is_for_client;
 } options[] = {
 	{ "sndbuf=", SOL_SOCKET, SO_SNDBUFFORCE },
 	{ "rcvbuf=", SOL_SOCKET, SO_RCVBUFFORCE },
 	{ "busy_poll=", SOL_SOCKET, SO_BUSY_POLL },
+	{ "client_busy_poll=", SOL_SOCKET, SO_BUSY_POLL, true },
 	{ "nodelay=", IPPROTO_TCP, TCP_NODELAY },
 };
 
@@ -60,7 +62,7 @@ static const struct option *find_option(const char *setting)
 	errx(2, "%s sets no option", setting);
 }
 
-static int open_socket(void)
+static int open_socket(bool is_client)
 {
 	int fd = must(socket(chosen->family, chosen->type, chosen->protocol), chosen->name);
 
@@ -68,7 +70,8 @@ static int open_socket(void)
 		const struct option *option = find_option(*setting);
 		int value = atoi(*setting + strlen(option->prefix));
 
-		must(setsockopt(fd, option->level, option->name, &value, sizeof(value)), *setting);
+		if (is_client || !option->is_for_client)
+			must(setsockopt(fd, option->level, option->name, &value, sizeof(value)), *setting);
 	}
 	calls = chosen->type == SOCK_STREAM ? STREAM_CALLS : MESSAGE_CALLS;
 	return fd;
@@ -86,7 +89,7 @@ static struct sockaddr_in ipv4_address(const char *text, uint16_t port)
 static int open_rds(const char *here, const char *there)
 {
 	struct sockaddr_in local = ipv4_address(here, RDS_PORT), remote = ipv4_address(there, RDS_PORT);
-	int rds = open_socket(), transport = RDS_TRANS_IB;
+	int rds = open_socket(false), transport = RDS_TRANS_IB;
 
 	must(setsockopt(rds, SOL_RDS, SO_RDS_TRANSPORT, &transport, sizeof(int)), "SO_RDS_TRANSPORT");
 	must(bind(rds, (struct sockaddr *)&local, sizeof(local)), here);
@@ -99,7 +102,7 @@ void start_listening(const char *kind, const char *address)
 {
 	chosen = find_kind(kind);
 	listener_address = ipv4_address(address, 0);
-	listener = open_socket();
+	listener = open_socket(false);
 	must(bind(listener, (struct sockaddr *)&listener_address, sizeof(listener_address)), address);
 	must(listen(listener, SOMAXCONN), "listen");
 	must(getsockname(listener, (struct sockaddr *)&listener_address, &(socklen_t){ sizeof(listener_address) }),
@@ -108,7 +111,7 @@ void start_listening(const char *kind, const char *address)
 
 int connect_to_listener(void)
 {
-	int fd = open_socket();
+	int fd = open_socket(true);
 
 	must(connect(fd, (struct sockaddr *)&listener_address, sizeof(listener_address)), "connect");
 	return fd;

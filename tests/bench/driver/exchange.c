@@ -3,6 +3,7 @@
 
 #include "driver.h"
 
+#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -39,34 +40,57 @@ static void work(int fd, bool leads, const char *mode, uint32_t size, uint64_t c
 		errx(2, "expected ping, stream, mmsg or open");
 }
 
+static void measure(int fd, pid_t other, const char *mode, uint32_t size, uint64_t count)
+{
+	struct switches before = count_switches(other), after;
+
+	start();
+	work(fd, true, mode, size, count);
+	stop();
+	after = count_switches(other);
+	printf("\"client_switches\": %ld, \"server_switches\": %ld, \"guest_switches\": %ld, ",
+	       after.own - before.own, after.other - before.other, after.guest - before.guest);
+}
+
+static void pin(int cpu)
+{
+	cpu_set_t set = {};
+
+	CPU_SET(cpu, &set);
+	must(sched_setaffinity(0, sizeof(set), &set), "sched_setaffinity");
+}
+
 /* Two processes, which do the same whatever the two ends are. */
-void exchange(char **words)
+void exchange(char **words, bool is_pinned)
 {
 	struct sigaction on_end = { .sa_sigaction = child_ended, .sa_flags = SA_SIGINFO | SA_RESTART };
 	uint64_t size = strtoull(words[1], NULL, 10), count = strtoull(words[2], NULL, 10);
 	int ends[2], fd;
 	const char *mode = words[0];
+	pid_t child;
 	bool leads;
 
 	if (!size || size > MAX_SIZE)
 		errx(2, "expected a size of 1 to %d", MAX_SIZE);
 	open_ends(words[3], words + 4, ends);
 	sigaction(SIGCHLD, &on_end, NULL);
-	leads = must(fork(), "fork");
+	child = must(fork(), "fork");
+	leads = child;
 	fd = ends[!leads];
 	close(ends[leads]);
 	if (!leads)
 		prctl(PR_SET_PDEATHSIG, SIGKILL);
+	if (is_pinned)
+		pin(!leads);
 
 	/* This connects, and faults the pages in. */
 	work(fd, leads, mode, size, WARM_UP);
 	if (leads)
-		start();
-	work(fd, leads, mode, size, count);
-	if (leads)
-		stop();
-	/* So that the child's exit is not counted. */
-	talk(fd, leads, true, 1, 1);
+		measure(fd, child, mode, size, count);
+	else
+		work(fd, leads, mode, size, count);
+	/* So that the child's exit is not counted. It sends nothing more: SMC drops unsent data at an exit. */
+	(leads ? put : get)(fd, 1, 0);
 	if (!leads)
 		_exit(0);
 	wait(NULL);

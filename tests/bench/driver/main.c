@@ -7,8 +7,10 @@
  *	load MODULE PARAMETERS
  *	check ENDPOINT
  *	exchange ping|stream|mmsg|open SIZE COUNT ENDS...	(ends.c lists the ENDS)
+ *	pinned ...	(the same, with the client on CPU 0 and the server on CPU 1)
  *	disk DEVICE read|write SIZE DEPTH COUNT
  *	hold idle|stopped COUNT ADDRESS
+ *	smc
  *	watch SECONDARIES MESSAGES PRIMARY...
  */
 
@@ -81,11 +83,15 @@ int main(int argc, char **argv)
 	else if (!strcmp(command, "check") && argc == 3)
 		check(argv[2]);
 	else if (!strcmp(command, "exchange") && argc > 6)
-		exchange(argv + 2);
+		exchange(argv + 2, false);
+	else if (!strcmp(command, "pinned") && argc > 6)
+		exchange(argv + 2, true);
 	else if (!strcmp(command, "disk") && argc == 7)
 		on_disk(argv + 2);
 	else if (!strcmp(command, "hold") && argc == 5)
 		hold(!strcmp(argv[2], "stopped"), atol(argv[3]), argv[4]);
+	else if (!strcmp(command, "smc"))
+		allow_smc();
 	else if (!strcmp(command, "watch") && argc > 4)
 		watch(argv[2], strtoull(argv[3], NULL, 10), argv + 4, argc - 4);
 	else

@@ -14,9 +14,16 @@ _Alignas(4096) char message[MAX_SIZE];
 
 void put(int fd, uint32_t size, uint64_t number)
 {
+	long sent;
+
 	generate(message, size, number);
-	if (must(calls == FILE_CALLS ? write(fd, message, size) : send(fd, message, size, 0), "sending") != size)
-		errx(1, "message %lu was cut short", number);
+	sent = must(calls == FILE_CALLS ? write(fd, message, size) : send(fd, message, size, 0), "sending");
+	/* SMC returns early when its buffer is full. */
+	while (sent != size) {
+		if (calls != STREAM_CALLS)
+			errx(1, "message %lu was cut short", number);
+		sent += must(send(fd, message + sent, size - sent, 0), "sending");
+	}
 }
 
 void get(int fd, uint32_t size, uint64_t number)
