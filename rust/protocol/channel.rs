@@ -318,7 +318,7 @@ impl<M: Buffers> Payload for Channel<M> {
         self.streams.acknowledge(&self.fifos, header);
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(
         &mut self,
         header: &Header,

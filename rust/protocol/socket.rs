@@ -166,7 +166,7 @@ impl<M: Memory, O: Owner> Payload for Connections<M, O> {
     }
 
     /// After each frame, the caller must take all requests: see [`Connections::next_request`].
-    #[inline]
+    #[inline(always)]
     fn receive(
         &mut self,
         header: &Header,

@@ -266,6 +266,12 @@ impl<M: Memory> Streams<M> {
         (is_new && !self.log.is_full() || self.log.has_unsent()) && self.connection.is_resumed
     }
 
+    /// Whether a write can have made a frame due. If not, it need not ask for the demand.
+    #[inline(always)]
+    pub fn is_write_urgent(&self) -> bool {
+        !self.connection.is_batching || self.senders.unsent() >= self.connection.frame_size as u64
+    }
+
     /// See [`Payload::demand`](crate::flow::Payload::demand).
     #[inline(always)]
     pub fn demand(&self, app: &impl Application) -> Demand {

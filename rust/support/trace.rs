@@ -6,6 +6,25 @@
 use kernel::prelude::*;
 use rdma_sys as sys;
 
+/// Whether [`frame`] would emit anything. It costs one instruction, which the kernel patches.
+#[inline(always)]
+pub fn wants_frame(sent: bool) -> bool {
+    #[cfg(CONFIG_TRACEPOINTS)]
+    // SAFETY: Both are tracepoints of this module, and `key` is their `static_key_false`.
+    let is_wanted = unsafe {
+        use kernel::{bindings::tracepoint, jump_label::static_branch_unlikely};
+        match sent {
+            true => static_branch_unlikely!(sys::__tracepoint_tandem_frame_sent, tracepoint, key),
+            false => {
+                static_branch_unlikely!(sys::__tracepoint_tandem_frame_received, tracepoint, key)
+            }
+        }
+    };
+    #[cfg(not(CONFIG_TRACEPOINTS))]
+    let (_, is_wanted) = (sent, false);
+    is_wanted
+}
+
 /// Emits `tandem:tandem_frame_sent` if `sent`, and otherwise `tandem:tandem_frame_received`.
 #[inline]
 pub fn frame(

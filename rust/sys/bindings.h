@@ -188,6 +188,7 @@ int rust_rdma_sock_wait(void *sk, u32 seen, long *timeout);
 int rust_rdma_sock_busy_wait(void *sk, u32 seen, long *timeout);
 
 /* trace.c */
+extern struct tracepoint __tracepoint_tandem_frame_sent, __tracepoint_tandem_frame_received;
 void rust_rdma_trace_frame(bool sent, u32 qpn, u32 len, u16 credits, u16 flags, u64 sequence, u64 acknowledged);
 void rust_rdma_trace_state(const char *endpoint, const char *state);
 

@@ -5,6 +5,10 @@
 #define CREATE_TRACE_POINTS
 #include "trace.h"
 
+/* Rust tests their keys in line. */
+EXPORT_TRACEPOINT_SYMBOL_GPL(tandem_frame_sent);
+EXPORT_TRACEPOINT_SYMBOL_GPL(tandem_frame_received);
+
 void rust_rdma_trace_frame(bool sent, u32 qpn, u32 len, u16 credits, u16 flags, u64 sequence, u64 acknowledged)
 {
 	if (sent)

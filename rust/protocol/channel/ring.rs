@@ -75,7 +75,7 @@ impl<B: Store> Ring<B> {
         &tail[..len.min(tail.len())]
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn piece_mut(&mut self, position: u64, len: usize) -> &mut [u8] {
         let tail = self.tail_mut(position);
         let len = len.min(tail.len());
@@ -83,13 +83,13 @@ impl<B: Store> Ring<B> {
     }
 
     /// The word at `position`. Words are aligned, so they are contiguous.
-    #[inline]
+    #[inline(always)]
     pub(super) fn word(&self, position: u64) -> u64 {
         let word = self.tail(position).first_chunk();
         word.map_or(0, |word| u64::from_le_bytes(*word))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn set_word(&mut self, position: u64, value: u64) {
         if let Some(word) = self.tail_mut(position).first_chunk_mut() {
             *word = value.to_le_bytes();

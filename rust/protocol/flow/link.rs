@@ -182,13 +182,20 @@ impl Link {
 
     /// Whether a frame is due. After every event, call this and [`Self::write`] until it returns
     /// `false`.
-    #[inline]
+    #[inline(always)]
     pub fn is_due(&mut self, payload: &impl Payload) -> bool {
-        let demand = payload.demand();
-        let stalled = demand == Demand::Blocked || (demand == Demand::Ready && self.credits == 0);
-        self.traffic.credit_stalls += u64::from(stalled && !self.stalled);
-        self.stalled = stalled;
-        self.spends_credit = self.credits != 0 && (demand == Demand::Ready || self.heartbeat_due);
+        match payload.demand() {
+            Demand::Ready if self.credits != 0 => {
+                (self.stalled, self.spends_credit) = (false, true);
+                return true;
+            }
+            Demand::Idle => self.stalled = false,
+            _ => {
+                self.traffic.credit_stalls +=
+                    u64::from(!core::mem::replace(&mut self.stalled, true))
+            }
+        }
+        self.spends_credit = self.heartbeat_due && self.credits != 0;
         self.spends_credit || self.owed >= self.most_owed
     }
 

@@ -55,16 +55,19 @@ impl<O: Owner> Buffer<O> {
     }
 
     /// How many more bytes fit in the pages that it has.
-    #[inline]
+    #[inline(always)]
     pub(super) fn spare(&self) -> usize {
-        (self.count << self.shift) - self.start - self.len
+        self.count
+            .wrapping_shl(self.shift)
+            .wrapping_sub(self.start)
+            .wrapping_sub(self.len)
     }
 
     /// The slot of the page that is `index` places behind the first.
-    #[inline]
+    #[inline(always)]
     fn slot(&mut self, index: usize) -> Option<&mut Option<O::Page>> {
         let slots = self.slots.as_deref_mut()?;
-        slots.get_mut((self.first + index) & slots.len().wrapping_sub(1))
+        slots.get_mut(self.first.wrapping_add(index) & slots.len().wrapping_sub(1))
     }
 
     /// Adds a page at the end, unless the others have another size. It fails only if memory for the index
@@ -106,8 +109,10 @@ impl<O: Owner> Buffer<O> {
     /// The bytes from `offset` to the end of their page.
     #[inline(always)]
     pub(super) fn tail(&self, offset: usize) -> Option<&[u8]> {
-        let (at, slots) = (self.start + offset, self.slots.as_deref()?);
-        let slot = slots.get((self.first + (at >> self.shift)) & slots.len().wrapping_sub(1));
+        let (at, slots) = (self.start.wrapping_add(offset), self.slots.as_deref()?);
+        let slot = slots.get(
+            self.first.wrapping_add(at.wrapping_shr(self.shift)) & slots.len().wrapping_sub(1),
+        );
         let page = slot?.as_deref()?;
         page.get(at & page.len().wrapping_sub(1)..)
     }
@@ -126,8 +131,8 @@ impl<O: Owner> Buffer<O> {
         offset: usize,
         len: usize,
     ) -> Option<(&mut O::Page, Range<usize>)> {
-        let at = self.start + offset;
-        let page = self.slot(at >> self.shift)?.as_mut()?;
+        let at = self.start.wrapping_add(offset);
+        let page = self.slot(at.wrapping_shr(self.shift))?.as_mut()?;
         let start = at & page.len().wrapping_sub(1);
         let end = page.len().min(start + len);
         Some((page, start..end))
@@ -209,13 +214,15 @@ impl<O: Owner> Buffer<O> {
     /// Moves the pages before the start to the end, since a new page costs more than filling it.
     #[inline(never)]
     fn recycle(&mut self, limit: usize) {
-        for _ in 0..self.start >> self.shift {
-            let page = self.slot(0).and_then(Option::take);
-            self.first += 1;
-            if let Some(last) = self.slot(self.count - 1) {
-                *last = page;
-            }
+        let (passed, slots) = (
+            self.start >> self.shift,
+            self.slots.as_deref_mut().unwrap_or(&mut []),
+        );
+        let mask = slots.len().wrapping_sub(1);
+        for first in self.first..self.first + passed {
+            slots.swap(first & mask, first.wrapping_add(self.count) & mask);
         }
+        self.first += passed;
         self.start &= self.page_size() - 1;
         self.free_spare(MOST_SPARE.max(limit.saturating_sub(self.len)));
     }

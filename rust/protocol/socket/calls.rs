@@ -105,7 +105,7 @@ impl<M: Memory, O: Owner> Connections<M, O> {
 impl<M: Memory, O: Owner> Connections<M, O> {
     /// Sends a record of `len` bytes in one step, if it is short and nothing stands in its way. `fill`
     /// writes all of it, or fails. Otherwise nothing changes, and the caller takes the steps from
-    /// [`Self::room`] to [`Self::commit`].
+    /// [`Self::room`] to [`Self::commit`]. Returns whether a frame may be due.
     #[inline(always)]
     pub fn write_short(
         &mut self,
@@ -113,12 +113,12 @@ impl<M: Memory, O: Owner> Connections<M, O> {
         len: usize,
         limit: usize,
         fill: impl FnOnce(&mut [u8]) -> bool,
-    ) -> Option<()> {
+    ) -> Option<bool> {
         let connection = self.switch.table.get_mut(id)?;
         (connection.phase == Phase::Open && !connection.is_write_shut && len != 0).then_some(())?;
         let (stream, streams) = (connection.outgoing?, self.streams.as_mut()?);
         streams.write(stream, connection.outbox.push(len, limit, fill)?);
-        Some(())
+        Some(streams.is_write_urgent())
     }
 
     /// Reads a message, or `least` to `room` bytes, in one step if they are there and are short. `take`

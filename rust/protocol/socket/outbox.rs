@@ -39,17 +39,30 @@ struct Cursor {
 }
 
 impl Cursor {
-    /// Moves to `offset`, and calls `passed` with the length of each record that ends on the way.
+    /// Moves to `offset`, and returns the number and the bytes of the records that end on the way.
+    /// `tail` gives the buffer from an offset to the end of that page.
     #[inline(always)]
-    fn advance(&mut self, offset: u64, word: impl Fn(u64) -> u64, mut passed: impl FnMut(usize)) {
-        while self.end <= offset {
-            self.len.take().into_iter().for_each(&mut passed);
-            if self.end == offset {
+    fn advance<'a>(&mut self, offset: u64, tail: impl Fn(u64) -> Option<&'a [u8]>) -> (u64, usize) {
+        let (mut end, mut len, mut page) = (self.end, self.len, &[][..]);
+        let (mut records, mut bytes) = (0u64, 0usize);
+        while end <= offset {
+            if let Some(len) = len.take() {
+                (records, bytes) = (records.wrapping_add(1), bytes.wrapping_add(len));
+            }
+            if end == offset {
                 break;
             }
-            let len = word(self.end) as usize;
-            (self.end, self.len) = (self.end + (WORD + padded(len)) as u64, Some(len));
+            let word = page.first_chunk().or_else(|| {
+                page = tail(end)?;
+                page.first_chunk()
+            });
+            let next = word.map_or(0, |word| u64::from_le_bytes(*word) as u32 as usize);
+            let size = WORD + padded(next);
+            (end, len) = (end.wrapping_add(size as u64), Some(next));
+            page = page.get(size..).unwrap_or_default();
         }
+        *self = Self { end, len };
+        (records, bytes)
     }
 }
 
@@ -250,19 +263,21 @@ impl<O: Owner> Outbox<O> {
 
     #[inline(always)]
     pub(super) fn send(&mut self, offset: u64, traffic: &mut Traffic) {
-        let word = |at| self.buffer.word((at - self.acknowledged) as usize);
-        self.next_sent.advance(offset, word, |len| {
-            traffic.tx_messages += 1;
-            traffic.tx_bytes += len as u64;
-        });
+        let tail = |at| self.buffer.tail((at - self.acknowledged) as usize);
+        let (records, bytes) = self.next_sent.advance(offset, tail);
+        traffic.tx_messages += records;
+        traffic.tx_bytes += bytes as u64;
         self.sent = offset;
     }
 
     #[inline(always)]
     pub(super) fn acknowledge(&mut self, offset: u64) {
-        let word = |at| self.buffer.word((at - self.acknowledged) as usize);
-        self.next_acknowledged
-            .advance(offset, word, |len| self.bytes -= len);
+        if offset - self.acknowledged == self.committed as u64 {
+            (self.next_acknowledged, self.bytes) = (self.next_sent, 0);
+        } else {
+            let tail = |at| self.buffer.tail((at - self.acknowledged) as usize);
+            self.bytes -= self.next_acknowledged.advance(offset, tail).1;
+        }
         let len = (offset - self.acknowledged) as usize;
         self.buffer.remove(len, self.granted);
         (self.acknowledged, self.committed) = (offset, self.committed - len);

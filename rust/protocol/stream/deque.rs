@@ -46,7 +46,7 @@ impl<M: Memory, T: Copy> Deque<M, T> {
     }
 
     /// Adds an item at the back. The queue must not be full.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, item: T) {
         debug_assert!(self.len < self.items.len());
         let index = self.index(self.len);

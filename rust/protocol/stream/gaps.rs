@@ -12,8 +12,9 @@ use core::ops::{DerefMut, Range};
 
 /// The most gaps in a frame.
 const GAPS: usize = 4;
-/// The most displaced words. That is enough for a channel's window at an MTU of 512.
-const DISPLACED: usize = 2048;
+/// The most displaced words in a [`Run`], and the most runs. That is a channel's window at an MTU of 512.
+const RUN: usize = 8;
+const RUNS: usize = 256;
 
 /// The buffer of a frame that is being sent, in which chunks of type `C` can stand in for gaps.
 pub trait Gather<C>: DerefMut<Target = [u8]> {
@@ -25,11 +26,24 @@ pub trait Gather<C>: DerefMut<Target = [u8]> {
     fn attach(&mut self, at: usize, chunk: &C, range: Range<usize>) -> bool;
 }
 
+/// The first `count` of `words` belong in one chunk, a packet apart, from the stream's `offset` on.
 #[derive(Clone, Copy, Default)]
-struct Displaced {
+struct Run {
     slot: u16,
+    count: u8,
     offset: u64,
-    word: [u8; SEAL],
+    words: [[u8; SEAL]; RUN],
+}
+
+impl Run {
+    /// Puts the words in `bytes`, the first at the offset `at`.
+    #[inline(always)]
+    fn put(&self, bytes: &mut [u8], mut at: usize, packet: usize) {
+        for &word in self.words.iter().take(self.count.into()) {
+            replace(bytes, at, word);
+            at = at.wrapping_add(packet);
+        }
+    }
 }
 
 pub(super) struct Gaps<M: Memory> {
@@ -39,7 +53,9 @@ pub(super) struct Gaps<M: Memory> {
     open: [(usize, Data); GAPS],
     count: usize,
     /// In the order of the log.
-    displaced: Deque<M, Displaced>,
+    displaced: Deque<M, Run>,
+    /// The MTU with which those were sent.
+    packet: usize,
 }
 
 /// Fills `out` with the bytes of `stream` from `offset` on.
@@ -62,7 +78,8 @@ impl<M: Memory> Gaps<M> {
             least: usize::MAX,
             open: [(0, Data::default()); GAPS],
             count: 0,
-            displaced: Deque::new(DISPLACED, Displaced::default())?,
+            displaced: Deque::new(RUNS, Run::default())?,
+            packet: 0,
         })
     }
 
@@ -99,19 +116,21 @@ impl<M: Memory> Gaps<M> {
         out: &mut impl Gather<A::Chunk>,
     ) -> usize {
         let mut attached = 0;
+        self.packet = seals.packet();
         for index in 0..core::mem::take(&mut self.count) {
             let (mut at, mut data) = self.open[index];
             while let Some((chunk, range)) = app.piece(Outgoing(data.slot), data.offset, data.len) {
                 let len = range.len();
-                let room = DISPLACED - self.displaced.len();
-                let pays = len >= self.least / 8 && seals.within(at..at + len).count() <= room;
-                if pays && out.has_room(at) {
-                    let first = self.displace(chunk, range.clone(), data, at, seals);
+                // How many bytes the free runs can cover.
+                let room =
+                    (RUNS - self.displaced.len()).saturating_mul(RUN.saturating_mul(self.packet));
+                if (self.least / 8..room).contains(&len) && out.has_room(at) {
+                    let first = self.displaced.len();
+                    self.displace(&mut chunk[range.clone()], data, at, seals);
                     attached += len * usize::from(out.attach(at, chunk, range));
-                    // Closing the frame moves these words to its end.
-                    for (index, (at, _)) in (first..).zip(seals.within(at..at + len)) {
-                        let displaced = self.displaced.get(index);
-                        displaced.and_then(|it| replace(out, at, it.word));
+                    // Closing the frame moves the words from here to its end.
+                    for run in (first..RUNS).map_while(|index| self.displaced.get(index)) {
+                        run.put(out, at + (run.offset - data.offset) as usize, self.packet);
                     }
                 } else {
                     out[at..at + len].copy_from_slice(&chunk[range]);
@@ -125,26 +144,29 @@ impl<M: Memory> Gaps<M> {
         attached
     }
 
-    /// Seals `chunk[range]`, which is the start of `data` and goes to the frame's offset `at`. Returns the
-    /// index of the first word that this displaces.
+    /// Seals `piece`, which is the start of `data` and goes to the frame's offset `at`.
     #[inline(always)]
-    fn displace(
-        &mut self,
-        chunk: &mut [u8],
-        range: Range<usize>,
-        data: Data,
-        at: usize,
-        seals: &Seals,
-    ) -> usize {
-        let first = self.displaced.len();
-        for (place, seal) in seals.within(at..at + range.len()) {
-            self.displaced.push(Displaced {
+    fn displace(&mut self, piece: &mut [u8], data: Data, at: usize, seals: &Seals) {
+        let mut place = seals.first_from(at) - at;
+        loop {
+            let (offset, mut count, mut words) = (data.offset + place as u64, 0, [[0; SEAL]; RUN]);
+            for word in &mut words {
+                let seal = seals.inner(at.wrapping_add(place));
+                let Some(displaced) = replace(piece, place, seal) else {
+                    break;
+                };
+                (*word, count, place) = (displaced, count + 1, place.wrapping_add(self.packet));
+            }
+            if count == 0 {
+                return;
+            }
+            self.displaced.push(Run {
                 slot: data.slot,
-                offset: data.offset + (place - at) as u64,
-                word: replace(chunk, range.start + (place - at), seal).unwrap_or(seal),
+                count,
+                offset,
+                words,
             });
         }
-        first
     }
 
     /// Puts back the words of the stream in `slot` before the offset `end`, if they are the oldest.
@@ -161,10 +183,10 @@ impl<M: Memory> Gaps<M> {
     }
 
     #[inline(never)]
-    fn restore_while(&mut self, app: &mut impl Application, is_due: impl Fn(&Displaced) -> bool) {
-        while let Some(&it) = self.displaced.front().filter(|it| is_due(it)) {
+    fn restore_while(&mut self, app: &mut impl Application, is_due: impl Fn(&Run) -> bool) {
+        while let Some(it) = self.displaced.front().filter(|it| is_due(it)) {
             if let Some((chunk, range)) = app.piece(Outgoing(it.slot), it.offset, SEAL) {
-                replace(chunk, range.start, it.word);
+                it.put(chunk, range.start, self.packet);
             }
             self.displaced.pop();
         }

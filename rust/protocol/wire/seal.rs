@@ -13,7 +13,7 @@
 //! Those seals overwrite a word of the frame, and the *displaced* words follow the frame. So the frame's
 //! data lies in one piece in the sender's memory, and again in the receiver's once the words are back.
 
-use core::{num::NonZeroUsize, ops::Range};
+use core::num::NonZeroUsize;
 
 /// The length of a seal.
 pub const SEAL: usize = 8;
@@ -59,13 +59,22 @@ impl Seals {
         size.saturating_sub(SEAL + size.saturating_sub(1) / self.packet * SEAL)
     }
 
-    /// The offset and the value of each seal that will overwrite a word in `range` of the next frame.
+    /// The distance between seals.
     #[inline]
-    pub fn within(&self, range: Range<usize>) -> impl Iterator<Item = (usize, [u8; SEAL])> {
-        let (number, packet) = (self.sent, self.packet);
-        (range.start / packet + 1..range.end / packet + 1)
-            .map(move |count| count * packet.get() - SEAL)
-            .map(move |at| (at, seal(number, MORE + at)))
+    pub fn packet(&self) -> usize {
+        self.packet.get()
+    }
+
+    /// The offset of a frame's first seal at or after `offset`, which is that of a word.
+    #[inline]
+    pub fn first_from(&self, offset: usize) -> usize {
+        offset - offset % self.packet + self.short
+    }
+
+    /// The seal that overwrites the word at the offset `at` of the next frame.
+    #[inline(always)]
+    pub fn inner(&self, at: usize) -> [u8; SEAL] {
+        seal(self.sent, MORE | at)
     }
 
     /// Seals the frame in the first `len` bytes of `buffer`. Returns the length to send, or `None` if
@@ -87,9 +96,9 @@ impl Seals {
     fn displace(&self, buffer: &mut [u8], len: usize) -> Option<usize> {
         let (mut at, mut end) = (self.short, len);
         while at < end {
-            let word = replace(buffer, at, seal(self.sent, MORE + at))?;
+            let word = replace(buffer, at, self.inner(at))?;
             replace(buffer, end, word)?;
-            (at, end) = (at + self.packet.get(), end + SEAL);
+            (at, end) = (at.wrapping_add(self.packet.get()), end + SEAL);
         }
         Some(end)
     }
@@ -112,11 +121,14 @@ impl Seals {
     #[inline(never)]
     fn restore(&self, bytes: &mut [u8], number: u32) -> Option<usize> {
         let mut end = bytes.len();
-        for count in (1..(end + SEAL - 1) / self.packet + 1).rev() {
-            let at = count * self.packet.get() - SEAL;
-            end -= SEAL;
+        let count = (end + SEAL - 1) / self.packet;
+        let mut at = count * self.packet.get();
+        for _ in 0..count {
+            end = end.wrapping_sub(SEAL);
             let word = *bytes.get(end..)?.first_chunk()?;
-            (replace(bytes, at, word)? == seal(number, MORE + at)).then_some(())?;
+            let place = at.wrapping_sub(SEAL);
+            (replace(bytes, place, word)? == seal(number, MORE | place)).then_some(())?;
+            at = at.wrapping_sub(self.packet.get());
         }
         Some(end)
     }

@@ -76,8 +76,8 @@ pub(crate) struct Mapping {
     len: usize,
     device: *mut sys::ib_device,
     direction: dma_data_direction,
-    /// `len`, or 0 if the machine is coherent and the mapping is not bounced.
-    len_to_sync: usize,
+    /// Not if the machine is coherent and the mapping is not bounced.
+    needs_sync: bool,
 }
 
 impl Mapping {
@@ -127,7 +127,7 @@ impl Mapping {
             len,
             device,
             direction,
-            len_to_sync: if needs_sync { len } else { 0 },
+            needs_sync,
         })
     }
 
@@ -138,13 +138,10 @@ impl Mapping {
     }
 
     /// The DMA address and length of `len` bytes at `offset`, cut off at the end of the mapping.
-    /// `None` if nothing of that needs a sync.
-    #[inline]
+    /// `None` if nothing is left.
+    #[inline(never)]
     fn part(&self, offset: usize, len: usize) -> Option<(u64, usize)> {
-        if offset >= self.len_to_sync {
-            return None;
-        }
-        let len = len.min(self.len_to_sync - offset);
+        let len = len.min(self.len.checked_sub(offset)?);
         (len != 0).then(|| (self.address + offset as u64, len))
     }
 
@@ -155,7 +152,7 @@ impl Mapping {
     /// No reference to those bytes exists, because the sync may copy a bounce buffer over them.
     #[inline]
     pub(crate) unsafe fn for_cpu(&self, offset: usize, len: usize) {
-        if let Some((address, len)) = self.part(offset, len) {
+        if let Some(Some((address, len))) = self.needs_sync.then(|| self.part(offset, len)) {
             // SAFETY: The range is mapped, by the type invariant.
             unsafe { sys::ib_dma_sync_single_for_cpu(self.device, address, len, self.direction) };
         }
@@ -164,7 +161,7 @@ impl Mapping {
     /// Syncs `len` bytes at `offset` for the adapter.
     #[inline]
     pub(crate) fn for_device(&self, offset: usize, len: usize) {
-        if let Some((address, len)) = self.part(offset, len) {
+        if let Some(Some((address, len))) = self.needs_sync.then(|| self.part(offset, len)) {
             // SAFETY: The range is mapped, by the type invariant.
             unsafe {
                 sys::ib_dma_sync_single_for_device(self.device, address, len, self.direction)

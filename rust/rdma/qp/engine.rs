@@ -160,8 +160,29 @@ impl<H: Handler> Engine<H> {
         matches!(self.phase, Phase::Open | Phase::Draining(_))
     }
 
+    /// Handles a receive that has a notice, that must wait its turn, or that comes out of service.
+    #[inline(never)]
+    fn receive_slowly(&mut self, wc: &sys::ib_wc) {
+        let notice = notice_of(wc);
+        let len = match notice {
+            // `byte_len` is the length of the RDMA WRITE, and the receive buffer is untouched.
+            Some(Notice::Written { .. }) => 0,
+            _ => wc.byte_len as usize,
+        };
+        self.receive.complete(len, notice);
+        match self.phase {
+            Phase::Open | Phase::Draining(_) => {
+                self.deliver();
+                self.post();
+            }
+            Phase::Connecting => self.cm.received_early(),
+            Phase::Disconnecting(_) => self.discard_messages(),
+            Phase::Closed(_) => {}
+        }
+    }
+
     /// Passes the oldest waiting message to the handler, which has not asked to disconnect.
-    #[inline(always)]
+    #[inline(never)]
     fn deliver(&mut self) {
         let Some((notice, message)) = self.receive.next_message() else {
             return;
@@ -247,22 +268,16 @@ unsafe impl<H: Handler> Consumer for Engine<H> {
 
     #[inline(always)]
     fn receive_completed(&mut self, wc: &sys::ib_wc) {
-        let notice = notice_of(wc);
-        let len = match notice {
-            // `byte_len` is the length of the RDMA WRITE, and the receive buffer is untouched.
-            Some(Notice::Written { .. }) => 0,
-            _ => wc.byte_len as usize,
-        };
-        self.receive.complete(len, notice);
-        match self.phase {
-            Phase::Open | Phase::Draining(_) => {
-                self.deliver();
-                self.post();
-            }
-            Phase::Connecting => self.cm.received_early(),
-            Phase::Disconnecting(_) => self.discard_messages(),
-            Phase::Closed(_) => {}
+        let is_plain = matches!(self.phase, Phase::Open)
+            && !self.receive.has_message()
+            && wc.wc_flags as sys::ib_wc_flags & NOTICE_FLAGS == 0;
+        if !is_plain {
+            return self.receive_slowly(wc);
         }
+        if let Some(message) = self.receive.complete_and_take(wc.byte_len as usize) {
+            self.handler.arrived(&mut self.send.queue(), message);
+        }
+        self.post();
     }
 
     /// Messages that came before the handshake was over are delivered one at a time.
@@ -321,11 +336,13 @@ unsafe impl<H: Handler> Consumer for Engine<H> {
     }
 }
 
+const NOTICE_FLAGS: sys::ib_wc_flags = sys::IB_WC_WITH_IMM | sys::IB_WC_WITH_INVALIDATE;
+
 /// What a successful receive completion carries besides a message.
 #[inline]
 fn notice_of(wc: &sys::ib_wc) -> Option<Notice> {
     let (flags, extra) = (wc.wc_flags as sys::ib_wc_flags, wc.ex.bindgen_union_field);
-    if flags & (sys::IB_WC_WITH_IMM | sys::IB_WC_WITH_INVALIDATE) == 0 {
+    if flags & NOTICE_FLAGS == 0 {
         return None;
     }
     Some(if flags & sys::IB_WC_WITH_INVALIDATE != 0 {

@@ -109,7 +109,7 @@ impl ReceiveRing {
 
     #[inline]
     fn index(&self, offset: usize) -> usize {
-        wrap(self.first + offset, self.slots.len())
+        wrap(self.first, offset, self.slots.len())
     }
 
     /// Keeps the buffers for ever. Afterwards the ring must only be dropped.
@@ -129,6 +129,18 @@ impl ReceiveRing {
         }
     }
 
+    /// [`Self::complete`] and [`Self::next_message`] in one step, if no message is waiting.
+    #[inline(always)]
+    pub(super) fn complete_and_take(&mut self, len: usize) -> Option<Arrival<'_>> {
+        (self.spent < self.slots.len()).then_some(())?;
+        let index = self.index(self.spent);
+        let slot = self.slots.get_mut(index)?;
+        // INVARIANT: That was the oldest posted slot, and none is waiting.
+        (slot.len, self.spent) = (len, self.spent + 1);
+        // SAFETY: Its receive has completed.
+        Some(unsafe { Arrival::new(slot, &mut self.spares) })
+    }
+
     #[inline]
     pub(super) fn has_message(&self) -> bool {
         self.waiting != 0
@@ -141,14 +153,8 @@ impl ReceiveRing {
         let index = self.index(self.spent);
         self.spent += 1;
         let slot = &mut self.slots[index];
-        let (notice, buffer) = (slot.notice, slot.buffer.for_cpu(slot.len));
-        // INVARIANT: The slot was waiting, so it is not posted. `refill` cannot run during the borrow.
-        let arrival = Arrival {
-            bytes: ptr::slice_from_raw_parts_mut(buffer.cast(), slot.len.min(buffer.len())),
-            slot,
-            spares: &mut self.spares,
-        };
-        Some((notice, arrival))
+        // SAFETY: The slot was waiting, so it is not posted.
+        Some((slot.notice, unsafe { Arrival::new(slot, &mut self.spares) }))
     }
 
     /// Posts the spent slots as one chain, once they make a batch. After a failure the ring must not
@@ -192,7 +198,21 @@ pub struct Arrival<'a> {
     spares: &'a mut Spares,
 }
 
-impl Arrival<'_> {
+impl<'a> Arrival<'a> {
+    /// # Safety
+    ///
+    /// `slot` is not posted, and `spares` are those of its ring.
+    #[inline(always)]
+    unsafe fn new(slot: &'a mut Slot, spares: &'a mut Spares) -> Self {
+        let buffer = slot.buffer.for_cpu(slot.len);
+        // INVARIANT: By this function's requirements. The ring cannot post the slot during the borrow.
+        Self {
+            bytes: ptr::slice_from_raw_parts_mut(buffer.cast(), slot.len.min(buffer.len())),
+            slot,
+            spares,
+        }
+    }
+
     /// Takes the message out of the ring without copying it. A spare buffer is posted in its place, so
     /// the peer never waits for a kept message.
     ///

@@ -5,10 +5,11 @@
 use crate::{memory::dma::Block, runtime::CauseResult};
 use kernel::prelude::*;
 
-/// `index` modulo `len`, for an index below twice `len`.
-#[inline]
-pub(super) fn wrap(index: usize, len: usize) -> usize {
-    index.checked_sub(len).unwrap_or(index)
+/// The index `offset` places behind `first` in a ring of `len`. Neither is more than `len`.
+#[inline(always)]
+pub(super) fn wrap(first: usize, offset: usize, len: usize) -> usize {
+    let index = first.wrapping_add(offset);
+    index.min(index.wrapping_sub(len))
 }
 
 /// All the memory of a ring with entries of type `T`, not yet mapped. Allocating it needs no device.

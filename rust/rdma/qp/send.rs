@@ -14,7 +14,7 @@ use crate::{
 };
 use core::{
     mem::ManuallyDrop,
-    ops::{Deref, DerefMut},
+    ops::{Deref, DerefMut, Range},
     ptr,
 };
 use kernel::{dma::DataDirection, error::to_result, prelude::*};
@@ -251,7 +251,7 @@ impl SendRing {
 
     #[inline]
     fn index(&self, offset: usize) -> usize {
-        wrap(self.first + offset, self.entries.len())
+        wrap(self.first, offset, self.entries.len())
     }
 
     /// Frees the entries up to the oldest signalled request, which has completed, and returns the
@@ -259,16 +259,21 @@ impl SendRing {
     #[inline]
     pub(super) fn complete(&mut self) -> Option<PostedMemory> {
         while self.posted != 0 {
-            let oldest = self.first;
-            // INVARIANT: Sends complete in the order of posting.
-            self.first = self.index(1);
-            self.posted -= 1;
-            let entry = &mut self.entries[oldest];
-            if !entry.list.is_empty() {
-                entry.list.clear();
+            let run = self.entries.get_mut(self.first..)?;
+            let (mut len, mut memory) = (run.len().min(self.posted), None);
+            for (index, entry) in run[..len].iter_mut().enumerate() {
+                if !entry.list.is_empty() {
+                    entry.list.clear();
+                }
+                if entry.request.wr().send_flags & sys::IB_SEND_SIGNALED as c_int != 0 {
+                    (len, memory) = (index + 1, Some(entry.memory.take()));
+                    break;
+                }
             }
-            if entry.request.wr().send_flags & sys::IB_SEND_SIGNALED as c_int != 0 {
-                return entry.memory.take();
+            // INVARIANT: Sends complete in the order of posting.
+            (self.first, self.posted) = (self.index(len), self.posted - len);
+            if let Some(memory) = memory {
+                return memory;
             }
         }
         None
@@ -313,10 +318,10 @@ impl SendRing {
         self.post_staged()
     }
 
-    #[inline]
+    #[inline(always)]
     fn post_staged(&mut self) -> CauseResult {
         let (entries, mut chain) = (self.entries.as_mut_ptr(), ptr::null_mut());
-        let staged = self.posted..self.posted + core::mem::take(&mut self.staged);
+        let staged = self.posted..self.posted.wrapping_add(core::mem::take(&mut self.staged));
         for offset in staged.clone().rev() {
             // SAFETY: The index is in bounds, and this is the only reference to that entry.
             let entry = unsafe { &mut *entries.add(self.index(offset)) };
@@ -331,17 +336,23 @@ impl SendRing {
         let mut refused = ptr::null();
         // SAFETY: `qp` is valid, the driver copies the chain, and the ring keeps the buffers.
         let status = to_result(unsafe { sys::ib_post_send(self.qp, chain, &mut refused) });
+        // INVARIANT: The driver has posted the requests before the refused one.
+        self.posted = match status {
+            Ok(()) => staged.end,
+            Err(_) => self.offset_of(refused, staged),
+        };
+        Ok(status?)
+    }
+
+    /// The offset in `staged` of the request `refused`. In doubt, all of them count as posted.
+    #[cold]
+    fn offset_of(&self, refused: *const sys::ib_send_wr, staged: Range<usize>) -> usize {
         let is_refused = |&offset: &usize| {
             let entry = &self.entries[self.index(offset)];
             (entry.memory.is_none() || entry.read.is_none())
                 && ptr::addr_eq(&entry.request, refused)
         };
-        // INVARIANT: The driver has posted the requests before the refused one. In doubt, all count.
-        self.posted = match status {
-            Ok(()) => staged.end,
-            Err(_) => staged.clone().find(is_refused).unwrap_or(staged.end),
-        };
-        Ok(status?)
+        staged.clone().find(is_refused).unwrap_or(staged.end)
     }
 }
 
@@ -357,7 +368,7 @@ impl SendQueue<'_> {
     #[inline]
     pub fn reserve(&mut self) -> Option<Slot<'_>> {
         let ring = &mut *self.0;
-        let used = ring.posted + ring.staged;
+        let used = ring.posted.wrapping_add(ring.staged);
         if used == ring.entries.len() {
             return None;
         }
@@ -504,14 +515,13 @@ impl Slot<'_> {
     #[inline(always)]
     fn count(&mut self, signal: bool) -> sys::ib_send_flags {
         let ring = &mut *self.ring;
-        let signal = signal || ring.unsignalled + 1 >= ring.signal_period;
-        ring.unsignalled = if signal { 0 } else { ring.unsignalled + 1 };
-        ring.staged += 1;
-        if signal {
-            sys::IB_SEND_SIGNALED
-        } else {
-            0
+        ring.staged = ring.staged.wrapping_add(1);
+        ring.unsignalled = ring.unsignalled.wrapping_add(1);
+        if signal || ring.unsignalled >= ring.signal_period {
+            ring.unsignalled = 0;
+            return sys::IB_SEND_SIGNALED;
         }
+        0
     }
 
     #[inline(always)]

@@ -131,7 +131,9 @@ impl User {
         state.protocol.commit(self.id, len);
         self.has_failed_write.store(false, Relaxed);
         self.wanted.store(1, Relaxed);
-        SharedChannel::unlock_and_send(state);
+        if state.protocol.streams.is_write_urgent() {
+            SharedChannel::unlock_and_send(state);
+        }
         Ok(len)
     }
 

@@ -23,6 +23,8 @@ pub(crate) struct Framing {
     pub(super) kept: Option<Message>,
     /// The bytes that were received under this hold of the lock.
     received: usize,
+    /// The longest frame that fits in a SEND with its seals.
+    room: usize,
     /// For the tracepoints.
     pub(super) qpn: u32,
     pub(super) frames_received: u64,
@@ -37,14 +39,23 @@ impl Framing {
             meter,
             kept: None,
             received: 0,
+            room: 0,
             qpn: 0,
             frames_received: 0,
             frames_sent: 0,
         }
     }
 
-    #[inline]
+    /// The link and the seals are final.
+    pub(super) fn open(&mut self) {
+        self.room = self.seals.room(self.link.frame_size());
+    }
+
+    #[inline(always)]
     fn trace(&self, sent: bool, header: &Header, len: usize) {
+        if !trace::wants_frame(sent) {
+            return;
+        }
         let (credits, flags) = (header.credits.get(), header.flags.get());
         trace::frame(
             sent,
@@ -111,9 +122,12 @@ impl Framing {
         payload: &mut P,
         signal: impl Fn(&mut P) -> bool,
     ) -> bool {
-        self.send_frames(send, payload, |payload, seals, slot, len| {
-            post(slot, seals, len, signal(payload))
-        })
+        self.send_frames(
+            send,
+            payload,
+            #[inline(always)]
+            |payload, seals, slot, len| post(slot, seals, len, signal(payload)),
+        )
     }
 
     /// As [`Self::send_due`], for frames that can have gaps.
@@ -123,12 +137,15 @@ impl Framing {
         send: &mut SendQueue<'_>,
         carrier: &mut impl Carrier<Chunk = Chunk>,
     ) -> bool {
-        self.send_frames(send, carrier, |carrier, seals, slot, len| {
-            match carrier.has_gaps() {
+        self.send_frames(
+            send,
+            carrier,
+            #[inline(always)]
+            |carrier, seals, slot, len| match carrier.has_gaps() {
                 true => post_with_gaps(carrier, slot, seals, len),
                 false => post(slot, seals, len, carrier.take_signal()),
-            }
-        })
+            },
+        )
     }
 
     /// `finish` seals and posts a frame, and returns how many bytes the CPU has written for it. Together
@@ -145,15 +162,14 @@ impl Framing {
             if !self.link.is_due(payload) {
                 break self.link.has_credit();
             }
-            let size = self.link.frame_size();
-            if touched > size / 8 {
+            if touched > self.room / 8 {
                 send.call_again();
                 break false;
             }
             let Some(mut slot) = send.reserve() else {
                 break false;
             };
-            let room = self.seals.room(slot.len().min(size - touched));
+            let room = slot.len().min(self.room - touched);
             let Some((header, len)) = self.link.write(&mut slot[..room], payload) else {
                 break false;
             };
@@ -170,10 +186,11 @@ impl Framing {
 
 #[inline(always)]
 fn post(mut slot: Slot<'_>, seals: &mut Seals, len: usize, signal: bool) -> usize {
-    let _ = seals.close(&mut slot, len).map(|len| match signal {
-        true => slot.post_signalled(len),
-        false => slot.post(len),
-    });
+    let _ = match seals.close(&mut slot, len) {
+        Some(len) if signal => slot.post_signalled(len),
+        Some(len) => slot.post(len),
+        None => Ok(()),
+    };
     len
 }
 

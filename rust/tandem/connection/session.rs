@@ -262,6 +262,7 @@ impl<D: DataPath> Session<D> {
     fn open(&mut self, send: &mut SendQueue<'_>) {
         let state = &mut self.state;
         (state.opened, state.is_running) = (true, true);
+        state.framing.open();
         state.framing.meter.start_clock();
         state.notify_worker();
         self.advance(send, Trigger::Ready);

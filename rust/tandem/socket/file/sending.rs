@@ -24,8 +24,9 @@ pub(super) fn send_short(file: &File, from: &mut impl Source) -> Option<usize> {
     let (limit, writer) = (file.sock.buffers().send, file.writer.lock());
     let handle = writer.as_ref()?;
     let mut state = handle.lock();
-    (state.connections).write_short(handle.id, len, limit, |record| from.copy_all_to(record))?;
-    SocketChannel::unlock_and_send(state);
+    if (state.connections).write_short(handle.id, len, limit, |record| from.copy_all_to(record))? {
+        SocketChannel::unlock_and_send(state);
+    }
     Some(len)
 }
 
