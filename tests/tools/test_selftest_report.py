@@ -105,9 +105,8 @@ def rows(report):
 @pytest.mark.parametrize(
     ("file", "name", "value"),
     [
-        ("tandem/connection/prepare.rs", "FRAME_SIZE", edges.FRAME),
-        ("tandem/check/one_sided.rs", "SEGMENT_SIZE", edges.FRAME),
-        ("tandem/check/one_sided.rs", "MAX_SEGMENTS", edges.LARGEST_TRANSFER // edges.FRAME),
+        ("protocol/wire/frame.rs", "MAX_FRAME", edges.FRAME),
+        ("protocol/wire/layout.rs", "MAX_PIECE", edges.LARGEST_TRANSFER),
         ("tandem/channel/user.rs", "PIECE", edges.CHANNEL_PIECE),
         ("protocol/wire/seal.rs", "SEAL", edges.SEAL),
         ("protocol/wire.rs", "MAX_MESSAGE", edges.LARGEST_SIZE),
