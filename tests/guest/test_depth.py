@@ -46,11 +46,11 @@ def test_that_many_are_in_flight_when_nothing_completes(lab, node1, lost):
 
 def test_a_channel_has_that_many_frames_in_flight(lab, node1, lost):
     load_secondary(lab, mode="channel")
-    primary = load_primary(lab, mode="channel", depth=33, ack_timeout=0)
-    primary.wait_for_state("connected")
     node1.write(f"{TRACING}/trace", "\n")
     node1.write(f"{TRACING}/events/tandem/tandem_frame_sent/enable", 1)
     try:
+        primary = load_primary(lab, mode="channel", depth=33, ack_timeout=0)
+        primary.wait_for_state("connected")
         writer = node1.start(["dd", "if=/dev/zero", f"of={device(primary)}", "bs=64k"])
         node1.wait_until(lambda: primary.stat("credit_stalls"), "the credits to run out")
     finally:
