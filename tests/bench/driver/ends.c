@@ -11,6 +11,7 @@
 
 #include <linux/rds.h>
 #include <netinet/tcp.h>
+#include <sched.h>
 
 #define RDS_PORT	7472
 #define IPPROTO_TANDEM	253
@@ -122,6 +123,11 @@ int accept_one(void)
 	return must(accept(listener, NULL, NULL), "accept");
 }
 
+static void set_policy(int policy, int priority)
+{
+	must(sched_setscheduler(0, policy, &(struct sched_param){ priority }), "sched_setscheduler");
+}
+
 void open_ends(const char *kind, char **words, int ends[2])
 {
 	if (!strcmp(kind, "channel") && words[1]) {
@@ -135,7 +141,10 @@ void open_ends(const char *kind, char **words, int ends[2])
 	} else {
 		settings = words + 1;
 		start_listening(kind, words[0]);
+		/* SMC's client drops the server's CONFIRM LINK if the server's worker preempts it in the handshake. */
+		set_policy(SCHED_FIFO, 1);
 		ends[0] = connect_to_listener();
+		set_policy(SCHED_OTHER, 0);
 		ends[1] = accept_one();
 	}
 }
