@@ -5,7 +5,7 @@ import bisect
 import functools
 import re
 import subprocess
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -40,6 +40,13 @@ class Symbols:
             owner = module[0].strip("[]") if module else "kernel"
             if kind in "tTwW" and owner not in self._ours:
                 self._lasting.append((int(address, 16), (owner, name)))
+        # Static functions can share a name. Soft-RoCE's first `do_complete` is the sender's, which EVENTS means.
+        seen: Counter[Function] = Counter()
+        self._lasting.sort()
+        for index, (start, function) in enumerate(self._lasting):
+            seen[function] += 1
+            if seen[function] > 1:
+                self._lasting[index] = start, (function[0], f"{function[1]}#{seen[function]}")
 
     def table(self) -> list[tuple[int, Function]]:
         table = [(0, USER_SPACE), *self._lasting]
