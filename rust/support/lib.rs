@@ -14,6 +14,7 @@ use kernel::prelude::*;
 pub mod block;
 pub mod chardev;
 pub mod compat;
+pub mod gauge;
 pub mod global;
 pub mod key;
 pub mod lock;

@@ -27,5 +27,6 @@ def test_chunks_are_sent_and_kept_messages_outlive_the_device(lab, node1):
 
 @pytest.mark.lab(fabric="ib", nodes=1, strict_dma=True)
 def test_chunks_and_spares_are_mapped_and_synced(node1):
-    gather(node1, lambda: node1.rmmod("ib_softhca"), attached=12)
+    # The mappings bounce, so no chunk counts as attached.
+    gather(node1, lambda: node1.rmmod("ib_softhca"), attached=0)
     assert node1.read("/sys/kernel/debug/swiotlb/io_tlb_used") == "0"

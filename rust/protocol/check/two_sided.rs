@@ -25,10 +25,10 @@ impl Position {
     /// Advances by `len` bytes. Returns whether that completes a message of `size` bytes.
     #[inline]
     fn advance(&mut self, len: usize, size: usize) -> bool {
-        self.offset += len;
-        let ended = self.offset == size;
-        if ended {
-            (self.message, self.offset) = (self.message + 1, 0);
+        let ended = len == size.wrapping_sub(self.offset);
+        match ended {
+            true => (self.message, self.offset) = (self.message + 1, 0),
+            false => self.offset += len,
         }
         ended
     }

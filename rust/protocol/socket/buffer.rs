@@ -12,12 +12,11 @@ const KEPT_SLOTS: usize = 64;
 const MOST_SPARE: usize = 256 << 10;
 
 pub(super) struct Buffer<O: Owner> {
-    /// A ring, whose length is a power of two. The `count` slots from `first` on have pages.
+    /// A ring, whose length is a power of two. The `count` slots from `first` on each stand for [`PAGE`]
+    /// bytes. A large page is in the first of its slots, and the others are empty.
     slots: Option<O::Slice<Option<O::Page>>>,
     first: usize,
     count: usize,
-    /// All its pages have 2 to this power of bytes.
-    shift: u32,
     /// The bytes start this far into the first page.
     start: usize,
     len: usize,
@@ -29,7 +28,6 @@ impl<O: Owner> Buffer<O> {
             slots: None,
             first: 0,
             count: 0,
-            shift: PAGE.ilog2(),
             start: 0,
             len: 0,
         }
@@ -40,65 +38,69 @@ impl<O: Owner> Buffer<O> {
         self.len
     }
 
-    #[inline]
-    pub(super) fn page_size(&self) -> usize {
-        1 << self.shift
-    }
-
-    /// Changes an empty buffer to large pages, if one is at hand.
-    #[cold]
-    pub(super) fn enlarge(&mut self, owner: &O) {
-        if let Some(page) = owner.page(LARGE_PAGE, Urgency::Low) {
-            *self = Self::new();
-            self.add_page(owner, page);
-        }
-    }
-
     /// How many more bytes fit in the pages that it has.
     #[inline(always)]
     pub(super) fn spare(&self) -> usize {
-        self.count
-            .wrapping_shl(self.shift)
-            .wrapping_sub(self.start)
-            .wrapping_sub(self.len)
+        (self.count.wrapping_mul(PAGE)).wrapping_sub(self.start.wrapping_add(self.len))
     }
 
-    /// The slot of the page that is `index` places behind the first.
+    /// The slot that is `index` places behind the first.
     #[inline(always)]
     fn slot(&mut self, index: usize) -> Option<&mut Option<O::Page>> {
         let slots = self.slots.as_deref_mut()?;
         slots.get_mut(self.first.wrapping_add(index) & slots.len().wrapping_sub(1))
     }
 
-    /// Adds a page at the end, unless the others have another size. It fails only if memory for the index
-    /// is short.
-    pub(super) fn add_page(&mut self, owner: &O, page: O::Page) -> Option<()> {
-        let shift = page.len().trailing_zeros();
-        if self.count != 0 && shift != self.shift {
-            return Some(());
+    /// The page that is `at` bytes from the start of the first, the index of its slot, and the offset in it.
+    #[inline(always)]
+    fn find(&self, at: usize) -> Option<(&O::Page, usize, usize)> {
+        let (slots, mut index) = (self.slots.as_deref()?, at / PAGE);
+        loop {
+            match slots.get(self.first.wrapping_add(index) & slots.len().wrapping_sub(1))? {
+                Some(page) => {
+                    return Some((page, index, at.wrapping_sub(index.wrapping_mul(PAGE))))
+                }
+                None => index = index.checked_sub(1)?,
+            }
         }
-        if self.count == self.slots.as_deref().map_or(0, <[_]>::len) {
-            let mut slots = owner.slice(self.count.max(1) * 4)?;
+    }
+
+    /// Adds a page at the end. It fails only if memory for the index is short.
+    pub(super) fn add_page(&mut self, owner: &O, page: O::Page) -> Option<()> {
+        let count = self.count + page.len() / PAGE;
+        if count > self.slots.as_deref().map_or(0, <[_]>::len) {
+            let mut slots = owner.slice(count.max(4).next_power_of_two())?;
             for (index, slot) in slots[..self.count].iter_mut().enumerate() {
                 *slot = self.slot(index).and_then(Option::take);
             }
             (self.slots, self.first) = (Some(slots), 0);
         }
         *self.slot(self.count)? = Some(page);
-        (self.count, self.shift) = (self.count + 1, shift);
+        self.count = count;
         Some(())
     }
 
-    /// Makes room for `len` more bytes. Returns whether it could.
+    /// Makes room for `len` more bytes, with `is_bulk` in large pages as long as those are at hand. Returns
+    /// whether it could.
     #[inline(always)]
-    pub(super) fn reserve(&mut self, owner: &O, len: usize, urgency: Urgency) -> bool {
-        self.spare() >= len || self.grow(owner, len, urgency)
+    pub(super) fn reserve(
+        &mut self,
+        owner: &O,
+        len: usize,
+        urgency: Urgency,
+        is_bulk: bool,
+    ) -> bool {
+        self.spare() >= len || self.grow(owner, len, urgency, is_bulk)
     }
 
     #[inline(never)]
-    fn grow(&mut self, owner: &O, len: usize, urgency: Urgency) -> bool {
+    fn grow(&mut self, owner: &O, len: usize, urgency: Urgency, mut is_bulk: bool) -> bool {
         while self.spare() < len {
-            let page = owner.page(self.page_size(), urgency);
+            let large = is_bulk
+                .then(|| owner.page(LARGE_PAGE, Urgency::Low))
+                .flatten();
+            is_bulk = large.is_some();
+            let page = large.or_else(|| owner.page(PAGE, urgency));
             if page.and_then(|page| self.add_page(owner, page)).is_none() {
                 return false;
             }
@@ -109,12 +111,8 @@ impl<O: Owner> Buffer<O> {
     /// The bytes from `offset` to the end of their page.
     #[inline(always)]
     pub(super) fn tail(&self, offset: usize) -> Option<&[u8]> {
-        let (at, slots) = (self.start.wrapping_add(offset), self.slots.as_deref()?);
-        let slot = slots.get(
-            self.first.wrapping_add(at.wrapping_shr(self.shift)) & slots.len().wrapping_sub(1),
-        );
-        let page = slot?.as_deref()?;
-        page.get(at & page.len().wrapping_sub(1)..)
+        let (page, _, start) = self.find(self.start.wrapping_add(offset))?;
+        page.get(start..)
     }
 
     /// Up to `len` bytes from `offset` on; fewer where a page ends.
@@ -131,9 +129,8 @@ impl<O: Owner> Buffer<O> {
         offset: usize,
         len: usize,
     ) -> Option<(&mut O::Page, Range<usize>)> {
-        let at = self.start.wrapping_add(offset);
-        let page = self.slot(at.wrapping_shr(self.shift))?.as_mut()?;
-        let start = at & page.len().wrapping_sub(1);
+        let (_, index, start) = self.find(self.start.wrapping_add(offset))?;
+        let page = self.slot(index)?.as_mut()?;
         let end = page.len().min(start + len);
         Some((page, start..end))
     }
@@ -206,7 +203,7 @@ impl<O: Owner> Buffer<O> {
         let len = len.min(self.len);
         self.len -= len;
         self.start = if self.len == 0 { 0 } else { self.start + len };
-        if self.start >> self.shift != 0 || (self.len == 0 && self.spare() > MOST_SPARE) {
+        if self.start >= PAGE || (self.len == 0 && self.spare() > MOST_SPARE) {
             self.recycle(limit);
         }
     }
@@ -214,42 +211,47 @@ impl<O: Owner> Buffer<O> {
     /// Moves the pages before the start to the end, since a new page costs more than filling it.
     #[inline(never)]
     fn recycle(&mut self, limit: usize) {
-        let (passed, slots) = (
-            self.start >> self.shift,
-            self.slots.as_deref_mut().unwrap_or(&mut []),
-        );
-        let mask = slots.len().wrapping_sub(1);
-        for first in self.first..self.first + passed {
+        let slots = self.slots.as_deref_mut().unwrap_or(&mut []);
+        let (mask, mut first, mut start) = (slots.len().wrapping_sub(1), self.first, self.start);
+        while let Some(Some(page)) = slots.get(first & mask) {
+            let Some(rest) = start.checked_sub(page.len()) else {
+                break;
+            };
+            let next = first.wrapping_add(page.len() / PAGE);
             slots.swap(first & mask, first.wrapping_add(self.count) & mask);
+            (first, start) = (next, rest);
         }
-        self.first += passed;
-        self.start &= self.page_size() - 1;
+        (self.first, self.start) = (first, start);
         self.free_spare(MOST_SPARE.max(limit.saturating_sub(self.len)));
     }
 
+    /// Frees unused pages while there is room for more than `kept` bytes.
+    #[inline(always)]
     fn free_spare(&mut self, kept: usize) {
         while self.spare() > kept {
-            self.count -= 1;
-            drop(self.slot(self.count).and_then(Option::take));
+            let last = self.find((self.count - 1) * PAGE);
+            let Some((_, index, _)) = last.filter(|it| it.0.len() <= self.spare()) else {
+                return;
+            };
+            self.count = index;
+            drop(self.slot(index).and_then(Option::take));
         }
     }
 
-    /// Whether it is empty, and has a large index or large pages.
-    fn is_oversized(&self) -> bool {
-        let has_large_index = self.slots.as_ref().is_some_and(|it| it.len() > KEPT_SLOTS);
-        self.len == 0 && (has_large_index || self.page_size() != PAGE)
+    fn has_large_index(&self) -> bool {
+        self.len == 0 && self.slots.as_ref().is_some_and(|it| it.len() > KEPT_SLOTS)
     }
 
-    /// Whether [`Self::trim`] would free anything.
+    /// Whether [`Self::trim`] may free anything.
     #[inline]
     pub(super) fn has_excess(&self) -> bool {
-        self.spare() > self.page_size() || self.is_oversized()
+        self.spare() > PAGE || self.has_large_index()
     }
 
-    /// Frees the spare pages. One stays, so that small messages allocate nothing.
+    /// Frees the spare pages. One small one stays, so that small messages allocate nothing.
     pub(super) fn trim(&mut self) {
-        self.free_spare(self.page_size());
-        if self.is_oversized() {
+        self.free_spare(PAGE);
+        if self.has_large_index() {
             *self = Self::new();
         }
     }

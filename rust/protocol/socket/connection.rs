@@ -167,11 +167,6 @@ impl<O: Owner> Connection<O> {
             .is_some_and(|len| has_messages || len >= least.min(MAX_MESSAGE))
     }
 
-    /// The size of a page to [supply](super::Connections::supply).
-    pub fn page_size(&self) -> usize {
-        self.outbox.page_size()
-    }
-
     /// Up to `len` of the bytes that [`Self::peek`] counted, from `offset` on.
     #[inline]
     pub fn bytes(&self, offset: usize, len: usize) -> &[u8] {

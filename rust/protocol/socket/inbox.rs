@@ -103,7 +103,7 @@ impl<O: Owner> Inbox<O> {
 
     #[inline]
     pub(super) fn reserve(&mut self, owner: &O, len: usize) -> bool {
-        self.buffer.reserve(owner, len, Urgency::High)
+        self.buffer.reserve(owner, len, Urgency::High, false)
     }
 
     /// Appends `data`, which holds part of a record of `record` bytes. Returns whether it stays in `frame`.

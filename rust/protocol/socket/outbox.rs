@@ -147,10 +147,6 @@ impl<O: Owner> Outbox<O> {
         is_granted
     }
 
-    pub(super) fn page_size(&self) -> usize {
-        self.buffer.page_size()
-    }
-
     /// Adds a whole record of `len` bytes, if it fits in the current page and `fill` writes all of it.
     /// There must be no draft. Returns its size in the stream.
     #[inline(always)]
@@ -196,10 +192,11 @@ impl<O: Owner> Outbox<O> {
             0
         };
         let is_bulk = len >= 2 * PAGE && self.granted >= 2 * LARGE_PAGE;
-        if is_bulk && self.buffer.len() == 0 && self.page_size() == PAGE {
-            self.buffer.enlarge(owner);
-        }
-        if !self.buffer.reserve(owner, prefix + len, Urgency::Low) && self.buffer.spare() <= prefix
+
+        if !self
+            .buffer
+            .reserve(owner, prefix + len, Urgency::Low, is_bulk)
+            && self.buffer.spare() <= prefix
         {
             self.awaits_page = true;
             return None;

@@ -6,7 +6,7 @@ use core::ops::{BitOrAssign, Deref, DerefMut};
 
 /// The unit in which buffers are allocated.
 pub const PAGE: usize = 4096;
-/// The unit of a send buffer that is written in bulk. An adapter then gathers a frame from fewer pieces.
+/// The unit that a send buffer prefers when it is written in bulk. An adapter then gathers a frame from fewer pieces.
 pub const LARGE_PAGE: usize = 32 << 10;
 
 /// Why a connection has failed.

@@ -21,8 +21,8 @@ pub trait Gather<C>: DerefMut<Target = [u8]> {
     /// Whether a chunk at the offset `at` would be sent without a copy.
     fn has_room(&mut self, at: usize) -> bool;
 
-    /// Sends `chunk[range]` at the offset `at`, or else copies it there. Returns whether it did without
-    /// the copy.
+    /// Sends `chunk[range]` at the offset `at`, or else copies it there. Returns whether the CPU
+    /// was spared those bytes.
     fn attach(&mut self, at: usize, chunk: &C, range: Range<usize>) -> bool;
 }
 

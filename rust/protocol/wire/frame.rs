@@ -33,7 +33,7 @@ const MORE: u8 = 1 << 0;
 /// Rounds `len` up to the alignment of records, 8 bytes.
 #[inline]
 pub const fn padded(len: usize) -> usize {
-    (len + 7) & !7
+    len.wrapping_add(7) & !7
 }
 
 /// The start of every frame.

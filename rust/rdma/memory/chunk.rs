@@ -17,16 +17,10 @@ use kernel::{alloc::Flags, sync::Arc};
 ///
 /// # Invariants
 ///
-/// `bytes` is all of `block`. Other references to `block` only keep it allocated, for an adapter to read.
+/// Other references to `block` only keep it allocated, for an adapter to read.
 pub struct Chunk {
-    bytes: *mut [u8],
     pub(crate) block: Arc<Block>,
 }
-
-// SAFETY: A chunk owns its bytes, as a `KBox<[u8]>` does.
-unsafe impl Send for Chunk {}
-// SAFETY: As above.
-unsafe impl Sync for Chunk {}
 
 impl Chunk {
     /// Allocates `len` zeros. It sleeps if `flags` allow that.
@@ -41,7 +35,6 @@ impl Chunk {
         let block = Block::with_flags(len, flags).during(STEP)?;
         // INVARIANT: There is no other reference yet.
         Ok(Self {
-            bytes: block.bytes(),
             block: Arc::new(block, flags).during(STEP)?,
         })
     }
@@ -52,16 +45,16 @@ impl Deref for Chunk {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: By the type invariant the bytes are allocated, and only `self` writes to them.
-        unsafe { &*self.bytes }
+        // SAFETY: The block is allocated, and by the type invariant only `self` writes to them.
+        unsafe { &*self.block.bytes() }
     }
 }
 
 impl DerefMut for Chunk {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: By the type invariant the bytes are allocated, and no other reference to them exists.
+        // SAFETY: The block is allocated, and by the type invariant no other reference to its bytes exists.
         // An adapter may be reading them, which no Rust code can observe.
-        unsafe { &mut *self.bytes }
+        unsafe { &mut *self.block.bytes() }
     }
 }

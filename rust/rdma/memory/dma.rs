@@ -137,6 +137,12 @@ impl Mapping {
         self.address
     }
 
+    /// Whether mapping and syncing cost the CPU something for each byte.
+    #[inline]
+    pub(crate) fn needs_sync(&self) -> bool {
+        self.needs_sync
+    }
+
     /// The DMA address and length of `len` bytes at `offset`, cut off at the end of the mapping.
     /// `None` if nothing is left.
     #[inline(never)]

@@ -114,8 +114,9 @@ impl Gather<'_> {
         list.sges.len() + before + 2 <= list.limit
     }
 
-    /// Makes `chunk[range]` the bytes of the message from the offset `at` on. Returns whether that
-    /// took no copy. Whatever is written to the gap afterwards may or may not be sent instead.
+    /// Makes `chunk[range]` the bytes of the message from the offset `at` on. Returns whether the CPU
+    /// was spared those bytes, which it is not if it copies them, bounces them or cleans them from its cache.
+    /// Whatever is written to the gap afterwards may or may not be sent instead.
     ///
     /// # Errors
     ///
@@ -143,6 +144,7 @@ impl Gather<'_> {
         };
         let (address, lkey) = self.slot.address();
         let (list, chunk_address) = (self.slot.list(), mapping.address());
+        let is_spared = !mapping.needs_sync();
         let held = Held {
             _mapping: mapping,
             _block: block.clone(),
@@ -152,7 +154,7 @@ impl Gather<'_> {
         list.push(chunk_address, len, lkey);
         // INVARIANT: Those were the bytes up to the end of the gap.
         self.listed = self.end;
-        Ok(true)
+        Ok(is_spared)
     }
 
     /// Sends the first `len` bytes.

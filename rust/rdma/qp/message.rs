@@ -24,7 +24,7 @@ use rdma_sys as sys;
 struct Shared {
     block: UnsafeCell<Block>,
     /// How many [`Message`]s point into `block`.
-    holders: Atomic<usize>,
+    holders: Atomic<u64>,
 }
 
 // SAFETY: By the type invariant, only one thread uses the cell.
@@ -61,7 +61,7 @@ impl Deref for Message {
 impl Clone for Message {
     #[inline]
     fn clone(&self) -> Self {
-        // INVARIANT: The count is as wide as an address, so even forgotten clones cannot wrap it.
+        // INVARIANT: Even forgotten clones cannot wrap 64 bits.
         self.shared.holders.add(1, Relaxed);
         Self {
             bytes: self.bytes,

@@ -95,7 +95,8 @@ pub(super) struct State {
 }
 
 impl State {
-    /// Whether a message of `len` bytes can be accepted now.
+    /// Whether a message of `len` bytes can be accepted now. After a reset, the old queue pair may send
+    /// from the outbox until it is destroyed, which happens before the next pairing.
     #[inline]
     pub(super) fn fits(&self, len: usize) -> bool {
         self.protocol.has_room(len) && self.pairing.is_paired()

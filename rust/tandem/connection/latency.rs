@@ -2,13 +2,8 @@
 
 //! A histogram of round-trip times.
 
-use kernel::{
-    prelude::*,
-    sync::{
-        atomic::{Atomic, Relaxed},
-        Arc,
-    },
-};
+use kernel::{prelude::*, sync::Arc};
+use rdma_support::gauge::Gauge;
 
 /// Each power of two has 32 buckets, so a percentile is off by at most 1.6%.
 const FINE_BITS: u32 = 5;
@@ -18,21 +13,21 @@ const BUCKETS: usize = 40 << FINE_BITS;
 /// connections write to one cache line.
 #[repr(align(128))]
 pub(crate) struct Latency {
-    buckets: KVVec<Atomic<u64>>,
-    min: Atomic<u64>,
-    max: Atomic<u64>,
+    buckets: KVVec<Gauge>,
+    min: Gauge,
+    max: Gauge,
 }
 
 impl Latency {
     pub(crate) fn new() -> Result<Arc<Self>> {
         let mut buckets = KVVec::with_capacity(BUCKETS, GFP_KERNEL)?;
         for _ in 0..BUCKETS {
-            buckets.push(Atomic::new(0), GFP_KERNEL)?;
+            buckets.push(Gauge::new(0), GFP_KERNEL)?;
         }
         let latency = Self {
             buckets,
-            min: Atomic::new(u64::MAX),
-            max: Atomic::new(0),
+            min: Gauge::new(u64::MAX),
+            max: Gauge::new(0),
         };
         Ok(Arc::new(latency, GFP_KERNEL)?)
     }
@@ -42,12 +37,12 @@ impl Latency {
         let shift = (u64::BITS - ns.leading_zeros()).saturating_sub(FINE_BITS + 1);
         let index = ((shift as usize) << FINE_BITS) + (ns >> shift) as usize;
         let bucket = &self.buckets[index.min(BUCKETS - 1)];
-        bucket.store(bucket.load(Relaxed) + 1, Relaxed);
-        if ns < self.min.load(Relaxed) {
-            self.min.store(ns, Relaxed);
+        bucket.set(bucket.get() + 1);
+        if ns < self.min.get() {
+            self.min.set(ns);
         }
-        if ns > self.max.load(Relaxed) {
-            self.max.store(ns, Relaxed);
+        if ns > self.max.get() {
+            self.max.set(ns);
         }
     }
 }
@@ -59,9 +54,9 @@ pub(crate) fn percentile<'a>(
     percent: u64,
 ) -> u64 {
     let all = || histograms.clone();
-    let min = all().map(|it| it.min.load(Relaxed)).min().unwrap_or(0);
-    let max = all().map(|it| it.max.load(Relaxed)).max().unwrap_or(0);
-    let count = |index: usize| -> u64 { all().map(|it| it.buckets[index].load(Relaxed)).sum() };
+    let min = all().map(|it| it.min.get()).min().unwrap_or(0);
+    let max = all().map(|it| it.max.get()).max().unwrap_or(0);
+    let count = |index: usize| -> u64 { all().map(|it| it.buckets[index].get()).sum() };
     let total: u64 = (0..BUCKETS).map(count).sum();
     let (rank, mut seen) = (total.saturating_mul(percent).div_ceil(100), 0);
     let index = (0..BUCKETS).position(|index| {

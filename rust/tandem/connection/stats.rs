@@ -13,6 +13,7 @@ use kernel::{
     },
     time::{Instant, Monotonic},
 };
+use rdma_support::gauge::Gauge;
 use tandem_protocol::flow::Traffic;
 
 pub(crate) type Time = Instant<Monotonic>;
@@ -79,7 +80,7 @@ impl AddAssign for Totals {
 /// connections write to one cache line.
 #[repr(align(128))]
 pub(crate) struct Meter {
-    values: [Atomic<u64>; COUNTERS.len()],
+    values: [Gauge; COUNTERS.len()],
     created: Time,
     /// When `elapsed_ns` started to count, in ns since `created`. It is 0 while the clock is stopped.
     running_since: Atomic<i64>,
@@ -92,7 +93,7 @@ pub(crate) struct Meter {
 impl Meter {
     pub(crate) fn new(latency: Option<Arc<Latency>>) -> Result<Arc<Self>> {
         let meter = Self {
-            values: [const { Atomic::new(0) }; COUNTERS.len()],
+            values: [const { Gauge::new(0) }; COUNTERS.len()],
             created: Time::now(),
             running_since: Atomic::new(0),
             depth: Atomic::new(0),
@@ -103,10 +104,10 @@ impl Meter {
 
     #[inline]
     fn set(&self, counter: Counter, value: u64) {
-        self.values[counter as usize].store(value, Relaxed);
+        self.values[counter as usize].set(value);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn publish(&self, traffic: &Traffic) {
         self.set(Counter::TxMessages, traffic.tx_messages);
         self.set(Counter::RxMessages, traffic.rx_messages);
@@ -155,9 +156,7 @@ impl Meter {
 
     pub(crate) fn read(&self) -> Totals {
         let running = self.running_for();
-        let mut totals = Totals(core::array::from_fn(|index| {
-            self.values[index].load(Relaxed)
-        }));
+        let mut totals = Totals(core::array::from_fn(|index| self.values[index].get()));
         if let Some(elapsed) = running {
             totals.0[Counter::ElapsedNs as usize] = elapsed;
         }

@@ -14,7 +14,7 @@ use rdma_support::{
     socket::{Readiness, Sock},
 };
 use tandem_protocol::{
-    socket::{self as protocol, Events, Urgency, MAX_PER_NODE, MIN_BUFFER},
+    socket::{self as protocol, Events, Urgency, MAX_PER_NODE, MIN_BUFFER, PAGE},
     wire::MAX_MESSAGE,
 };
 
@@ -85,8 +85,8 @@ pub(super) fn errno(error: protocol::Error) -> Error {
 }
 
 /// Allocates a page for the caller. It may sleep, and its cgroup may have to reclaim.
-pub(super) fn wait_for_page(cgroup: &MemoryCgroup, len: usize) -> Result<Chunk> {
-    Ok(cgroup.charge(GFP_KERNEL, |flags| Chunk::new(len, flags))?)
+pub(super) fn wait_for_page(cgroup: &MemoryCgroup) -> Result<Chunk> {
+    Ok(cgroup.charge(GFP_KERNEL, |flags| Chunk::new(PAGE, flags))?)
 }
 
 /// It counts as one of [`MAX_PER_NODE`].

@@ -255,7 +255,7 @@ impl Pair {
         let fill = |piece: &mut [u8]| std::io::Read::read(&mut bytes, piece).unwrap();
         let added = self.at(socket).draft(socket.id, len, fill);
         if added.is_none() {
-            let page = socket.account.page(self.get(socket).page_size());
+            let page = socket.account.page(socket::PAGE);
             self.at(socket).supply(socket.id, page)?;
         }
         Ok(added)

@@ -123,10 +123,9 @@ fn draft<'a>(
         if added.is_some() && *copied == len {
             return (state, Ok(()));
         }
-        let page_size = state.get(handle).map_or(PAGE, |it| it.page_size());
         drop(state);
         let page = match (added, has_faulted) {
-            (None, _) => wait_for_page(&file.cgroup, page_size).map(Some),
+            (None, _) => wait_for_page(&file.cgroup).map(Some),
             (_, true) => from.fault_in(len - *copied).map(|()| None),
             (_, false) => Ok(None),
         };
