@@ -3,7 +3,15 @@
 
 import pytest
 from channel import MIB, device
-from situations import INFINIBAND_IN_SOAK, dropping, load_primary, load_secondary
+from shared_lab import rmmod_when_unused
+from situations import (
+    INFINIBAND_IN_SOAK,
+    assert_no_qp_is_left,
+    assert_qp1_works,
+    dropping,
+    load_primary,
+    load_secondary,
+)
 
 FRAME_PAYLOAD = 32728
 PIECE = 128 << 10
@@ -11,11 +19,15 @@ TRACING = "/sys/kernel/tracing"
 
 
 @pytest.fixture
-def lost(node2):
+def lost(node1, node2):
     """Node 2 gets no SEND, WRITE or READ, so whatever node 1 posts stays in flight. Counts their packets."""
     with dropping(node2, "match u8 17 0xff at 9 match u8 0 0xf0 at 28") as count:
         yield count
+        # A CM message that node 2 sent while the filter is removed would stop its QP1.
+        rmmod_when_unused(node1, "ib_tandem")
+        assert_no_qp_is_left(node2)
         node2.rmmod("ib_tandem")
+    assert_qp1_works(node2)
 
 
 def test_that_many_are_in_flight_when_nothing_completes(lab, node1, lost):
