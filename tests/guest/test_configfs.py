@@ -110,10 +110,12 @@ def test_removal_works_while_its_files_are_held(node1):
 
 
 @both_fabrics
-def test_a_channel_and_its_connection_take_at_most_5_mib(lab, node1, node2):
+@pytest.mark.parametrize(("depth", "mib"), [(20, 5), (1024, 6)])
+def test_an_idle_channel_and_its_connection_take_bounded_memory(lab, node1, node2, depth, mib):
     def add(number):
-        secondary = Endpoint.create(node2, f"end{number}", role="secondary", mode="channel", service=number)
-        primary = Endpoint.create(node1, f"end{number}", **towards(lab, node2), mode="channel", service=number)
+        settings = {"mode": "channel", "service": number, "depth": depth}
+        secondary = Endpoint.create(node2, f"end{number}", role="secondary", **settings)
+        primary = Endpoint.create(node1, f"end{number}", **towards(lab, node2), **settings)
         wait_for_connection(primary, secondary)
 
     add(1)
@@ -122,7 +124,7 @@ def test_a_channel_and_its_connection_take_at_most_5_mib(lab, node1, node2):
         add(number)
     each = [(kernel_memory(node) - used) / 4 / MIB for node, used in zip(lab.nodes, before, strict=True)]
     print("MiB for each:", each)
-    assert all(4 < size <= 5 for size in each)
+    assert all(mib - 1 < size <= mib for size in each)
 
 
 @pytest.mark.parametrize("fabric", ["roce", pytest.param("ib", marks=pytest.mark.lab(cables=2))])
