@@ -5,7 +5,7 @@
 use super::{
     connection::Phase,
     label::{self, Purpose},
-    Connection, Connections, Error, Events, Id, Owner, Request, Urgency, MAX_PER_CHANNEL,
+    Connection, Connections, Error, Events, Id, Kind, Owner, Request, Urgency, MAX_PER_CHANNEL,
     MIN_BUFFER,
 };
 use crate::stream::{Incoming, Memory};
@@ -117,7 +117,15 @@ impl<M: Memory, O: Owner> Connections<M, O> {
         let connection = self.switch.table.get_mut(id)?;
         (connection.phase == Phase::Open && !connection.is_write_shut && len != 0).then_some(())?;
         let (stream, streams) = (connection.outgoing?, self.streams.as_mut()?);
-        streams.write(stream, connection.outbox.push(len, limit, fill)?);
+        let (outbox, is_stream) = (
+            &mut connection.outbox,
+            connection.request.kind == Kind::Stream,
+        );
+        let growth = match is_stream && outbox.can_merge(len) {
+            true => outbox.merge(len, limit, fill),
+            false => outbox.push(len, limit, fill),
+        };
+        streams.write(stream, growth?);
         Some(streams.is_write_urgent())
     }
 

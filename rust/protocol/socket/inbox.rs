@@ -201,7 +201,7 @@ impl<O: Owner> Inbox<O> {
     }
 
     /// Passes the next message, or up to `room` bytes, to `take` and removes them. It does nothing unless
-    /// they are in one page, are at least `least` or a message, and `take` succeeds.
+    /// they are in one page or frame, are at least `least` or a message, and `take` succeeds.
     #[inline(always)]
     pub(super) fn pop(
         &mut self,
@@ -210,8 +210,13 @@ impl<O: Owner> Inbox<O> {
         limit: usize,
         take: impl FnOnce(&[u8]) -> bool,
     ) -> Option<usize> {
-        (self.whole != 0 && self.loans.as_ref().is_none_or(Loans::is_empty)).then_some(())?;
-        let tail = self.buffer.tail(0)?;
+        (self.whole != 0).then_some(())?;
+        let loans = self.loans.as_ref().filter(|it| !it.is_empty());
+        let (tail, has_loans) = match loans.map(|it| it.find(self.removed, self.whole)) {
+            None => (self.buffer.tail(0)?, false),
+            Some(Place::Own(len)) => (self.buffer.piece(0, len), true),
+            Some(Place::Lent(bytes)) => (bytes, true),
+        };
         let (bytes, size) = if self.has_messages {
             let (len, rest) = tail.split_first_chunk()?;
             let message = rest.get(..u64::from_le_bytes(*len) as usize)?;
@@ -223,6 +228,9 @@ impl<O: Owner> Inbox<O> {
         let len = bytes.len();
         take(bytes).then_some(())?;
         self.advance(owner, len, size, limit);
+        if has_loans {
+            self.release_loans();
+        }
         Some(len)
     }
 
@@ -236,9 +244,14 @@ impl<O: Owner> Inbox<O> {
             true => self.advance(owner, next, WORD + padded(next), limit),
             false => self.advance(owner, len.min(next), len.min(next), limit),
         }
-        if let Some(loans) = &mut self.loans {
-            loans.release(self.removed);
-        }
+        self.release_loans();
+    }
+
+    #[inline]
+    fn release_loans(&mut self) {
+        self.loans
+            .iter_mut()
+            .for_each(|it| it.release(self.removed));
     }
 
     /// Removes `size` bytes of the buffer, of which the program gets `bytes`.

@@ -12,6 +12,9 @@ use crate::{
 };
 use core::ops::Range;
 
+/// Short writes on a `SOCK_STREAM` socket share a record up to this length.
+const MERGED: usize = 1024;
+
 pub(super) struct Outbox<O: Owner> {
     buffer: Buffer<O>,
     /// The length of the buffer without the record that is being drafted.
@@ -24,6 +27,8 @@ pub(super) struct Outbox<O: Owner> {
     next_acknowledged: Cursor,
     /// The program's bytes in the records that are not wholly acknowledged.
     bytes: usize,
+    /// The length of the last record, if [`Self::merge`] may add to it. Otherwise 0.
+    last: usize,
     /// What the owner has granted, plus [`MIN_BUFFER`].
     granted: usize,
     /// A draft waits for a page, so an empty buffer still needs what was granted.
@@ -76,6 +81,7 @@ impl<O: Owner> Outbox<O> {
             next_sent: Cursor::default(),
             next_acknowledged: Cursor::default(),
             bytes: 0,
+            last: 0,
             granted: MIN_BUFFER,
             awaits_page: false,
         }
@@ -168,8 +174,41 @@ impl<O: Owner> Outbox<O> {
         *prefix = (len as u64).to_le_bytes();
         fill(content.get_mut(..len)?).then_some(())?;
         self.buffer.extend(size);
-        (self.committed, self.bytes) = (self.committed + size, self.bytes + len);
+        (self.committed, self.bytes, self.last) = (self.committed + size, self.bytes + len, len);
         Some(size as u64)
+    }
+
+    /// Whether `len` more bytes fit in the last record, of which nothing is sent yet.
+    #[inline(always)]
+    pub(super) fn can_merge(&self, len: usize) -> bool {
+        self.last != 0 && len <= MERGED.saturating_sub(self.last)
+    }
+
+    /// As [`Self::push`], but it lengthens the last record. Returns by how much the stream grows.
+    #[inline(always)]
+    pub(super) fn merge(
+        &mut self,
+        len: usize,
+        limit: usize,
+        fill: impl FnOnce(&mut [u8]) -> bool,
+    ) -> Option<u64> {
+        let (old, new) = (self.last, self.last + len);
+        let (size, growth) = (WORD + padded(new), padded(new) - padded(old));
+        (self.committed + growth <= self.granted.min(limit) && self.buffer.spare() >= growth)
+            .then_some(())?;
+        let record = self.buffer.piece_mut(self.committed + growth - size, size);
+        let (prefix, content) = record.get_mut(..size)?.split_first_chunk_mut()?;
+        if growth != 0 {
+            *content.last_chunk_mut()? = [0; WORD];
+        }
+        if !fill(content.get_mut(old..new)?) {
+            content[old..].fill(0);
+            return None;
+        }
+        *prefix = (new as u64).to_le_bytes();
+        self.buffer.extend(growth);
+        (self.committed, self.bytes, self.last) = (self.committed + growth, self.bytes + len, new);
+        Some(growth as u64)
     }
 
     pub(super) fn add_page(&mut self, owner: &O, page: O::Page) -> Option<()> {
@@ -245,6 +284,7 @@ impl<O: Owner> Outbox<O> {
         });
         self.buffer.set_word(self.committed, len as u64);
         (self.committed, self.bytes) = (self.buffer.len(), self.bytes + len);
+        self.last = 0;
         Some((WORD + padded(len)) as u64)
     }
 
@@ -264,7 +304,7 @@ impl<O: Owner> Outbox<O> {
         let (records, bytes) = self.next_sent.advance(offset, tail);
         traffic.tx_messages += records;
         traffic.tx_bytes += bytes as u64;
-        self.sent = offset;
+        (self.sent, self.last) = (offset, 0);
     }
 
     #[inline(always)]
