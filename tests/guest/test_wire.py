@@ -36,7 +36,7 @@ def their_hello(peer, what):
 
 def tandems_hello(node, depth):
     guid = int(node.read("/sys/class/infiniband/rxe0/node_guid").replace(":", ""), 16)
-    return OURS._replace(node=guid, frame_size=32768, window=18, depth=depth, name=b"tandem0".ljust(32, b"\0"))
+    return OURS._replace(node=guid, frame_size=512, window=18, depth=depth, name=b"tandem0".ljust(32, b"\0"))
 
 
 def load_primary(node, **settings):

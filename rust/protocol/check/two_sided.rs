@@ -23,12 +23,12 @@ struct Position {
 
 impl Position {
     /// Advances by `len` bytes. Returns whether that completes a message of `size` bytes.
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, len: usize, size: usize) -> bool {
-        let ended = len == size.wrapping_sub(self.offset);
-        match ended {
-            true => (self.message, self.offset) = (self.message + 1, 0),
-            false => self.offset += len,
+        self.offset += len;
+        let ended = self.offset == size;
+        if ended {
+            (self.message, self.offset) = (self.message + 1, 0);
         }
         ended
     }

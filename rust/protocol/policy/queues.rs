@@ -28,8 +28,10 @@ const USUAL_READS: u8 = 16;
 const FEW: usize = 4;
 /// The frames that a channel's whole buffer fills, and the few small ones that start a burst.
 const CHANNEL_FRAMES: usize = 40;
-/// The frames of `read` and `write` carry no messages.
+/// The frames of `read` and `write` carry no messages, and those of a short ping only one.
 const SMALL_FRAME: usize = 512;
+/// Half a send queue shares one completion, so a short ping is cheaper with a longer one.
+const SHORT_PING_SENDS: usize = 64;
 
 /// What an adapter allows.
 #[derive(Clone, Copy, Debug)]
@@ -91,6 +93,14 @@ impl Queues {
         }
     }
 
+    /// Fits the queues to a ping, if its messages of `size` bytes are short. `depth` is this end's setting.
+    fn fit_ping(&mut self, size: u32, depth: usize, adapter: Adapter) {
+        if size as usize <= SMALL_FRAME / 2 {
+            self.frame_size = SMALL_FRAME;
+            self.sends = depth.min(SHORT_PING_SENDS).min(adapter.sends);
+        }
+    }
+
     /// A primary's queues. Without the CM the two ends cannot agree on more READs than usual.
     pub fn of_primary(mode: Mode, size: u32, depth: usize, has_cm: bool, adapter: Adapter) -> Self {
         let wish = usable(mode, size, depth).min(adapter.sends);
@@ -106,6 +116,9 @@ impl Queues {
         let mut queues = Self::new(wish, sends, window, adapter);
         if matches!(mode, Mode::Read | Mode::Write) {
             queues.frame_size = SMALL_FRAME;
+        }
+        if mode == Mode::Ping {
+            queues.fit_ping(size, depth, adapter);
         }
         if mode == Mode::Read && has_cm {
             queues.reads = reads(wish, adapter);
@@ -135,6 +148,9 @@ impl Queues {
         let mut queues = Self::new(wish, sends, window, adapter);
         queues.depth = wish.min(queues.window) as u16;
         queues.extra_bytes = queues.window.saturating_sub(USUAL_WINDOW) * MAX_FRAME;
+        if request.mode == Mode::Ping {
+            queues.fit_ping(request.size, depth, adapter);
+        }
         queues
     }
 

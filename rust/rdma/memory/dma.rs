@@ -156,7 +156,7 @@ impl Mapping {
     /// # Safety
     ///
     /// No reference to those bytes exists, because the sync may copy a bounce buffer over them.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn for_cpu(&self, offset: usize, len: usize) {
         if let Some(Some((address, len))) = self.needs_sync.then(|| self.part(offset, len)) {
             // SAFETY: The range is mapped, by the type invariant.
@@ -165,7 +165,7 @@ impl Mapping {
     }
 
     /// Syncs `len` bytes at `offset` for the adapter.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn for_device(&self, offset: usize, len: usize) {
         if let Some(Some((address, len))) = self.needs_sync.then(|| self.part(offset, len)) {
             // SAFETY: The range is mapped, by the type invariant.

@@ -12,7 +12,11 @@ use rdma_support::trace;
 use tandem_protocol::{
     flow::{Link, Payload},
     stream::Carrier,
-    wire::{frame::Header, seal::Seals, Violation},
+    wire::{
+        frame::{self, MAX_FRAME},
+        seal::Seals,
+        Violation,
+    },
 };
 
 pub(crate) struct Framing {
@@ -51,11 +55,12 @@ impl Framing {
         self.room = self.seals.room(self.link.frame_size());
     }
 
-    #[inline(always)]
-    fn trace(&self, sent: bool, header: &Header, len: usize) {
-        if !trace::wants_frame(sent) {
+    /// It reads the header again, so that the other frames need not keep it at hand.
+    #[cold]
+    fn trace(&self, sent: bool, frame: &[u8]) {
+        let (Ok((header, _)), len) = (frame::parse(frame), frame.len()) else {
             return;
-        }
+        };
         let (credits, flags) = (header.credits.get(), header.flags.get());
         trace::frame(
             sent,
@@ -76,8 +81,10 @@ impl Framing {
         payload: &mut impl Payload,
     ) -> Result<(), Violation> {
         (self.frames_received, self.received) = (self.frames_received + 1, frame.len());
-        let header = self.link.receive(frame, payload)?;
-        self.trace(false, &header, frame.len());
+        self.link.receive(frame, payload)?;
+        if trace::wants_frame(false) {
+            self.trace(false, frame);
+        }
         Ok(())
     }
 
@@ -162,18 +169,20 @@ impl Framing {
             if !self.link.is_due(payload) {
                 break self.link.has_credit();
             }
-            if touched > self.room / 8 {
+            if touched > MAX_FRAME / 8 {
                 send.call_again();
                 break false;
             }
             let Some(mut slot) = send.reserve() else {
                 break false;
             };
-            let room = slot.len().min(self.room - touched);
-            let Some((header, len)) = self.link.write(&mut slot[..room], payload) else {
+            let room = slot.len().min(self.room).min(MAX_FRAME - touched);
+            let Some((_, len)) = self.link.write(&mut slot[..room], payload) else {
                 break false;
             };
-            self.trace(true, &header, len);
+            if trace::wants_frame(true) {
+                self.trace(true, &slot[..len]);
+            }
             self.frames_sent += 1;
             touched += finish(payload, &mut self.seals, slot, len);
         };

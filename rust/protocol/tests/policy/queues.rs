@@ -68,7 +68,7 @@ fn every_depth_gets_that_many_sends_and_room_for_them() {
 
 #[test]
 fn a_ping_needs_room_for_one_message_each_way() {
-    for (size, sends, window) in [(64, 20, 18), (1 << 20, 33, 33)] {
+    for (size, sends, window) in [(64, 64, 18), (1000, 20, 18), (1 << 20, 33, 33)] {
         let (primary, secondary, shortfall) = connect((Mode::Ping, size, 1024), [LARGE; 2], 0);
         for end in [primary, secondary] {
             assert_eq!((end.sends, end.window, shortfall), (sends, window, None));
