@@ -13,8 +13,10 @@ FRAME = 32 << 10
 """The size of the largest SEND, and of one segment of a READ or WRITE."""
 LARGEST_TRANSFER = 4 * FRAME
 """A larger message takes several READs or WRITEs."""
-CHANNEL_PIECE = 64 << 10
+CHANNEL_PIECE = 32 << 10
 """A channel copies a message in pieces of this size."""
+CHANNEL_LONG = 4096
+"""A channel sends this much data without a copy. It includes a message's header and padding."""
 HEADER, RECORD_HEADER, SEAL = 24, 8, 8
 CHECK_OVERHEAD = HEADER + RECORD_HEADER + SEAL
 CHANNEL_OVERHEAD = CHECK_OVERHEAD + 8
@@ -33,7 +35,7 @@ def sizes(mode: str, page_size: int) -> list[int]:
         edges = limits | {LARGEST_TRANSFER}
     elif mode == "channel":
         edges = {_channel_filling(limit, max(MTUS)) for limit in limits if limit <= FRAME}
-        edges |= {_channel_filling(FRAME, mtu) for mtu in MTUS} | {page_size, CHANNEL_PIECE}
+        edges |= {_channel_filling(FRAME, mtu) for mtu in MTUS} | {page_size, CHANNEL_PIECE, CHANNEL_LONG - 16}
     else:
         edges = {limit - CHECK_OVERHEAD for limit in limits}
     found = {edge + step for edge in edges for step in (-1, 0, 1)}

@@ -108,6 +108,7 @@ def rows(report):
         ("protocol/wire/frame.rs", "MAX_FRAME", edges.FRAME),
         ("protocol/wire/layout.rs", "MAX_PIECE", edges.LARGEST_TRANSFER),
         ("tandem/channel/user.rs", "PIECE", edges.CHANNEL_PIECE),
+        ("tandem/connection/carrying.rs", "LONG", edges.CHANNEL_LONG),
         ("protocol/wire/seal.rs", "SEAL", edges.SEAL),
         ("protocol/wire.rs", "MAX_MESSAGE", edges.LARGEST_SIZE),
     ],
