@@ -6,8 +6,10 @@
 #include "trace.h"
 
 /* Rust tests their keys in line. */
-EXPORT_TRACEPOINT_SYMBOL_GPL(tandem_frame_sent);
-EXPORT_TRACEPOINT_SYMBOL_GPL(tandem_frame_received);
+#ifdef CONFIG_TRACEPOINTS
+EXPORT_SYMBOL_GPL(__tracepoint_tandem_frame_sent);
+EXPORT_SYMBOL_GPL(__tracepoint_tandem_frame_received);
+#endif
 
 void rust_rdma_trace_frame(bool sent, u32 qpn, u32 len, u16 credits, u16 flags, u64 sequence, u64 acknowledged)
 {

@@ -3,6 +3,7 @@
 
 from socket import MSG_DONTWAIT, SO_RCVTIMEO
 
+import pytest
 from channel import fails_with, sleeps_in
 from socket_user import Network
 
@@ -34,7 +35,7 @@ def waiting_reader(end):
     return reader
 
 
-def test_a_receive_spins_until_data_a_signal_or_the_timeout(lab, node2, sockets_on):
+def test_a_receive_spins_until_data_or_a_signal(lab, sockets_on):
     net = Network(lab)
     listener = net.listen()
     listener.set(SO_BUSY_POLL, FOR_EVER_US)
@@ -51,6 +52,11 @@ def test_a_receive_spins_until_data_a_signal_or_the_timeout(lab, node2, sockets_
     with fails_with("EINTR"):
         reader.result()
 
+
+@pytest.mark.soak
+def test_a_spin_ends_with_the_timeout_or_its_own_limit(lab, node2, sockets_on):
+    _near, far = Network(lab).pair()
+    far.set(SO_BUSY_POLL, FOR_EVER_US)
     far.set_timeout(SO_RCVTIMEO, TIMEOUT)
     node2.wait_until(lambda: spins_until_the_timeout(far), "a spin that no other task cuts short")
     for microseconds in (1000, 0):

@@ -25,7 +25,7 @@ def test_every_export_is_in_a_section_that_stays_loaded(modules, module):
     section_of = {symbol: section for section, symbol in re.findall(r" (\S+)\t\w+ (\S+)$", table, re.MULTILINE)}
     sections = {section_of[symbol] for symbol in exports(modules, module)}
     assert ".text" in sections
-    assert {name for name in sections if not re.match(r"\.(text|rodata|data|bss)\b", name)} == set()
+    assert {name for name in sections if not re.match(r"(\.text|\.rodata|\.data|\.bss|__tracepoints)\b", name)} == set()
 
 
 def test_ib_tandem_exports_its_interface_and_the_destructors_behind_it(modules):
