@@ -118,7 +118,7 @@ MUTANTS = {
     "buffer-for-cpu": ("memory/buffer.rs", "for_cpu(0, entry.length as", "for_cpu(0, entry.length.min(0) as", "read"),
     "region-for-device": ("memory/region.rs", "for_device(at, part.len())", "for_device(at, 0)", "read"),
     "region-for-cpu": ("memory/region.rs", "for_cpu(at, part.len())", "for_cpu(at, 0)", "write"),
-    "inline-dma-address": ("qp/send.rs", "buffer.cpu_address()", "buffer.address()", "connecting"),
+    "inline-dma-address": ("qp/send/slot.rs", "buffer.cpu_address()", "buffer.address()", "connecting"),
 }
 
 
