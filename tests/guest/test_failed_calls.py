@@ -121,10 +121,11 @@ def test_allocations_fail_while_loading(node1, allocator, stride):
 
 
 @pytest.mark.debug_only
-@strides(slab=100, pages=60)
+@strides(slab=100, pages=24)
 def test_allocations_fail_while_connecting_and_accepting(node1, allocator, stride):
     allocator = Allocator(node1, allocator)
-    primary = Endpoint.load(node1, role="loopback", mode="write", count=1)
+    # The memory of shorter messages would all come from slabs.
+    primary = Endpoint.load(node1, role="loopback", mode="write", count=1, size="64k")
     secondary = Endpoint(node1, "tandem1")
     primary.wait_for_pass()
     errors = set()
