@@ -269,7 +269,7 @@ impl<M: Memory> Streams<M> {
     /// Whether a write can have made a frame due. If not, it need not ask for the demand.
     #[inline(always)]
     pub fn is_write_urgent(&self) -> bool {
-        !self.connection.is_batching || self.senders.unsent() >= self.connection.frame_size as u64
+        !self.connection.is_batching || self.senders.sendable() >= self.connection.frame_size as u64
     }
 
     /// See [`Payload::demand`](crate::flow::Payload::demand).
