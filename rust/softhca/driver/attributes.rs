@@ -74,7 +74,7 @@ pub(super) fn ah_attr(address: &Address) -> c::rdma_ah_attr {
 pub(super) fn qp_type(attr: &c::ib_qp_init_attr, ports: &Ports) -> Result<QpType> {
     let port = port(ports, attr.port_num);
     match attr.qp_type {
-        _ if attr.create_flags != 0 || !attr.srq.is_null() => Err(Error::Unsupported),
+        _ if attr.create_flags != 0 => Err(Error::Unsupported),
         c::IB_QPT_SMI => port.map(QpType::Smi),
         c::IB_QPT_GSI => port.map(QpType::Gsi),
         c::IB_QPT_UD => Ok(QpType::Ud),
@@ -170,7 +170,7 @@ pub(super) fn changes(qp: &Qp, attr: &c::ib_qp_attr, mask: u32, ports: &Ports) -
     })
 }
 
-fn capacities(qp: &Qp) -> c::ib_qp_cap {
+pub(super) fn capacities(qp: &Qp) -> c::ib_qp_cap {
     c::ib_qp_cap {
         max_send_wr: qp.init.max_send_wr,
         max_recv_wr: qp.init.max_recv_wr,

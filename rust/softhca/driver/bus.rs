@@ -3,9 +3,12 @@
 //! The model's [`Bus`], in the kernel.
 
 use super::dma::{DmaBuffer, DmaSpace};
+use super::{charge::Charge, pinned::PinnedPages};
+use core::ops::{Deref, DerefMut};
+use kernel::alloc::flags::{GFP_KERNEL_ACCOUNT, __GFP_NOWARN};
 use kernel::prelude::*;
 use rdma_sys as c;
-use softhca_model::{bus::Bus, error, error::Denied};
+use softhca_model::{bus::Bus, error, error::Denied, owner::Owner};
 
 pub(super) type Adapter = softhca_model::adapter::Adapter<KernelBus>;
 pub(super) type Qp = softhca_model::qp::Qp<KernelBus>;
@@ -18,10 +21,41 @@ pub(super) struct CqHandle(pub(super) *mut c::ib_cq);
 #[derive(Clone, Copy)]
 pub(super) struct QpHandle(pub(super) *mut c::ib_qp);
 
+/// The `ib_srq` of one of the adapter's shared receive queues.
+#[derive(Clone, Copy)]
+pub(super) struct SrqHandle(pub(super) *mut c::ib_srq);
+
+// SAFETY: Any thread may use an `ib_srq`.
+unsafe impl Send for SrqHandle {}
 // SAFETY: Any thread may use an `ib_cq`.
 unsafe impl Send for CqHandle {}
 // SAFETY: Any thread may use an `ib_qp`.
 unsafe impl Send for QpHandle {}
+
+/// An array of the model. Dropping it may sleep.
+pub(super) struct Array<T> {
+    items: KVVec<T>,
+    _charge: Option<Charge>,
+}
+
+impl<T> Deref for Array<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        &self.items
+    }
+}
+
+impl<T> DerefMut for Array<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        &mut self.items
+    }
+}
+
+/// Boxes an object of the model.
+pub(super) fn boxed<T>(object: T) -> error::Result<KBox<T>> {
+    KBox::new(object, GFP_KERNEL).or(Err(error::Error::NoMemory))
+}
 
 pub(super) struct KernelBus(pub(super) DmaSpace);
 
@@ -31,15 +65,27 @@ impl Bus for KernelBus {
     type DmaBuffer = DmaBuffer;
     type QpHandle = QpHandle;
     type CqHandle = CqHandle;
+    type SrqHandle = SrqHandle;
+    type PinnedPages = PinnedPages;
     type Box<T> = KBox<T>;
-    type Array<T> = KVVec<T>;
+    type Array<T> = Array<T>;
 
-    fn new_array<T: Default>(len: usize) -> error::Result<KVVec<T>> {
-        let mut array = KVVec::with_capacity(len, GFP_KERNEL).or(Err(error::Error::NoMemory))?;
+    fn new_array<T: Default>(owner: Owner, len: usize) -> error::Result<Array<T>> {
+        let (charge, flags) = match owner {
+            Owner::Kernel => (None, GFP_KERNEL),
+            Owner::Program => {
+                let pages = len.saturating_mul(size_of::<T>()).div_ceil(Self::PAGE_SIZE);
+                (Some(Charge::new(pages)?), GFP_KERNEL_ACCOUNT | __GFP_NOWARN)
+            }
+        };
+        let mut items = KVVec::with_capacity(len, flags).or(Err(error::Error::NoMemory))?;
         (0..len)
-            .try_for_each(|_| array.push_within_capacity(T::default()))
+            .try_for_each(|_| items.push_within_capacity(T::default()))
             .or(Err(error::Error::NoMemory))?;
-        Ok(array)
+        Ok(Array {
+            items,
+            _charge: charge,
+        })
     }
 
     fn read(&self, buffer: &DmaBuffer, offset: usize, to: &mut [u8]) -> Result<(), Denied> {

@@ -17,26 +17,25 @@ use softhca_model::{error, event::Event, memory::Access};
 static_assert!(Access::LOCAL_WRITE.0 == c::IB_ACCESS_LOCAL_WRITE);
 static_assert!(Access::REMOTE_WRITE.0 == c::IB_ACCESS_REMOTE_WRITE);
 static_assert!(Access::REMOTE_READ.0 == c::IB_ACCESS_REMOTE_READ);
+static_assert!(Access::REMOTE_ATOMIC.0 == c::IB_ACCESS_REMOTE_ATOMIC);
 static_assert!(
     DEFAULT_CAPABILITIES
         == c::IB_PORT_SYS_IMAGE_GUID_SUP | c::IB_PORT_AUTO_MIGR_SUP | c::IB_PORT_CLIENT_REG_SUP
 );
 
-/// Also logs the reason for an `EINVAL`, as a debug message.
 pub(super) fn errno(error: error::Error) -> Error {
     match error {
-        error::Error::Invalid(reason) => {
-            pr_debug!("refused: {reason}\n");
-            EINVAL
-        }
-        error::Error::NoMemory => ENOMEM,
+        error::Error::Invalid(_) => EINVAL,
+        error::Error::NoMemory | error::Error::Exhausted(_) => ENOMEM,
+        error::Error::BadAddress(_) => EFAULT,
         error::Error::Unsupported => EOPNOTSUPP,
     }
 }
 
 pub(super) fn driver_id(driver: Option<Driver>) -> c::rdma_driver_id {
     match driver {
-        None => c::RDMA_DRIVER_UNKNOWN,
+        // rdma-core chooses its provider by this ID. Linux no longer has the driver.
+        None => c::RDMA_DRIVER_QIB,
         Some(Driver::Mlx5) => c::RDMA_DRIVER_MLX5,
         Some(Driver::BnxtRe) => c::RDMA_DRIVER_BNXT_RE,
         Some(Driver::Irdma) => c::RDMA_DRIVER_IRDMA,
@@ -55,6 +54,8 @@ pub(super) fn event_type(event: Event) -> c::ib_event_type {
         Event::InvalidRequest => c::IB_EVENT_QP_REQ_ERR,
         Event::AccessViolation => c::IB_EVENT_QP_ACCESS_ERR,
         Event::QpFatal => c::IB_EVENT_QP_FATAL,
+        Event::LastWqeReached => c::IB_EVENT_QP_LAST_WQE_REACHED,
+        Event::SrqLimitReached => c::IB_EVENT_SRQ_LIMIT_REACHED,
         Event::PortError => c::IB_EVENT_PORT_ERR,
         Event::LidChange => c::IB_EVENT_LID_CHANGE,
         Event::GidChange => c::IB_EVENT_GID_CHANGE,
@@ -86,6 +87,8 @@ pub(super) fn wc_opcode(opcode: WcOpcode) -> c::ib_wc_opcode {
         WcOpcode::Send => c::IB_WC_SEND,
         WcOpcode::Write => c::IB_WC_RDMA_WRITE,
         WcOpcode::Read => c::IB_WC_RDMA_READ,
+        WcOpcode::CompareSwap => c::IB_WC_COMP_SWAP,
+        WcOpcode::FetchAdd => c::IB_WC_FETCH_ADD,
         WcOpcode::Register => c::IB_WC_REG_MR,
         WcOpcode::Invalidate => c::IB_WC_LOCAL_INV,
         WcOpcode::Receive => c::IB_WC_RECV,

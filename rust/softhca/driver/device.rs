@@ -9,7 +9,7 @@ use super::engine::{Engine, Hca};
 use super::objects::{set_driver_data, Object};
 use super::settings::{AdapterConfig, DmaMode, Settings};
 use super::upcall::DeviceHandle;
-use super::{codes, queries, requests, verbs};
+use super::{codes, queries, regions, requests, srq, verbs};
 use core::ops::Range;
 use core::ptr::{self, NonNull};
 use kernel::{error::to_result, faux, prelude::*, str::CString, sync::Arc};
@@ -20,19 +20,33 @@ use rdma_support::{
     worker::Worker,
 };
 use rdma_sys as c;
-use softhca_model::{management::Node, profile::Profile};
+use softhca_model::{management::Node, owner::Owner, profile::Profile};
 
 const DESCRIPTION: &[u8] = b"Software InfiniBand adapter";
 
-/// `ib_core` moves a device to another network namespace only if it has this operation. There is
-/// never a user context to call it for.
-extern "C" fn disassociate_ucontext(_: *mut c::ib_ucontext) {}
+/// In this version of the ABI of rdma-core's `ipathverbs`, the provider shares no memory with the
+/// driver and passes it no data of its own. Every verb is one of `ib_uverbs`'s commands.
+const PROVIDER_ABI: u32 = 1;
 
-/// There is no `alloc_ucontext`, so `ib_uverbs` ignores the device.
+/// The commands that a device must ask for, since most providers do them without the kernel.
+const DATA_PATH_COMMANDS: u64 = (1 << c::IB_USER_VERBS_CMD_POST_SEND)
+    | (1 << c::IB_USER_VERBS_CMD_POST_RECV)
+    | (1 << c::IB_USER_VERBS_CMD_POST_SRQ_RECV)
+    | (1 << c::IB_USER_VERBS_CMD_POLL_CQ)
+    | (1 << c::IB_USER_VERBS_CMD_REQ_NOTIFY_CQ);
+
+// The driver keeps nothing for a context.
+extern "C" fn alloc_ucontext(_: *mut c::ib_ucontext, _: *mut c::ib_udata) -> c_int {
+    0
+}
+
+extern "C" fn release_ucontext(_: *mut c::ib_ucontext) {}
+
 fn operations(profile: &Profile) -> Result<KBox<c::ib_device_ops>> {
     let ops = c::ib_device_ops {
         owner: this_module::<crate::LocalModule>().as_ptr(),
         driver_id: codes::driver_id(profile.driver),
+        uverbs_abi_ver: PROVIDER_ABI,
 
         query_device: Some(queries::query_device),
         modify_device: Some(queries::modify_device),
@@ -42,14 +56,22 @@ fn operations(profile: &Profile) -> Result<KBox<c::ib_device_ops>> {
         query_gid: Some(queries::query_gid),
         query_pkey: Some(queries::query_pkey),
         process_mad: Some(queries::process_mad),
-        disassociate_ucontext: Some(disassociate_ucontext),
+
+        // With a real driver's ID, rdma-core would load that driver's provider. Without this
+        // operation, `ib_uverbs` ignores the device.
+        alloc_ucontext: profile.driver.is_none().then_some(alloc_ucontext),
+        dealloc_ucontext: Some(release_ucontext),
+        // This lets the device be removed under a program, and be moved to another namespace.
+        disassociate_ucontext: Some(release_ucontext),
 
         alloc_pd: Some(verbs::alloc_pd),
         dealloc_pd: Some(verbs::dealloc_pd),
         create_ah: Some(verbs::create_ah),
+        create_user_ah: Some(verbs::create_ah),
         query_ah: Some(verbs::query_ah),
         destroy_ah: Some(verbs::destroy_ah),
         create_cq: Some(verbs::create_cq),
+        resize_user_cq: Some(verbs::resize_user_cq),
         pre_destroy_cq: Some(verbs::pre_destroy_cq),
         destroy_cq: Some(verbs::destroy_cq),
         create_qp: Some(verbs::create_qp),
@@ -58,20 +80,29 @@ fn operations(profile: &Profile) -> Result<KBox<c::ib_device_ops>> {
         destroy_qp: Some(verbs::destroy_qp),
         attach_mcast: Some(verbs::attach_mcast),
         detach_mcast: Some(verbs::detach_mcast),
-        get_dma_mr: Some(verbs::get_dma_mr),
-        alloc_mr: Some(verbs::alloc_mr),
-        map_mr_sg: Some(verbs::map_mr_sg),
-        reg_user_mr: Some(verbs::reg_user_mr),
-        dereg_mr: Some(verbs::dereg_mr),
+
+        create_srq: Some(srq::create_srq),
+        modify_srq: Some(srq::modify_srq),
+        query_srq: Some(srq::query_srq),
+        destroy_srq: Some(srq::destroy_srq),
+
+        get_dma_mr: Some(regions::get_dma_mr),
+        alloc_mr: Some(regions::alloc_mr),
+        map_mr_sg: Some(regions::map_mr_sg),
+        reg_user_mr: Some(regions::reg_user_mr),
+        dereg_mr: Some(regions::dereg_mr),
 
         post_send: Some(requests::post_send),
         post_recv: Some(requests::post_recv),
+        post_srq_recv: Some(requests::post_srq_recv),
         poll_cq: Some(requests::poll_cq),
         req_notify_cq: Some(requests::req_notify_cq),
 
-        size_ib_pd: size_of::<c::ib_pd>(),
+        size_ib_ucontext: size_of::<c::ib_ucontext>(),
+        size_ib_pd: c::ib_pd::SIZE,
         size_ib_ah: c::ib_ah::SIZE,
         size_ib_cq: c::ib_cq::SIZE,
+        size_ib_srq: c::ib_srq::SIZE,
         size_ib_qp: c::ib_qp::SIZE,
         ..Default::default()
     };
@@ -150,13 +181,14 @@ impl Device {
         // SAFETY: Nothing else uses the device until it is registered. `hca` and `parent` outlive
         // the registration, the operations are copied, and `dma_device` is null or set up for DMA.
         unsafe {
-            set_driver_data(raw, Arc::as_ptr(&hca));
+            set_driver_data(raw, Owner::Kernel, Arc::as_ptr(&hca));
             (*raw).__bindgen_anon_1.dev.as_mut().parent = raw_device(&parent);
             (*raw).node_type = c::RDMA_NODE_IB_CA as u8;
             (*raw).node_guid = guid.to_be();
             (*raw).node_desc = description;
             (*raw).phys_port_cnt = port_count.into();
             (*raw).num_comp_vectors = 1;
+            (*raw).uverbs_cmd_mask |= DATA_PATH_COMMANDS;
             c::ib_set_device_ops(raw, &*operations(settings.profile)?);
             to_result(c::ib_register_device(
                 raw,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Memory access by DMA address.
+//! Memory access: by DMA address, and to a program's pinned pages.
 
 use super::shim::{softhca_enable_dma, softhca_is_memory, BouncePool};
 use core::ptr;
@@ -63,35 +63,87 @@ impl DmaSpace {
     }
 }
 
+/// What kind of addresses a [`DmaBuffer`] has.
+#[derive(Clone, Copy, Default)]
+enum Addresses {
+    /// A program's. They only name a part of a region.
+    #[default]
+    User,
+    /// DMA addresses, unless their key makes them a part of a region.
+    Dma,
+    /// Those of a pinned page, in the linear map.
+    Pinned { writable: bool },
+}
+
 /// A range of addresses from a consumer's work request or memory region.
 ///
 /// # Invariants
 ///
-/// If the range's key makes it a range of DMA addresses, the consumer allows the adapter to access
-/// whatever part is in its [`DmaSpace`]. That lasts until the request completes or the region is
-/// invalidated, and the model makes no access after that.
+/// - If the range is one of DMA addresses, the consumer allows the adapter to access whatever part
+///   is in its [`DmaSpace`]. That lasts until the request completes or the region is invalidated,
+///   and the model makes no access after that.
+/// - A pinned page stays pinned for as long as the model accesses it.
 #[derive(Clone, Copy, Default)]
 pub(super) struct DmaBuffer {
     address: u64,
     len: u32,
+    kind: Addresses,
 }
 
 impl DmaBuffer {
     /// # Safety
     ///
-    /// A consumer must have passed this range to the adapter in a work request or a memory region.
+    /// A consumer in the kernel must have passed this range to the adapter in a work request or a
+    /// memory region.
     pub(super) unsafe fn new(address: u64, len: u32) -> Self {
         // INVARIANT: The verbs API requires this of a consumer that passes a range.
-        Self { address, len }
+        Self {
+            address,
+            len,
+            kind: Addresses::Dma,
+        }
     }
 
-    /// The CPU address of `len` bytes at `offset`, if they are inside both the buffer and `space`.
-    fn locate(&self, space: &DmaSpace, offset: usize, len: usize) -> Option<*mut [u8]> {
+    /// A range that a program has named. Every access to it fails.
+    pub(super) fn user(address: u64, len: u32) -> Self {
+        Self {
+            address,
+            len,
+            kind: Addresses::User,
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `page` must stay pinned, for writing if `writable`, for as long as the model accesses it.
+    pub(super) unsafe fn pinned(page: *mut u8, writable: bool) -> Self {
+        // INVARIANT: The caller guarantees it.
+        Self {
+            address: page as u64,
+            len: PAGE_SIZE as u32,
+            kind: Addresses::Pinned { writable },
+        }
+    }
+
+    /// The CPU address of `len` bytes at `offset`, if they are inside the buffer and the adapter
+    /// may access them so.
+    fn locate(
+        &self,
+        space: &DmaSpace,
+        offset: usize,
+        len: usize,
+        write: bool,
+    ) -> Option<*mut [u8]> {
         offset
             .checked_add(len)
             .filter(|&end| end <= self.len as usize)?;
-        let start = space.translate(self.address.checked_add(offset as u64)?, len)?;
-        Some(ptr::slice_from_raw_parts_mut(start, len))
+        let address = self.address.checked_add(offset as u64)?;
+        let start = match self.kind {
+            Addresses::User => None,
+            Addresses::Dma => space.translate(address, len),
+            Addresses::Pinned { writable } => (writable || !write).then_some(address as *mut u8),
+        };
+        Some(ptr::slice_from_raw_parts_mut(start?, len))
     }
 
     pub(super) fn read(
@@ -100,16 +152,16 @@ impl DmaBuffer {
         offset: usize,
         to: &mut [u8],
     ) -> Result<(), Denied> {
-        let from = self.locate(space, offset, to.len()).ok_or(Denied)?;
-        // SAFETY: `from` is inside the buffer and `space`, so the type invariant allows the access.
+        let from = self.locate(space, offset, to.len(), false).ok_or(Denied)?;
+        // SAFETY: `locate` has returned `from`, so the type invariants allow the access.
         // `SysMem` allows the consumer to change the bytes meanwhile.
         unsafe { SysMem::new(from) }.copy_to_slice(to);
         Ok(())
     }
 
     pub(super) fn write(&self, space: &DmaSpace, offset: usize, from: &[u8]) -> Result<(), Denied> {
-        let to = self.locate(space, offset, from.len()).ok_or(Denied)?;
-        // SAFETY: `to` is inside the buffer and `space`, so the type invariant allows the access.
+        let to = self.locate(space, offset, from.len(), true).ok_or(Denied)?;
+        // SAFETY: `locate` has returned `to` for writing, so the type invariants allow the access.
         unsafe { SysMem::new(to) }.copy_from_slice(from);
         Ok(())
     }

@@ -9,20 +9,23 @@ use super::bus::{Adapter, KernelBus};
 use super::codes::errno;
 use super::netdev::{crc32, Netdev};
 use super::settings::Settings;
+use super::stand_in::StandIns;
 use super::upcall::{self, DeviceHandle};
 use core::ops::Range;
 use kernel::{
     new_mutex,
     prelude::*,
+    sync::atomic::{Atomic, Relaxed},
     sync::{Arc, Mutex},
     time::{ClockSource, Delta, Monotonic},
 };
 use rdma_support::{
-    compat::{new_spinlock_irq, SpinLockIrq, SpinLockIrqGuard},
+    compat::{current_tgid, new_spinlock_irq, SpinLockIrq, SpinLockIrqGuard},
+    ratelimit::RateLimit,
     worker::{Job, Waker},
 };
-use softhca_model::adapter::Delivery;
 use softhca_model::limits::{Limits, MAX_PORTS};
+use softhca_model::{adapter::Delivery, error, memory::Pd, owner::Owner};
 use softhca_model::{management::Node, port::PortId, profile::Profile, resources::Nanos};
 use softhca_wire::{Packet, PacketBuffer, MAX_PACKET};
 
@@ -37,7 +40,7 @@ pub(super) fn now() -> Nanos {
 ///
 /// # Invariants
 ///
-/// - Every `ib_qp` and `ib_cq` whose handle is in `adapter` is alive.
+/// - Every `ib_qp`, `ib_srq` and `ib_cq` whose handle is in `adapter` is alive.
 /// - `upcall_lock` is held from fetching an upcall until its handlers return, and also while a
 ///   handle is removed. So an object is never freed during its upcall.
 /// - `upcall_lock` contains the device only while the device is registered.
@@ -49,6 +52,10 @@ pub(super) struct Hca {
     pub(super) upcall_lock: Mutex<Option<DeviceHandle>>,
     pub(super) limits: Limits,
     pub(super) profile: &'static Profile,
+    pub(super) stand_ins: StandIns,
+    last_pd: Atomic<u64>,
+    #[pin]
+    refusals: RateLimit,
     waker: Waker,
 }
 
@@ -62,14 +69,55 @@ impl Hca {
         waker: Waker,
     ) -> Result<Arc<Self>> {
         let adapter = Adapter::new(node, ports, settings.quirks, bus).map_err(errno)?;
+        let stand_ins = StandIns::new()?;
         let hca = pin_init!(Self {
             adapter <- new_spinlock_irq!(adapter),
             upcall_lock <- new_mutex!(None),
             limits: settings.limits,
             profile: settings.profile,
+            stand_ins,
+            last_pd: Atomic::new(0),
+            refusals <- RateLimit::new(c"ib_softhca", 10),
             waker,
         });
         Arc::pin_init(hca, GFP_KERNEL)
+    }
+
+    /// An ID that no other PD has had, so a region that outlives its PD serves no later one.
+    pub(super) fn new_pd(&self) -> Pd {
+        Pd(self.last_pd.fetch_add(1, Relaxed) + 1)
+    }
+
+    /// Logs why a verb has failed, and returns the errno. Call it without the adapter's lock.
+    pub(super) fn refuse(&self, owner: Owner, verb: &str, error: error::Error) -> Error {
+        let (reason, detail) = match error {
+            error::Error::Invalid(reason) | error::Error::BadAddress(reason) => (reason, ""),
+            error::Error::Exhausted(limit) => ("over the limit of ", limit),
+            error::Error::Unsupported => ("the adapter lacks what was asked for", ""),
+            // A full queue is no mistake.
+            error::Error::NoMemory => return errno(error),
+        };
+        match owner {
+            Owner::Kernel => pr_debug!("{verb} refused: {reason}{detail}\n"),
+            Owner::Program if self.refusals.allows() => {
+                pr_info!(
+                    "process {}: {verb} refused: {reason}{detail}\n",
+                    current_tgid()
+                );
+            }
+            Owner::Program => {}
+        }
+        errno(error)
+    }
+
+    /// Runs the body of a verb, and returns its status for `ib_core`.
+    pub(super) fn verb(
+        &self,
+        owner: Owner,
+        name: &str,
+        body: impl FnOnce() -> error::Result,
+    ) -> c_int {
+        body().map_or_else(|error| self.refuse(owner, name, error).to_errno(), |()| 0)
     }
 
     /// Locks the adapter. Use [`Self::update`] for a change that may give the worker something to

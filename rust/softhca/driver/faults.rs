@@ -7,7 +7,8 @@ use kernel::{
     prelude::*,
     sync::atomic::{Atomic, Relaxed},
 };
-use softhca_model::profile::Profile;
+use softhca_model::error::{Error, Result};
+use softhca_model::{owner::Owner, profile::Profile};
 
 /// Decrements `counter` unless it is zero. Fails the call that takes it to zero.
 fn count_down(counter: &Atomic<u32>, call: &str) -> Result {
@@ -16,7 +17,7 @@ fn count_down(counter: &Atomic<u32>, call: &str) -> Result {
         match counter.cmpxchg(left, left - 1, Relaxed) {
             Ok(1) => {
                 pr_info!("failing {call} on request\n");
-                return Err(ENOMEM);
+                return Err(Error::NoMemory);
             }
             Ok(_) => break,
             Err(changed) => left = changed,
@@ -35,10 +36,13 @@ pub(super) fn verb(call: &str) -> Result {
 
 /// Like [`verb`], for a call that destroys an object. `by_firmware` says whether ionic sends a
 /// command for it and returns the result.
-pub(super) fn destroy(profile: &Profile, call: &str, by_firmware: bool) -> Result {
+///
+/// A program's calls are exempt. Many come from its exit, which could only leak the object.
+pub(super) fn destroy(profile: &Profile, owner: Owner, call: &str, by_firmware: bool) -> Result {
     match (profile.firmware_destroys, by_firmware) {
+        _ if owner == Owner::Program => Ok(()),
         (false, _) => verb(call),
-        (true, true) => verb(call).or(Err(EINVAL)),
+        (true, true) => verb(call).or(Err(Error::Invalid("the firmware has failed"))),
         (true, false) => Ok(()),
     }
 }

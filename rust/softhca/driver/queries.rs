@@ -62,6 +62,7 @@ pub(super) unsafe extern "C" fn query_device(
             | c::IB_DEVICE_MEM_MGT_EXTENSIONS
             | c::IB_DEVICE_PORT_ACTIVE_EVENT
             | c::IB_DEVICE_RC_RNR_NAK_GEN
+            | c::IB_DEVICE_SRQ_RESIZE
             | c::IB_DEVICE_SYS_IMAGE_GUID) as u64,
         max_mr_size: u64::MAX,
         page_size_cap: profile.page_size_cap(PAGE_SIZE),
@@ -73,9 +74,12 @@ pub(super) unsafe extern "C" fn query_device(
         max_cq: device_limit(MAX_CQS),
         max_cqe: device_limit(limits.completions),
         max_mr: device_limit(MAX_REGIONS),
-        // Each PD uses one region, for its local DMA key.
-        max_pd: device_limit(MAX_REGIONS),
-        max_ah: device_limit(u32::MAX),
+        max_pd: device_limit(MAX_PDS),
+        max_ah: device_limit(MAX_AHS),
+        max_srq: device_limit(MAX_SRQS),
+        max_srq_wr: device_limit(limits.work_requests),
+        max_srq_sge: device_limit(limits.receive_sges),
+        atomic_cap: c::IB_ATOMIC_HCA,
         max_qp_rd_atom: profile.responder_resources.into(),
         max_qp_init_rd_atom: profile.initiator_depth.into(),
         max_res_rd_atom: device_limit(MAX_QPS * u32::from(profile.responder_resources)),

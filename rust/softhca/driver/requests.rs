@@ -1,34 +1,38 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The verbs that post work requests and poll their completions. They work in any context.
+//! The verbs that post work requests and poll their completions. The kernel's consumers may call
+//! them in any context.
 //!
 //! # Safety
 //!
 //! Only consumers call the verbs, with objects of this driver and pointers that are valid as
-//! `ib_post_send`, `ib_post_recv` and `ib_poll_cq` describe.
+//! `ib_post_send`, `ib_post_recv` and `ib_poll_cq` describe. `ib_uverbs` calls them for a program, in
+//! its process. It passes copies of the work requests, whose fields are still the program's own.
 
 #![allow(clippy::missing_safety_doc)] // The section above holds for every operation.
 
 use super::bus::{Adapter, KernelBus, Qp, QpHandle};
-use super::codes::{self, errno};
 use super::dma::DmaBuffer;
-use super::faults;
-use super::objects::{driver_data, hca};
+use super::engine::Hca;
+use super::objects::{driver_data, hca, owner};
+use super::{codes, faults};
 use core::slice;
-use kernel::{error::from_result, prelude::*};
+use kernel::prelude::*;
+use kernel::uaccess::{UserPtr, UserSlice};
 use rdma_sys as c;
+use softhca_model::error::{require, Error, Result};
 use softhca_model::memory::{Access, Registration};
-use softhca_model::qp::attributes::{QpState, QpType};
+use softhca_model::qp::attributes::QpState;
 use softhca_model::sge::{Payload, Sge, SgeList};
 use softhca_model::work::{Destination, ReceiveRequest, RemoteAddress, SendOp, SendRequest};
-use softhca_model::{completion::Completion, cq::Arming, limits::MAX_INLINE};
-use softhca_wire::SendExtension;
+use softhca_model::{completion::Completion, cq::Arming, limits::MAX_INLINE, owner::Owner};
+use softhca_wire::{Atomic, AtomicOp, SendExtension};
 
 /// # Safety
 ///
 /// Unless `count` is zero or less, `list` must hold that many entries during `'a`.
 unsafe fn entries<'a>(list: *const c::ib_sge, count: c_int) -> Result<&'a [c::ib_sge]> {
-    match usize::try_from(count).or(Err(EINVAL))? {
+    match usize::try_from(count).or(Err(Error::Invalid("num_sge is negative")))? {
         0 => Ok(&[]),
         // SAFETY: The caller guarantees that `list` holds `count` entries.
         count => Ok(unsafe { slice::from_raw_parts(list, count) }),
@@ -37,36 +41,45 @@ unsafe fn entries<'a>(list: *const c::ib_sge, count: c_int) -> Result<&'a [c::ib
 
 /// # Safety
 ///
-/// A consumer must be posting `entries`.
-unsafe fn sge_list(entries: &[c::ib_sge]) -> Result<SgeList<KernelBus>> {
+/// `owner` must be posting `entries`.
+unsafe fn sge_list(owner: Owner, entries: &[c::ib_sge]) -> Result<SgeList<KernelBus>> {
     let mut list = SgeList::default();
     for entry in entries {
+        let buffer = match owner {
+            // SAFETY: The caller guarantees that a consumer in the kernel is posting this entry.
+            Owner::Kernel => unsafe { DmaBuffer::new(entry.addr, entry.length) },
+            Owner::Program => DmaBuffer::user(entry.addr, entry.length),
+        };
         list.push(Sge {
-            // SAFETY: The caller guarantees that a consumer is posting this entry.
-            buffer: unsafe { DmaBuffer::new(entry.addr, entry.length) },
+            buffer,
             key: entry.lkey,
-        })
-        .map_err(errno)?;
+        })?;
     }
     Ok(list)
 }
 
 /// Copies inline data, whose addresses are CPU addresses. A DMA address gives `EFAULT`, not an
-/// oops.
-///
-/// # Safety
-///
-/// A consumer must be posting `entries` inline.
-unsafe fn inline(entries: &[c::ib_sge]) -> Result<Payload<KernelBus>> {
+/// oops. For a program it may sleep.
+fn inline(owner: Owner, entries: &[c::ib_sge]) -> Result<Payload<KernelBus>> {
     let (mut bytes, mut len) = ([0; MAX_INLINE], 0);
     for entry in entries.iter().filter(|entry| entry.length != 0) {
-        let room = bytes[len..]
-            .get_mut(..entry.length as usize)
-            .ok_or(EINVAL)?;
-        let (to, from) = (room.as_mut_ptr().cast(), entry.addr as *const c_void);
-        // SAFETY: `room` is writable, and the function handles a fault on `from`.
-        if unsafe { c::copy_from_kernel_nofault(to, from, room.len()) } != 0 {
-            return Err(EFAULT);
+        let room = bytes[len..].get_mut(..entry.length as usize);
+        let room = room.ok_or(Error::Invalid("more inline data than the adapter supports"))?;
+        let copied = match owner {
+            Owner::Kernel => {
+                let (to, from) = (room.as_mut_ptr().cast(), entry.addr as *const c_void);
+                // SAFETY: `room` is writable, and the function handles a fault on `from`.
+                unsafe { c::copy_from_kernel_nofault(to, from, room.len()) == 0 }
+            }
+            Owner::Program => {
+                let from = UserSlice::new(UserPtr::from_addr(entry.addr as usize), room.len());
+                from.reader().read_slice(room).is_ok()
+            }
+        };
+        if !copied {
+            return Err(Error::BadAddress(
+                "the inline data is not in the caller's memory",
+            ));
         }
         len += room.len();
     }
@@ -77,7 +90,7 @@ unsafe fn inline(entries: &[c::ib_sge]) -> Result<Payload<KernelBus>> {
 ///
 /// A consumer must be posting `wr` to a QP of type `qp_type`. So `wr` is the start of the structure
 /// that its opcode implies, and names live objects of this driver.
-unsafe fn send_op(wr: *const c::ib_send_wr, qp_type: QpType) -> Result<SendOp> {
+unsafe fn send_op(wr: *const c::ib_send_wr, qp_type: c::ib_qp_type) -> Result<SendOp> {
     // SAFETY: The caller guarantees that `wr` has the type that its opcode implies, and that its
     // objects are live. Both members of `ex` are integers.
     unsafe {
@@ -89,18 +102,38 @@ unsafe fn send_op(wr: *const c::ib_send_wr, qp_type: QpType) -> Result<SendOp> {
                 key: (*wr).rkey,
             }
         };
+        let atomic = || {
+            let wr = wr.cast::<c::ib_atomic_wr>();
+            Atomic {
+                address: (*wr).remote_addr,
+                key: (*wr).rkey,
+                op: match (*wr).wr.opcode {
+                    c::IB_WR_ATOMIC_FETCH_AND_ADD => AtomicOp::FetchAdd((*wr).compare_add),
+                    _ => AtomicOp::CompareSwap {
+                        compare: (*wr).compare_add,
+                        swap: (*wr).swap,
+                    },
+                },
+            }
+        };
         let destination = || {
             let wr = wr.cast::<c::ib_ud_wr>();
-            (!(*wr).ah.is_null()).then(|| Destination {
+            require(!(*wr).ah.is_null(), "a datagram needs an address handle")?;
+            Ok(Destination {
                 address: driver_data((*wr).ah),
                 qp: (*wr).remote_qpn,
                 qkey: (*wr).remote_qkey,
-                pkey_index: qp_type.special().map_or(0, |_| (*wr).pkey_index),
+                pkey_index: if qp_type == c::IB_QPT_UD {
+                    0
+                } else {
+                    (*wr).pkey_index
+                },
             })
         };
         let registration = || {
             let wr = wr.cast::<c::ib_reg_wr>();
-            (!(*wr).mr.is_null()).then(|| Registration {
+            require(!(*wr).mr.is_null(), "a registration needs a region")?;
+            Ok(Registration {
                 region: driver_data((*wr).mr),
                 key: (*wr).key,
                 access: Access((*wr).access as u32),
@@ -108,11 +141,9 @@ unsafe fn send_op(wr: *const c::ib_send_wr, qp_type: QpType) -> Result<SendOp> {
                 len: (*(*wr).mr).length,
             })
         };
-        Ok(match ((*wr).opcode, qp_type == QpType::Rc) {
-            (c::IB_WR_SEND, false) => SendOp::Datagram(destination().ok_or(EINVAL)?, None),
-            (c::IB_WR_SEND_WITH_IMM, false) => {
-                SendOp::Datagram(destination().ok_or(EINVAL)?, Some(immediate()))
-            }
+        Ok(match ((*wr).opcode, qp_type == c::IB_QPT_RC) {
+            (c::IB_WR_SEND, false) => SendOp::Datagram(destination()?, None),
+            (c::IB_WR_SEND_WITH_IMM, false) => SendOp::Datagram(destination()?, Some(immediate())),
             (c::IB_WR_SEND, _) => SendOp::Send(SendExtension::None),
             (c::IB_WR_SEND_WITH_IMM, _) => SendOp::Send(SendExtension::Immediate(immediate())),
             (c::IB_WR_SEND_WITH_INV, _) => SendOp::Send(SendExtension::Invalidate(
@@ -121,19 +152,23 @@ unsafe fn send_op(wr: *const c::ib_send_wr, qp_type: QpType) -> Result<SendOp> {
             (c::IB_WR_RDMA_WRITE, _) => SendOp::Write(remote(), None),
             (c::IB_WR_RDMA_WRITE_WITH_IMM, _) => SendOp::Write(remote(), Some(immediate())),
             (c::IB_WR_RDMA_READ, _) => SendOp::Read(remote()),
-            (c::IB_WR_REG_MR, _) => SendOp::Register(registration().ok_or(EINVAL)?),
+            (c::IB_WR_ATOMIC_CMP_AND_SWP | c::IB_WR_ATOMIC_FETCH_AND_ADD, _) => {
+                SendOp::Atomic(atomic())
+            }
+            (c::IB_WR_REG_MR, _) => SendOp::Register(registration()?),
             (c::IB_WR_LOCAL_INV, _) => SendOp::Invalidate(*(*wr).ex.invalidate_rkey.as_ref()),
-            _ => return Err(EINVAL),
+            _ => return Err(Error::Invalid("no such opcode")),
         })
     }
 }
 
 /// # Safety
 ///
-/// As for [`send_op`].
+/// As for [`send_op`]. The consumer must be `owner`.
 unsafe fn send_request(
+    owner: Owner,
     wr: *const c::ib_send_wr,
-    qp_type: QpType,
+    qp_type: c::ib_qp_type,
 ) -> Result<SendRequest<KernelBus>> {
     // SAFETY: The caller guarantees that a consumer is posting `wr`. `wr_id` covers the whole of
     // its union.
@@ -143,8 +178,8 @@ unsafe fn send_request(
         let payload = match op {
             // Consumers leave `sg_list` undefined for these opcodes.
             SendOp::Register(_) | SendOp::Invalidate(_) => Payload::Sges(SgeList::default()),
-            _ if flag(c::IB_SEND_INLINE) => inline(entries((*wr).sg_list, (*wr).num_sge)?)?,
-            _ => Payload::Sges(sge_list(entries((*wr).sg_list, (*wr).num_sge)?)?),
+            _ if flag(c::IB_SEND_INLINE) => inline(owner, entries((*wr).sg_list, (*wr).num_sge)?)?,
+            _ => Payload::Sges(sge_list(owner, entries((*wr).sg_list, (*wr).num_sge)?)?),
         };
         Ok(SendRequest {
             id: *(*wr).__bindgen_anon_1.wr_id.as_ref(),
@@ -153,6 +188,23 @@ unsafe fn send_request(
             signaled: flag(c::IB_SEND_SIGNALED),
             solicited: flag(c::IB_SEND_SOLICITED),
             fenced: flag(c::IB_SEND_FENCE),
+        })
+    }
+}
+
+/// # Safety
+///
+/// `owner` must be posting `wr`.
+unsafe fn receive_request(
+    owner: Owner,
+    wr: *const c::ib_recv_wr,
+) -> Result<ReceiveRequest<KernelBus>> {
+    // SAFETY: The caller guarantees that `owner` is posting `wr`. `wr_id` covers the whole of its
+    // union.
+    unsafe {
+        Ok(ReceiveRequest {
+            id: *(*wr).__bindgen_anon_1.wr_id.as_ref(),
+            buffers: sge_list(owner, entries((*wr).sg_list, (*wr).num_sge)?)?,
         })
     }
 }
@@ -166,27 +218,39 @@ fn inject_fault(qp: &Qp, call: &str) -> Result {
     }
 }
 
-/// Posts a chain of work requests. `post` posts one request and returns the next.
+/// Posts a chain of work requests. `parse` converts one and finds the next, and `post` posts it.
+///
+/// A consumer in the kernel may free a request once it completes, so its chain takes the lock once.
+/// A program's chain can be long, and reading its inline data may sleep, so each request takes the
+/// lock for itself.
 ///
 /// # Safety
 ///
-/// `qp` must be a live QP of this driver, and `bad_wr` must be writable or null.
-unsafe fn post_chain<Wr>(
-    qp: *mut c::ib_qp,
+/// `bad_wr` must be writable or null.
+unsafe fn post_chain<Wr, Request>(
+    (hca, owner, verb): (&Hca, Owner, &str),
     mut wr: *const Wr,
     bad_wr: *mut *const Wr,
-    post: impl Fn(&mut Adapter, u32, *const Wr) -> Result<*const Wr>,
+    parse: impl Fn(*const Wr) -> Result<(Request, *const Wr)>,
+    post: impl Fn(&mut Adapter, Request) -> Result,
 ) -> c_int {
-    // SAFETY: The caller guarantees that `qp` is live, and `bad_wr` writable or null.
-    let (hca, id, bad_wr) = unsafe { (hca((*qp).device), driver_data(qp), bad_wr.as_mut()) };
-    let post_all = |adapter: &mut Adapter| {
+    let mut post_all = |mut locked: Option<&mut Adapter>| {
         while !wr.is_null() {
-            wr = post(adapter, id, wr)?;
+            let (request, next) = parse(wr)?;
+            match &mut locked {
+                Some(adapter) => post(adapter, request),
+                None => hca.update(|adapter| post(adapter, request)),
+            }?;
+            wr = next;
         }
-        Ok(0)
+        Ok(())
     };
-    let status = from_result(|| hca.update(post_all));
-    if let Some(bad_wr) = bad_wr.filter(|_| status != 0) {
+    let status = hca.verb(owner, verb, || match owner {
+        Owner::Kernel => hca.update(|adapter| post_all(Some(adapter))),
+        Owner::Program => post_all(None),
+    });
+    // SAFETY: The caller guarantees that `bad_wr` is writable or null.
+    if let Some(bad_wr) = unsafe { bad_wr.as_mut() }.filter(|_| status != 0) {
         *bad_wr = wr;
     }
     status
@@ -197,18 +261,18 @@ pub(super) unsafe extern "C" fn post_send(
     wr: *const c::ib_send_wr,
     bad_wr: *mut *const c::ib_send_wr,
 ) -> c_int {
-    // SAFETY: `qp` belongs to this driver, and the consumer is posting every request of the chain
-    // to it. No request can complete, and so be freed, while the adapter is locked.
-    unsafe {
-        post_chain(qp, wr, bad_wr, |adapter, id, wr| {
-            let qp = adapter.qp(id).map_err(errno)?;
-            inject_fault(qp, "post_send")?;
-            adapter
-                .post_send(id, send_request(wr, qp.init.qp_type)?)
-                .map_err(errno)?;
-            Ok((*wr).next)
-        })
-    }
+    // SAFETY: `qp` belongs to this driver.
+    let (hca, owner, id, qp_type) =
+        unsafe { (hca((*qp).device), owner(qp), driver_data(qp), (*qp).qp_type) };
+    // SAFETY: The QP's owner is posting every request of the chain to it, and `post_chain` keeps
+    // them from being freed meanwhile.
+    let parse = |wr| unsafe { Ok((send_request(owner, wr, qp_type)?, (*wr).next.cast_const())) };
+    let post = |adapter: &mut Adapter, request| {
+        inject_fault(adapter.qp(id)?, "post_send")?;
+        adapter.post_send(id, request)
+    };
+    // SAFETY: `bad_wr` is writable or null.
+    unsafe { post_chain((hca, owner, "post_send"), wr, bad_wr, parse, post) }
 }
 
 pub(super) unsafe extern "C" fn post_recv(
@@ -216,21 +280,36 @@ pub(super) unsafe extern "C" fn post_recv(
     wr: *const c::ib_recv_wr,
     bad_wr: *mut *const c::ib_recv_wr,
 ) -> c_int {
-    // SAFETY: As in `post_send`. `wr_id` covers the whole of its union.
-    unsafe {
-        post_chain(qp, wr, bad_wr, |adapter, id, wr| {
-            inject_fault(adapter.qp(id).map_err(errno)?, "post_recv")?;
-            let request = ReceiveRequest {
-                id: *(*wr).__bindgen_anon_1.wr_id.as_ref(),
-                buffers: sge_list(entries((*wr).sg_list, (*wr).num_sge)?)?,
-            };
-            adapter.post_receive(id, request).map_err(errno)?;
-            Ok((*wr).next)
-        })
-    }
+    // SAFETY: `qp` belongs to this driver.
+    let (hca, owner, id) = unsafe { (hca((*qp).device), owner(qp), driver_data(qp)) };
+    // SAFETY: As in `post_send`.
+    let parse = |wr| unsafe { Ok((receive_request(owner, wr)?, (*wr).next.cast_const())) };
+    let post = |adapter: &mut Adapter, request| {
+        inject_fault(adapter.qp(id)?, "post_recv")?;
+        adapter.post_receive(id, request)
+    };
+    // SAFETY: `bad_wr` is writable or null.
+    unsafe { post_chain((hca, owner, "post_recv"), wr, bad_wr, parse, post) }
 }
 
-fn ib_wc(completion: Completion, QpHandle(qp): QpHandle) -> c::ib_wc {
+pub(super) unsafe extern "C" fn post_srq_recv(
+    srq: *mut c::ib_srq,
+    wr: *const c::ib_recv_wr,
+    bad_wr: *mut *const c::ib_recv_wr,
+) -> c_int {
+    // SAFETY: `srq` belongs to this driver.
+    let (hca, owner, id) = unsafe { (hca((*srq).device), owner(srq), driver_data(srq)) };
+    // SAFETY: As in `post_send`.
+    let parse = |wr| unsafe { Ok((receive_request(owner, wr)?, (*wr).next.cast_const())) };
+    let post = |adapter: &mut Adapter, request| {
+        faults::post("post_srq_recv")?;
+        adapter.shared.srqs.post(id, request)
+    };
+    // SAFETY: `bad_wr` is writable or null.
+    unsafe { post_chain((hca, owner, "post_srq_recv"), wr, bad_wr, parse, post) }
+}
+
+fn ib_wc(completion: Completion, qp: *mut c::ib_qp) -> c::ib_wc {
     let mut wc = c::ib_wc {
         qp,
         ..Default::default()
@@ -273,10 +352,15 @@ pub(super) unsafe extern "C" fn poll_cq(
     wcs: *mut c::ib_wc,
 ) -> c_int {
     // SAFETY: `cq` belongs to this driver.
-    let (mut adapter, id) = unsafe { (hca((*cq).device).lock(), driver_data(cq)) };
+    let (hca, owner, id) = unsafe { (hca((*cq).device), owner(cq), driver_data(cq)) };
+    let mut adapter = hca.lock();
     for index in 0..num_entries {
-        let Some((completion, qp)) = adapter.poll(id) else {
+        let Some((completion, QpHandle(qp))) = adapter.poll(id) else {
             return index;
+        };
+        let qp = match owner {
+            Owner::Kernel => qp,
+            Owner::Program => hca.stand_ins.of(completion.qp),
         };
         // SAFETY: `wcs` has `num_entries` entries.
         unsafe { wcs.add(index as usize).write(ib_wc(completion, qp)) };
@@ -296,6 +380,6 @@ pub(super) unsafe extern "C" fn req_notify_cq(
     };
     match hca.lock().shared.cqs.arm(id, arming) {
         Ok(waiting) => (waiting && flags & c::IB_CQ_REPORT_MISSED_EVENTS != 0).into(),
-        Err(error) => errno(error).to_errno(),
+        Err(error) => codes::errno(error).to_errno(),
     }
 }

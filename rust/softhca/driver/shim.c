@@ -8,6 +8,8 @@
 #include <linux/mm.h>
 #include <linux/module.h>
 #include <linux/netdevice.h>
+#include <linux/sched/mm.h>
+#include <linux/sched/signal.h>
 #include <linux/swiotlb.h>
 
 struct softhca_cable_ops {
@@ -38,6 +40,10 @@ bool softhca_cable_send(int ifindex, u16 type, const u8 *data, size_t len);
 u32 softhca_crc32(u32 crc, const u8 *data, size_t len);
 int softhca_enable_dma(struct device *device, struct softhca_bounce_pool *pool);
 bool softhca_is_memory(u64 address);
+struct mm_struct *softhca_charge(size_t pages);
+void softhca_uncharge(struct mm_struct *mm, size_t pages);
+int softhca_pin_pages(unsigned long start, int count, bool writable, void **addresses);
+void softhca_unpin_page(void *address, bool writable);
 void softhca_bh_disable(void);
 void softhca_bh_enable(void);
 void softhca_warn(void);
@@ -45,7 +51,7 @@ extern unsigned int softhca_fail_verb, softhca_fail_post;
 
 unsigned int softhca_fail_verb;
 module_param_named(fail_verb, softhca_fail_verb, uint, 0644);
-MODULE_PARM_DESC(fail_verb, "Fail the Nth call from now that creates, sets up or destroys a PD, CQ, QP or MR, or destroys an AH. Counts down. Default 0: none");
+MODULE_PARM_DESC(fail_verb, "Fail the Nth call from now that creates, sets up or destroys a PD, CQ, SRQ, QP or MR, or destroys an AH. Counts down. Default 0: none");
 
 unsigned int softhca_fail_post;
 module_param_named(fail_post, softhca_fail_post, uint, 0644);
@@ -177,6 +183,49 @@ int softhca_enable_dma(struct device *device, struct softhca_bounce_pool *pool)
 bool softhca_is_memory(u64 address)
 {
 	return address == (uintptr_t)address && virt_addr_valid((void *)(uintptr_t)address);
+}
+
+struct mm_struct *softhca_charge(size_t pages)
+{
+	struct mm_struct *mm = current->mm;
+	u64 pinned;
+
+	if (!mm)
+		return NULL;
+	pinned = atomic64_add_return(pages, &mm->pinned_vm);
+	if (pinned > rlimit(RLIMIT_MEMLOCK) >> PAGE_SHIFT && !capable(CAP_IPC_LOCK)) {
+		atomic64_sub(pages, &mm->pinned_vm);
+		return NULL;
+	}
+	mmgrab(mm);
+	return mm;
+}
+
+void softhca_uncharge(struct mm_struct *mm, size_t pages)
+{
+	atomic64_sub(pages, &mm->pinned_vm);
+	mmdrop(mm);
+}
+
+int softhca_pin_pages(unsigned long start, int count, bool writable, void **addresses)
+{
+	struct page **pages = (struct page **)addresses;
+
+	if (IS_ENABLED(CONFIG_HIGHMEM))
+		return -EOPNOTSUPP;
+	cond_resched();
+	count = pin_user_pages_fast(start, count, FOLL_LONGTERM | (writable ? FOLL_WRITE : 0), pages);
+	for (int i = 0; i < count; i++)
+		addresses[i] = page_address(pages[i]);
+	return count;
+}
+
+void softhca_unpin_page(void *address, bool writable)
+{
+	struct page *page = virt_to_page(address);
+
+	cond_resched();
+	unpin_user_pages_dirty_lock(&page, 1, writable);
 }
 
 void softhca_bh_disable(void)

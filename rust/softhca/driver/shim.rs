@@ -54,6 +54,21 @@ extern "C" {
         -> c_int;
     /// `virt_addr_valid`.
     pub(super) fn softhca_is_memory(address: u64) -> bool;
+    /// Counts `pages` as pinned by the calling process, and returns a reference to its `mm_struct`.
+    /// Returns null if that would exceed its `RLIMIT_MEMLOCK`.
+    pub(super) fn softhca_charge(pages: usize) -> *mut c_void;
+    /// Undoes [`softhca_charge`], in any process.
+    pub(super) fn softhca_uncharge(mm: *mut c_void, pages: usize);
+    /// Pins up to `count` pages of the calling process, and stores their addresses in the linear
+    /// map. Returns how many it pinned, or a negative errno.
+    pub(super) fn softhca_pin_pages(
+        start: usize,
+        count: c_int,
+        writable: bool,
+        addresses: *mut *mut u8,
+    ) -> c_int;
+    /// Undoes [`softhca_pin_pages`] for one page. It may sleep.
+    pub(super) fn softhca_unpin_page(address: *mut u8, writable: bool);
     pub(super) fn softhca_bh_disable();
     pub(super) fn softhca_bh_enable();
     /// `WARN_ON(1)`. `kernel::warn_on!` includes generated files, which a distribution's Rust metadata

@@ -2,7 +2,7 @@
 
 //! Upcalls: the calls to consumers' completion and event handlers.
 
-use super::bus::{KernelBus, QpHandle};
+use super::bus::{KernelBus, QpHandle, SrqHandle};
 use super::codes;
 use super::shim::{softhca_bh_disable, softhca_bh_enable};
 use rdma_sys as c;
@@ -18,6 +18,7 @@ unsafe impl Send for DeviceHandle {}
 enum Element {
     Port(u32),
     Qp(*mut c::ib_qp),
+    Srq(*mut c::ib_srq),
     Cq(*mut c::ib_cq),
 }
 
@@ -32,6 +33,7 @@ fn ib_event(device: *mut c::ib_device, element: Element, event: Event) -> c::ib_
         match element {
             Element::Port(number) => *raw.element.port_num.as_mut() = number,
             Element::Qp(qp) => *raw.element.qp.as_mut() = qp,
+            Element::Srq(srq) => *raw.element.srq.as_mut() = srq,
             Element::Cq(cq) => *raw.element.cq.as_mut() = cq,
         }
     }
@@ -66,6 +68,15 @@ pub(super) unsafe fn deliver(device: Option<&DeviceHandle>, upcall: Upcall<Kerne
                         (*qp).qp_context,
                     );
                 }
+            }
+        },
+        // SAFETY: `srq` is alive, and its handler gets the context that it was created with.
+        Upcall::SrqLimit(SrqHandle(srq)) => unsafe {
+            if let Some(handler) = (*srq).event_handler {
+                handler(
+                    &mut ib_event((*srq).device, Element::Srq(srq), Event::SrqLimitReached),
+                    (*srq).srq_context,
+                );
             }
         },
         // SAFETY: `cq` is alive, and its handlers get the context that it was created with.

@@ -7,24 +7,29 @@ use crate::completion::Completion;
 use crate::cq::{CqUpcall, Cqs};
 use crate::error::{require, Error, Result};
 use crate::event::Events;
-use crate::limits::{MAX_MCAST_ATTACHMENTS, MAX_QPS};
+use crate::limits::{MAX_AHS, MAX_MCAST_ATTACHMENTS, MAX_PDS, MAX_QPS};
 use crate::management::firmware::{with_opa_mtu, SmpReply};
 use crate::management::{Mad, MadResult, Node};
 use crate::memory::{Memory, Pd};
+use crate::owner::{Owner, Quota};
 use crate::port::{PortId, PortState, Ports};
 use crate::profile::Quirks;
 use crate::qp::attributes::{Changes, QpType};
 use crate::qp::{Outgoing, Qp};
 use crate::resources::{Nanos, Resources};
-use crate::ring::{IdQueue, Ring};
-use crate::table::Table;
+use crate::table::{slot_count, Table};
 use crate::work::{ReceiveRequest, SendRequest};
+use crate::{ring::Ring, schedule::Schedule, srq::Srqs};
 use core::{mem::take, ops::Range};
 use softhca_wire::{BaseTransport, Gid, Lid, LocalRoute, Operation, Packet, PacketBuffer};
 
 const NO_SUCH_QP: Error = Error::Invalid("no such QP");
 /// A subnet manager has a few SMPs outstanding, and repeats one that is dropped.
 const SMP_REPLIES: usize = 16;
+/// The most QPs that one call of [`Adapter::transmit`] serves.
+pub const QPS_PER_CALL: usize = 16;
+/// No two QPs have the same ID modulo this number.
+pub const QP_SLOTS: usize = slot_count(MAX_QPS);
 
 /// Where the caller must take a packet. If neither flag is set, the packet is dropped.
 pub struct Delivery {
@@ -42,6 +47,8 @@ pub enum Upcall<B: Bus> {
     Port(PortId, Events),
     /// Events of a QP.
     Qp(B::QpHandle, Events),
+    /// An SRQ has fallen below its limit.
+    SrqLimit(B::SrqHandle),
     /// A completion or an overrun on a CQ.
     Cq(CqUpcall<B>),
 }
@@ -57,44 +64,22 @@ pub struct McastAttachment {
     pub lid: Lid,
 }
 
-/// The QPs that have work to do.
-struct Schedule<B: Bus> {
-    to_send: IdQueue<B>,
-    to_notify: IdQueue<B>,
-    /// No timer expires before this.
-    deadline: Option<Nanos>,
-}
-
-impl<B: Bus> Schedule<B> {
-    /// Schedules the events and the timer of `qp`. Call it after each change to the QP.
-    fn update(&mut self, qp: &mut Qp<B>, shared: &mut Resources<B>) {
-        qp.fail_if_overrun(shared);
-        if !qp.events.is_empty() {
-            self.to_notify.add(qp.id());
-        }
-        if let Some(deadline) = qp.deadline() {
-            self.deadline = Some(deadline.min(self.deadline.unwrap_or(Nanos::MAX)));
-        }
-    }
-
-    /// Like [`Self::update`], for a QP that may now have a packet to send.
-    fn wake(&mut self, qp: &mut Qp<B>, shared: &mut Resources<B>) {
-        self.update(qp, shared);
-        self.to_send.add(qp.id());
-    }
-}
-
 /// An InfiniBand adapter.
 ///
 /// The driver keeps it under one spin lock, so an object that has been removed from its table is
-/// not in use anywhere.
+/// not in use anywhere. That lock keeps interrupts off, so no method does more than to pass over one
+/// table, or over the queues of one QP.
 pub struct Adapter<B: Bus> {
     /// The GUID and the description.
     pub node: Node,
-    /// The ports, memory regions and CQs.
+    /// The ports, memory regions, CQs and SRQs.
     pub shared: Resources<B>,
     /// The oddities of the ports.
     pub quirks: Quirks,
+    /// Counts the PDs. The model keeps nothing else of them.
+    pub pds: Quota<MAX_PDS>,
+    /// Counts the address handles.
+    pub ahs: Quota<MAX_AHS>,
     smp_replies: Ring<B, SmpReply>,
     qps: Table<B, Qp<B>, MAX_QPS>,
     multicast: Ring<B, McastAttachment>,
@@ -112,31 +97,30 @@ impl<B: Bus> Adapter<B> {
                 ports: Ports::new(first_guid, ports.len(), quirks.require_grh),
                 memory: Memory::new(bus)?,
                 cqs: Cqs::new()?,
+                srqs: Srqs::new()?,
                 now: 0,
             },
             node,
             quirks,
-            smp_replies: Ring::new(SMP_REPLIES)?,
+            pds: Quota::default(),
+            ahs: Quota::default(),
+            smp_replies: Ring::new(Owner::Kernel, SMP_REPLIES)?,
             qps: Table::new()?,
-            multicast: Ring::new(MAX_MCAST_ATTACHMENTS as usize)?,
-            schedule: Schedule {
-                to_send: IdQueue::new(MAX_QPS)?,
-                to_notify: IdQueue::new(MAX_QPS)?,
-                deadline: None,
-            },
+            multicast: Ring::new(Owner::Kernel, slot_count(MAX_MCAST_ATTACHMENTS))?,
+            schedule: Schedule::new()?,
         })
     }
 
     /// Returns the QP's ID, which is also its QP number unless it is QP0 or QP1.
     ///
-    /// Returns the QP itself if the table is full, or if the port already has that special QP.
+    /// Returns the QP itself if its owner has its share, or if the port already has that special QP.
     pub fn add_qp(&mut self, qp: B::Box<Qp<B>>) -> Result<u32, B::Box<Qp<B>>> {
         let special = qp.init.qp_type.special();
         let slot = special.map(|(port, number)| &mut self.shared.ports[port].special_qps[number]);
         if matches!(slot, Some(Some(_))) {
             return Err(qp);
         }
-        let id = self.qps.insert(qp)?;
+        let id = self.qps.insert(qp.init.owner, qp)?;
         if let Some(slot) = slot {
             *slot = Some(id);
         }
@@ -153,8 +137,7 @@ impl<B: Bus> Adapter<B> {
         if let Some((port, number)) = qp.init.qp_type.special() {
             self.shared.ports[port].special_qps[number] = None;
         }
-        self.schedule.to_send.remove(id);
-        self.schedule.to_notify.remove(id);
+        self.schedule.remove(&qp);
         self.multicast.retain(|member| member.qp != id);
         Some(qp)
     }
@@ -179,7 +162,7 @@ impl<B: Bus> Adapter<B> {
     pub fn modify_qp(&mut self, id: u32, changes: &Changes) -> Result {
         let qp = self.qps.get_mut(id).ok_or(NO_SUCH_QP)?;
         qp.modify(&mut self.shared, changes)?;
-        self.schedule.wake(qp, &mut self.shared);
+        self.schedule.wake(qp);
         Ok(())
     }
 
@@ -187,14 +170,16 @@ impl<B: Bus> Adapter<B> {
     pub fn post_send(&mut self, id: u32, request: SendRequest<B>) -> Result {
         let qp = self.qps.get_mut(id).ok_or(NO_SUCH_QP)?;
         qp.post_send(&mut self.shared, request)?;
-        self.schedule.wake(qp, &mut self.shared);
+        self.schedule.wake(qp);
         Ok(())
     }
 
     /// Appends a work request to a QP's receive queue.
     pub fn post_receive(&mut self, id: u32, request: ReceiveRequest<B>) -> Result {
         let qp = self.qps.get_mut(id).ok_or(NO_SUCH_QP)?;
-        qp.post_receive(&mut self.shared, request)
+        qp.post_receive(&mut self.shared, request)?;
+        self.schedule.update(qp);
+        Ok(())
     }
 
     /// Takes the oldest completion from a CQ, and frees the queue slots that it covers.
@@ -207,7 +192,18 @@ impl<B: Bus> Adapter<B> {
 
     /// Attaches a QP to a multicast group. Attaching it twice has no further effect.
     pub fn attach(&mut self, attachment: McastAttachment) -> Result {
-        self.multicast.retain(|member| *member != attachment);
+        if self.multicast.iter().any(|member| *member == attachment) {
+            return Ok(());
+        }
+        let owner_of = |member: &McastAttachment| self.qp(member.qp).map(|qp| qp.init.owner);
+        let owner = owner_of(&attachment)?;
+        let own = self
+            .multicast
+            .iter()
+            .filter(|member| owner_of(member) == Ok(owner));
+        if own.count() >= MAX_MCAST_ATTACHMENTS as usize {
+            return Err(Error::Exhausted("max_total_mcast_qp_attach"));
+        }
         self.multicast.push(attachment)
     }
 
@@ -264,12 +260,12 @@ impl<B: Bus> Adapter<B> {
             match (header.operation, qp.init.qp_type == QpType::Rc) {
                 (Operation::Datagram(datagram), false) => {
                     qp.receive_datagram(shared, port_id, packet, datagram);
-                    self.schedule.update(qp, shared);
+                    self.schedule.update(qp);
                 }
                 (Operation::Datagram(_), true) | (_, false) => {}
                 (_, true) => {
                     qp.receive_rc_packet(shared, port_id, packet);
-                    self.schedule.wake(qp, shared);
+                    self.schedule.wake(qp);
                 }
             }
         };
@@ -290,24 +286,31 @@ impl<B: Bus> Adapter<B> {
     }
 
     /// Builds the next packet in `buffer`, if there is one. The QPs are served round-robin.
+    ///
+    /// It also gives up after [`QPS_PER_CALL`] QPs without a packet. [`Self::has_work`] then holds.
     pub fn transmit(&mut self, buffer: &mut PacketBuffer<'_>, now: Nanos) -> Option<Delivery> {
         self.shared.now = now;
         if let Some(reply) = self.smp_replies.pop() {
             let outgoing = reply.build(&self.shared.ports, buffer);
             return Some(self.route(outgoing, buffer.packet_len()));
         }
-        loop {
-            let qp = self.qps.get_mut(self.schedule.to_send.pop()?)?;
+        for _ in 0..QPS_PER_CALL {
+            let qp = self.qps.get_mut(self.schedule.next_to_serve()?)?;
+            if qp.deadline().is_some_and(|due| due <= now) {
+                qp.expire_timer(&mut self.shared);
+            }
             let outgoing = match qp.init.qp_type {
                 QpType::Rc => qp.next_rc_packet(&mut self.shared, buffer),
                 _ => qp.next_datagram(&mut self.shared, buffer),
             };
+            qp.flush(&mut self.shared);
             if let Some(outgoing) = outgoing {
-                self.schedule.wake(qp, &mut self.shared);
+                self.schedule.wake(qp);
                 return Some(self.route(outgoing, buffer.packet_len()));
             }
-            self.schedule.update(qp, &mut self.shared);
+            self.schedule.update(qp);
         }
+        None
     }
 
     fn route(&mut self, Outgoing { port: id, route }: Outgoing, len: usize) -> Delivery {
@@ -342,7 +345,7 @@ impl<B: Bus> Adapter<B> {
         self.schedule.deadline
     }
 
-    /// Handles the ACK and RNR timers that have expired by `now`.
+    /// Finds the ACK and RNR timers that have expired by `now`, for [`Self::transmit`] to handle.
     pub fn expire_timers(&mut self, now: Nanos) {
         if self
             .schedule
@@ -352,13 +355,12 @@ impl<B: Bus> Adapter<B> {
         {
             return;
         }
-        self.shared.now = now;
-        for qp in self.qps.iter_mut() {
-            if qp.deadline().is_some_and(|due| due <= now) {
-                qp.expire_timer(&mut self.shared);
-                self.schedule.to_send.add(qp.id());
+        for qp in self.qps.iter() {
+            match qp.deadline() {
+                Some(due) if due <= now => self.schedule.serve(qp),
+                Some(due) => self.schedule.wake_by(due),
+                None => {}
             }
-            self.schedule.update(qp, &mut self.shared);
         }
     }
 
@@ -372,16 +374,17 @@ impl<B: Bus> Adapter<B> {
             let qp = self.qps.get_mut(id)?;
             return Some(Upcall::Qp(qp.handle, take(&mut qp.events)));
         }
-        self.shared.cqs.next_upcall().map(Upcall::Cq)
+        let srq = self.shared.srqs.next_upcall().map(Upcall::SrqLimit);
+        srq.or_else(|| self.shared.cqs.next_upcall().map(Upcall::Cq))
     }
 
     /// Whether a packet, a link restart or an upcall may be pending.
     pub fn has_work(&self) -> bool {
         let ports = &self.shared.ports;
         let port_has_work = |id| ports[id].training_pending || !ports[id].events.is_empty();
-        !self.schedule.to_send.is_empty()
+        self.schedule.has_work()
             || !self.smp_replies.is_empty()
-            || !self.schedule.to_notify.is_empty()
+            || self.shared.srqs.has_upcalls()
             || self.shared.cqs.has_upcalls()
             || ports.ids().any(port_has_work)
     }

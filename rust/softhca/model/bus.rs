@@ -3,7 +3,8 @@
 //! What the model needs from the machine that it runs on.
 
 use crate::error::{Denied, Result};
-use core::ops::DerefMut;
+use crate::owner::Owner;
+use core::ops::{Deref, DerefMut};
 
 /// A range of DMA addresses that a consumer has given to the adapter.
 ///
@@ -28,13 +29,18 @@ pub trait Bus {
     type QpHandle: Copy;
     /// Identifies a CQ in upcalls. The model only stores it.
     type CqHandle: Copy;
-    /// Owns a QP, a CQ or a memory region. The caller allocates and frees these.
+    /// Identifies an SRQ in upcalls. The model only stores it.
+    type SrqHandle: Copy;
+    /// Keeps a program's pages in memory. Each has [`Self::PAGE_SIZE`] bytes.
+    type PinnedPages: Deref<Target = [Self::DmaBuffer]>;
+    /// Owns a QP, a CQ, an SRQ or a memory region. The caller allocates and frees these.
     type Box<T>: DerefMut<Target = T>;
     /// Owns an array of fixed length.
     type Array<T>: DerefMut<Target = [T]>;
 
-    /// Allocates an array of `len` default values. Only constructors call this, so it may sleep.
-    fn new_array<T: Default>(len: usize) -> Result<Self::Array<T>>;
+    /// Allocates an array of `len` default values, and charges it to `owner`. Only constructors
+    /// call this, so it may sleep.
+    fn new_array<T: Default>(owner: Owner, len: usize) -> Result<Self::Array<T>>;
 
     /// Fills `to` from `offset` in `buffer`. Fails if the bus cannot reach those bytes.
     fn read(&self, buffer: &Self::DmaBuffer, offset: usize, to: &mut [u8]) -> Result<(), Denied>;

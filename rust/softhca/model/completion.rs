@@ -8,7 +8,8 @@ use softhca_wire::{Lid, SendExtension};
 /// Why a work request failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WcError {
-    /// The message is too long for the receive buffer, the MTU or the adapter.
+    /// The message is too long for the receive buffer, the MTU or the adapter, or an atomic's buffer
+    /// is not 8 bytes long.
     LocalLength,
     /// The QP cannot execute such a request.
     LocalOperation,
@@ -18,7 +19,7 @@ pub enum WcError {
     Flushed,
     /// A fast registration or a local invalidation failed.
     MemoryManagement,
-    /// A READ response does not fit the request.
+    /// A response does not fit the READ or the atomic.
     BadResponse,
     /// The responder found the opcode, the length or a key to invalidate wrong.
     RemoteInvalidRequest,
@@ -47,6 +48,10 @@ pub enum WcOpcode {
     Write,
     /// An RDMA READ.
     Read,
+    /// An atomic compare and swap.
+    CompareSwap,
+    /// An atomic fetch and add.
+    FetchAdd,
     /// A fast registration.
     Register,
     /// A local invalidation.
@@ -97,6 +102,8 @@ pub(crate) enum Slots {
     /// The request's own slot, and the slots of the unsignalled requests before it.
     Send(usize),
     Receive,
+    /// An SRQ's slot is free as soon as a QP takes its request.
+    None,
 }
 
 /// A completion queue entry.
@@ -107,6 +114,6 @@ pub struct Completion {
     /// How the work request ended.
     pub result: Result<Success, WcError>,
     /// The ID of the QP.
-    pub(crate) qp: u32,
+    pub qp: u32,
     pub(crate) frees: Slots,
 }

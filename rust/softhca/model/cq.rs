@@ -6,9 +6,12 @@ use crate::bus::Bus;
 use crate::completion::Completion;
 use crate::error::{require, Error, Result};
 use crate::limits::{Limits, MAX_CQS};
+use crate::owner::Owner;
 use crate::ring::{IdQueue, Ring};
 use crate::table::Table;
 use core::mem::take;
+
+const NO_SUCH_CQ: Error = Error::Invalid("no such CQ");
 
 /// Which completions trigger the consumer's handler. Triggering it disarms the CQ.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,6 +22,18 @@ pub enum Arming {
     Solicited,
     /// Any completion.
     Next,
+}
+
+/// The memory of a completion queue.
+pub struct CqBuffer<B: Bus>(Ring<B, Completion>);
+
+impl<B: Bus> CqBuffer<B> {
+    /// Allocates room for exactly `entries` completions.
+    pub fn new(owner: Owner, entries: u32, limits: &Limits) -> Result<Self> {
+        let fits = (1..=limits.completions).contains(&entries);
+        require(fits, "the CQ's size is outside the adapter's limits")?;
+        Ring::new(owner, entries as usize).map(Self)
+    }
 }
 
 /// A completion queue.
@@ -33,18 +48,16 @@ pub struct Cq<B: Bus> {
 }
 
 impl<B: Bus> Cq<B> {
-    /// Allocates a CQ with room for exactly `entries` completions.
-    pub fn new(handle: B::CqHandle, entries: u32, limits: &Limits) -> Result<Self> {
-        let fits = (1..=limits.completions).contains(&entries);
-        require(fits, "the CQ's size is outside the adapter's limits")?;
-        Ok(Self {
+    /// An empty CQ that is not armed.
+    pub fn new(handle: B::CqHandle, CqBuffer(entries): CqBuffer<B>) -> Self {
+        Self {
             handle: Some(handle),
-            entries: Ring::new(entries as usize)?,
+            entries,
             arming: Arming::Disarmed,
             overrun: false,
             completion_pending: false,
             overrun_pending: false,
-        })
+        }
     }
 }
 
@@ -61,20 +74,26 @@ pub struct CqUpcall<B: Bus> {
 /// An adapter's completion queues.
 pub struct Cqs<B: Bus> {
     table: Table<B, Cq<B>, MAX_CQS>,
-    to_notify: IdQueue<B>,
+    to_notify: IdQueue<B, MAX_CQS>,
 }
 
 impl<B: Bus> Cqs<B> {
     pub(crate) fn new() -> Result<Self> {
         Ok(Self {
             table: Table::new()?,
-            to_notify: IdQueue::new(MAX_CQS)?,
+            to_notify: IdQueue::new()?,
         })
     }
 
-    /// Returns the CQ's ID, or the CQ itself if the table is full.
-    pub fn add(&mut self, cq: B::Box<Cq<B>>) -> Result<u32, B::Box<Cq<B>>> {
-        self.table.insert(cq)
+    /// Returns the CQ's ID, or the CQ itself if `owner` has its share.
+    pub fn add(&mut self, owner: Owner, cq: B::Box<Cq<B>>) -> Result<u32, B::Box<Cq<B>>> {
+        self.table.insert(owner, cq)
+    }
+
+    /// Moves `cq` to `buffer`, and leaves its old memory there for the caller to free.
+    pub fn resize(&mut self, cq: u32, buffer: &mut CqBuffer<B>) -> Result {
+        let cq = self.table.get_mut(cq).ok_or(NO_SUCH_CQ)?;
+        cq.entries.resize(&mut buffer.0)
     }
 
     /// Stops all upcalls for `cq`. It can still be polled.
@@ -86,13 +105,12 @@ impl<B: Bus> Cqs<B> {
 
     /// Takes a CQ out of the table, for the caller to free.
     pub fn remove(&mut self, cq: u32) -> Option<B::Box<Cq<B>>> {
-        self.to_notify.remove(cq);
-        self.table.remove(cq)
+        self.table.remove(cq).inspect(|_| self.to_notify.remove(cq))
     }
 
     /// Arms `cq`, and returns whether it already holds completions.
     pub fn arm(&mut self, cq: u32, arming: Arming) -> Result<bool> {
-        let cq = self.table.get_mut(cq).ok_or(Error::Invalid("no such CQ"))?;
+        let cq = self.table.get_mut(cq).ok_or(NO_SUCH_CQ)?;
         cq.arming = cq.arming.max(arming);
         Ok(!cq.entries.is_empty())
     }
@@ -118,16 +136,6 @@ impl<B: Bus> Cqs<B> {
 
     pub(crate) fn pop(&mut self, cq: u32) -> Option<Completion> {
         self.table.get_mut(cq)?.entries.pop()
-    }
-
-    /// How many completions of `qp` wait to be polled.
-    pub(crate) fn waiting(&self, cq: u32, qp: u32) -> usize {
-        let entries = self
-            .table
-            .get(cq)
-            .into_iter()
-            .flat_map(|cq| cq.entries.iter());
-        entries.filter(|completion| completion.qp == qp).count()
     }
 
     /// Discards the completions of a QP that is reset or destroyed.

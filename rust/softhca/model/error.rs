@@ -9,6 +9,10 @@ pub enum Error {
     Invalid(&'static str),
     /// An allocation failed, or a queue is full: `ENOMEM`.
     NoMemory,
+    /// This limit on objects or on memory has been reached: `ENOMEM`.
+    Exhausted(&'static str),
+    /// The consumer's memory cannot be read or pinned, for this reason: `EFAULT`.
+    BadAddress(&'static str),
     /// The adapter lacks this feature: `EOPNOTSUPP`.
     Unsupported,
 }

@@ -2,7 +2,7 @@
 
 //! Asynchronous events.
 
-/// An asynchronous event of a CQ, a QP or a port.
+/// An asynchronous event of a CQ, an SRQ, a QP or a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     /// A completion did not fit in the CQ.
@@ -19,6 +19,10 @@ pub enum Event {
     AccessViolation,
     /// The QP lost a completion, and entered the error state.
     QpFatal,
+    /// The QP is in the error state, and has completed every receive that it took from its SRQ.
+    LastWqeReached,
+    /// The SRQ holds fewer receives than its limit.
+    SrqLimitReached,
     /// The port left the active state.
     PortError,
     /// The port's LID or LMC changed.
@@ -41,7 +45,7 @@ pub struct Events(u32);
 
 impl Events {
     /// The order of delivery: causes come before their effects.
-    const ORDER: [Event; 14] = [
+    const ORDER: [Event; 15] = [
         Event::CqOverrun,
         Event::CommEstablished,
         Event::PathMigrated,
@@ -49,6 +53,7 @@ impl Events {
         Event::InvalidRequest,
         Event::AccessViolation,
         Event::QpFatal,
+        Event::LastWqeReached,
         Event::PortError,
         Event::LidChange,
         Event::GidChange,

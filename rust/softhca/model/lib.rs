@@ -21,13 +21,16 @@ pub mod event;
 pub mod limits;
 pub mod management;
 pub mod memory;
+pub mod owner;
 pub mod path;
 pub mod port;
 pub mod profile;
 pub mod qp;
 pub mod resources;
 pub mod sge;
+pub mod srq;
 pub mod work;
 
 mod ring;
+mod schedule;
 mod table;

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! The adapter's limits, as `ib_query_device` reports them.
+//!
+//! A limit per adapter holds once for the kernel, and once for all programs together.
 
 /// Ports per adapter.
 pub const MAX_PORTS: usize = 2;
@@ -8,6 +10,12 @@ pub const MAX_PORTS: usize = 2;
 pub const MAX_QPS: u32 = 1024;
 /// CQs per adapter.
 pub const MAX_CQS: u32 = 2048;
+/// SRQs per adapter.
+pub const MAX_SRQS: u32 = 256;
+/// PDs per adapter. Each of the kernel's also takes a region, for its local DMA key.
+pub const MAX_PDS: u32 = MAX_REGIONS;
+/// Address handles per adapter.
+pub const MAX_AHS: u32 = 65536;
 /// Memory regions per adapter.
 pub const MAX_REGIONS: u32 = 16384;
 /// Pages per fast-registered region.
@@ -16,7 +24,7 @@ pub const MAX_REGION_PAGES: u32 = 512;
 pub const MAX_MCAST_ATTACHMENTS: u32 = 256;
 /// Bytes per message.
 pub const MAX_MESSAGE: u32 = 1 << 30;
-/// Outstanding RDMA READs per QP, in each direction, unless a profile says otherwise.
+/// Outstanding RDMA READs and atomics per QP, in each direction, unless a profile says otherwise.
 pub const MAX_READS: u8 = 16;
 /// SGEs per work request.
 pub const MAX_SGES: usize = 16;

@@ -1,20 +1,25 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Memory regions, and the checks that every access to memory passes.
+//! The table of memory regions, and the checks that every access to memory passes.
+
+mod region;
+
+pub use region::{Extent, Region, Registration};
 
 use crate::bus::{Bus, DmaBuffer};
 use crate::completion::WcError;
-use crate::error::{require, Denied, Error, Result};
-use crate::limits::{MAX_REGIONS, MAX_REGION_PAGES};
+use crate::error::{Denied, Error, Result};
 use crate::profile::Profile;
 use crate::sge::{Payload, Sge, SgeList};
 use crate::table::Table;
+use crate::{limits::MAX_REGIONS, owner::Owner};
 use core::{num::NonZeroUsize, ops::Range};
-use softhca_wire::RemoteRange;
+use region::{FastRegion, Kind, PageList};
+use softhca_wire::{Atomic, AtomicOp, RemoteRange};
 
 /// Identifies a protection domain.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Pd(pub usize);
+pub struct Pd(pub u64);
 
 /// A set of access rights, with the bit values of the verbs. Other bits are stored, but ignored.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -29,99 +34,26 @@ impl Access {
     pub const REMOTE_WRITE: Self = Self(1 << 1);
     /// The peer may read.
     pub const REMOTE_READ: Self = Self(1 << 2);
+    /// The peer may use atomics.
+    pub const REMOTE_ATOMIC: Self = Self(1 << 3);
+    /// All but atomics.
+    pub const READ_WRITE: Self =
+        Self(Self::LOCAL_WRITE.0 | Self::REMOTE_WRITE.0 | Self::REMOTE_READ.0);
     /// All of these.
-    pub const ALL: Self = Self(Self::LOCAL_WRITE.0 | Self::REMOTE_WRITE.0 | Self::REMOTE_READ.0);
+    pub const ALL: Self = Self(Self::READ_WRITE.0 | Self::REMOTE_ATOMIC.0);
 
     /// Whether this set includes all of `wanted`.
     pub fn allows(self, wanted: Self) -> bool {
         self.0 & wanted.0 == wanted.0
     }
-}
 
-/// The arguments of a fast registration.
-#[derive(Clone, Copy)]
-pub struct Registration {
-    /// The ID of the region.
-    pub region: u32,
-    /// The new L_Key and R_Key.
-    pub key: u32,
-    /// The rights that the key gives.
-    pub access: Access,
-    /// The address by which requests name the first byte.
-    pub address: u64,
-    /// The length in bytes.
-    pub len: u64,
-}
-
-/// A memory region.
-pub struct Region<B: Bus> {
-    pd: Pd,
-    kind: Kind<B>,
-}
-
-enum Kind<B: Bus> {
-    /// All of memory, for local access by DMA address.
-    Dma(Access),
-    Fast(FastRegion<B>),
-}
-
-struct FastRegion<B: Bus> {
-    /// The pages of the last `ib_map_mr_sg`. They take effect at the next registration.
-    mapped: PageList<B>,
-    /// The pages of the last registration.
-    pages: PageList<B>,
-    /// The registration, until it is invalidated.
-    valid: Option<Registration>,
-}
-
-/// A list of pages with a fixed capacity.
-struct PageList<B: Bus> {
-    slots: B::Array<B::DmaBuffer>,
-    len: usize,
-    /// The size that the adapter takes the pages to have. [`Memory::clear_pages`] sets it.
-    page_size: NonZeroUsize,
-}
-
-impl<B: Bus> PageList<B> {
-    fn new(capacity: u32) -> Result<Self> {
-        Ok(Self {
-            slots: B::new_array(capacity as usize)?,
-            len: 0,
-            page_size: NonZeroUsize::MIN,
-        })
+    fn lets_peer_change(self) -> bool {
+        self.allows(Self::REMOTE_WRITE) || self.allows(Self::REMOTE_ATOMIC)
     }
 
-    fn as_slice(&self) -> &[B::DmaBuffer] {
-        &self.slots[..self.len]
-    }
-
-    fn push(&mut self, page: B::DmaBuffer) -> Result {
-        *self.slots.get_mut(self.len).ok_or(Error::NoMemory)? = page;
-        self.len += 1;
-        Ok(())
-    }
-}
-
-impl<B: Bus> Region<B> {
-    /// A region that covers all DMA addresses. Fails if `access` has a remote right.
-    pub fn dma(pd: Pd, access: Access) -> Result<Self> {
-        // A remote key for it would let a peer read or write any kernel memory.
-        if access.allows(Access::REMOTE_READ) || access.allows(Access::REMOTE_WRITE) {
-            return Err(Error::Unsupported);
-        }
-        let kind = Kind::Dma(access);
-        Ok(Self { pd, kind })
-    }
-
-    /// Allocates a region for fast registration of up to `max_pages` pages.
-    pub fn fast(pd: Pd, max_pages: u32) -> Result<Self> {
-        require(max_pages <= MAX_REGION_PAGES, "too many pages for a region")?;
-        let kind = Kind::Fast(FastRegion {
-            mapped: PageList::new(max_pages)?,
-            pages: PageList::new(max_pages)?,
-            valid: None,
-        });
-        Ok(Self { pd, kind })
+    /// Whether a region can have these rights: a peer may change only what the adapter may write.
+    fn suits_region(self) -> bool {
+        self.allows(Self::LOCAL_WRITE) || !self.lets_peer_change()
     }
 }
 
@@ -129,8 +61,8 @@ impl<B: Bus> Region<B> {
 enum Span<'a, B: Bus> {
     Empty,
     Direct(B::DmaBuffer),
-    /// A list of pages, and the offset of the memory from the start of the first page.
-    Paged(&'a PageList<B>, usize),
+    /// A list of pages, their size, and the offset of the memory from the start of the first.
+    Paged(&'a [B::DmaBuffer], NonZeroUsize, usize),
 }
 
 impl<B: Bus> Span<'_, B> {
@@ -142,12 +74,11 @@ impl<B: Bus> Span<'_, B> {
         len: usize,
         mut copy: impl FnMut(&B::DmaBuffer, usize, Range<usize>) -> Result<(), Denied>,
     ) -> Result<(), Denied> {
-        let (pages, start) = match self {
+        let (pages, size, start) = match self {
             Self::Empty => return (len == 0).then_some(()).ok_or(Denied),
             Self::Direct(buffer) => return copy(buffer, offset, 0..len),
-            Self::Paged(pages, start) => (pages, start + offset),
+            Self::Paged(pages, size, start) => (pages, *size, start + offset),
         };
-        let (pages, size) = (pages.as_slice(), pages.page_size);
         let mut done = 0;
         while done < len {
             let page = pages.get((start + done) / size).ok_or(Denied)?;
@@ -189,9 +120,13 @@ impl<B: Bus> Memory<B> {
         Table::new().map(|regions| Self { regions, bus })
     }
 
-    /// Returns the region's ID, or the region itself if the table is full.
-    pub fn add(&mut self, region: B::Box<Region<B>>) -> Result<u32, B::Box<Region<B>>> {
-        self.regions.insert(region)
+    /// Returns the region's ID, or the region itself if `owner` has its share.
+    pub fn add(
+        &mut self,
+        owner: Owner,
+        region: B::Box<Region<B>>,
+    ) -> Result<u32, B::Box<Region<B>>> {
+        self.regions.insert(owner, region)
     }
 
     /// Takes a region out of the table, for the caller to free.
@@ -203,7 +138,7 @@ impl<B: Bus> Memory<B> {
         let region = self.regions.get_mut(region)?;
         match &mut region.kind {
             Kind::Fast(fast) => Some((region.pd, fast)),
-            Kind::Dma(_) => None,
+            Kind::Dma(_) | Kind::User(..) => None,
         }
     }
 
@@ -233,13 +168,11 @@ impl<B: Bus> Memory<B> {
         let end = request
             .len
             .checked_add((request.address as usize % page_size) as u64);
-        let writes_remotely_only = request.access.allows(Access::REMOTE_WRITE)
-            && !request.access.allows(Access::LOCAL_WRITE);
         if owner != pd
             || region.valid.is_some()
             || request.key >> 8 != request.region
             || end.is_none_or(|end| end > mapped)
-            || writes_remotely_only
+            || !request.access.suits_region()
         {
             return Err(Denied);
         }
@@ -267,16 +200,40 @@ impl<B: Bus> Memory<B> {
             .regions
             .get(range.key >> 8)
             .filter(|found| found.pd == pd)?;
-        let Kind::Fast(region) = &region.kind else {
-            return None;
+        let (key, covered, pages, page_size) = match &region.kind {
+            Kind::Dma(_) => return None,
+            Kind::Fast(FastRegion { pages, valid, .. }) => {
+                let Registration {
+                    key,
+                    access,
+                    address,
+                    len,
+                    ..
+                } = (*valid)?;
+                let start = address as usize % pages.page_size;
+                (
+                    key,
+                    Extent {
+                        address,
+                        len,
+                        start,
+                        access,
+                    },
+                    pages.as_slice(),
+                    pages.page_size,
+                )
+            }
+            Kind::User(pages, extent) => (
+                initial_key(range.key >> 8),
+                *extent,
+                &**pages,
+                NonZeroUsize::new(B::PAGE_SIZE)?,
+            ),
         };
-        let valid = region.valid?;
-        let offset = range.address.checked_sub(valid.address)?;
-        let fits = offset.checked_add(range.len.into())? <= valid.len;
-        (fits && valid.key == range.key && valid.access.allows(wanted)).then(|| {
-            let start = valid.address as usize % region.pages.page_size + offset as usize;
-            Span::Paged(&region.pages, start)
-        })
+        let offset = range.address.checked_sub(covered.address)?;
+        let fits = offset.checked_add(range.len.into())? <= covered.len;
+        (fits && key == range.key && covered.access.allows(wanted))
+            .then(|| Span::Paged(pages, page_size, covered.start + offset as usize))
     }
 
     fn local(&self, pd: Pd, &Sge { buffer, key }: &Sge<B>, wanted: Access) -> Option<Span<'_, B>> {
@@ -311,6 +268,29 @@ impl<B: Bus> Memory<B> {
     pub(crate) fn write(&self, pd: Pd, range: RemoteRange, from: &[u8]) -> Result<(), Denied> {
         self.remote(pd, range, Access::REMOTE_WRITE)?
             .write(&self.bus, 0, from)
+    }
+
+    /// Executes `request`, and returns the word's earlier value. The word is in the CPU's byte
+    /// order. Only the adapter's lock makes this atomic, so it is not atomic for the CPU.
+    pub(crate) fn atomic(&self, pd: Pd, request: Atomic) -> Result<u64, Denied> {
+        let Atomic { address, key, op } = request;
+        let range = RemoteRange {
+            address,
+            key,
+            len: Atomic::LEN as u32,
+        };
+        let span = self.remote(pd, range, Access::REMOTE_ATOMIC)?;
+        let mut word = [0; Atomic::LEN];
+        span.read(&self.bus, 0, &mut word)?;
+        let original = u64::from_ne_bytes(word);
+        let new = match op {
+            AtomicOp::CompareSwap { compare, swap } => (original == compare).then_some(swap),
+            AtomicOp::FetchAdd(addend) => Some(original.wrapping_add(addend)),
+        };
+        if let Some(new) = new {
+            span.write(&self.bus, 0, &new.to_ne_bytes())?;
+        }
+        Ok(original)
     }
 
     /// Calls `visit` for each SGE that overlaps the range `bytes` of the message. It passes the

@@ -16,7 +16,6 @@ pub use queues::Undrained;
 
 use crate::bus::Bus;
 use crate::completion::Slots;
-use crate::cq::Cqs;
 use crate::error::{require, Error, Result};
 use crate::event::{Event, Events};
 use crate::limits::Limits;
@@ -31,6 +30,9 @@ use queues::Queues;
 use requester::Requester;
 use responder::Responder;
 use softhca_wire::{Header, LocalRoute, Psn};
+
+/// The most requests that a QP flushes at a time, from each of its queues.
+pub const FLUSH_BATCH: usize = 32;
 
 /// The port and the LRH of a packet that a QP has built.
 #[derive(Clone, Copy)]
@@ -59,6 +61,8 @@ pub struct Qp<B: Bus> {
     queues: Queues<B>,
     requester: Requester,
     responder: Responder<B>,
+    /// The QP has an SRQ and has failed, but has not raised [`Event::LastWqeReached`] yet.
+    owes_last_wqe: bool,
     pub(crate) events: Events,
 }
 
@@ -70,6 +74,9 @@ impl<B: Bus> Qp<B> {
         limits: &Limits,
         profile: &'static Profile,
     ) -> Result<Self> {
+        if init.srq.is_some() {
+            (init.max_recv_wr, init.max_recv_sge) = (0, 0);
+        }
         require(init.fits(limits), "the QP exceeds the adapter's limits")?;
         init.max_inline_data = profile.grant_inline(&init, limits)?;
         let max_reads = profile.programmed_responder_resources(profile.responder_resources);
@@ -81,7 +88,8 @@ impl<B: Bus> Qp<B> {
             first_psns: Default::default(),
             queues: Queues::new(&init)?,
             requester: Requester::default(),
-            responder: Responder::new(max_reads)?,
+            responder: Responder::new(init.owner, max_reads)?,
+            owes_last_wqe: false,
             events: Events::default(),
         })
     }
@@ -124,8 +132,8 @@ impl<B: Bus> Qp<B> {
     }
 
     /// What is left to drain, if this is an RC QP and there is anything.
-    pub fn undrained(&self, cqs: &Cqs<B>) -> Option<Undrained> {
-        let left = self.queues.undrained(cqs);
+    pub fn undrained(&self) -> Option<Undrained> {
+        let left = self.queues.undrained();
         (self.init.qp_type == QpType::Rc && left != Undrained::default()).then_some(left)
     }
 
@@ -133,7 +141,19 @@ impl<B: Bus> Qp<B> {
     pub(crate) fn modify(&mut self, shared: &mut Resources<B>, changes: &Changes) -> Result {
         let changes = &self.profile.programmed(changes, &self.attributes)?;
         let was_armed = self.attributes.migration == Migration::Armed;
-        self.attributes = self.attributes.with(changes, &shared.ports)?;
+        let attributes = self.attributes.with(changes, &shared.ports)?;
+        match (self.attributes.state, changes.state) {
+            (_, QpState::Error) => {
+                self.abandon_responses();
+                self.fail();
+            }
+            // The requests behind the one that failed must not be sent now.
+            (QpState::SendError, QpState::ReadyToSend) => {
+                self.queues.flush_sends(&mut shared.cqs, usize::MAX)
+            }
+            _ => {}
+        }
+        self.attributes = attributes;
         if let Some(psn) = changes.receive_psn {
             self.responder.reset(psn);
             self.first_psns.1 = psn;
@@ -147,11 +167,7 @@ impl<B: Bus> Qp<B> {
         }
         match changes.state {
             QpState::Reset => self.reset(shared),
-            QpState::Error => {
-                self.abandon_reads();
-                self.fail(shared);
-            }
-            _ => {}
+            _ => self.flush(shared),
         }
         Ok(())
     }
@@ -162,21 +178,43 @@ impl<B: Bus> Qp<B> {
         self.queues.reset(&mut shared.cqs);
         self.requester = Requester::default();
         self.responder.reset(Psn::default());
+        self.owes_last_wqe = false;
     }
 
-    /// Enters the error state, and flushes both queues.
-    fn fail(&mut self, shared: &mut Resources<B>) {
+    /// Enters the error state. [`Self::flush`] must follow.
+    fn fail(&mut self) {
+        self.owes_last_wqe |= self.init.srq.is_some() && self.attributes.state != QpState::Error;
         self.attributes.state = QpState::Error;
         self.requester.stop();
-        self.queues.flush_sends(&mut shared.cqs);
-        self.queues.flush_receives(&mut shared.cqs);
     }
 
     /// A QP that has lost a completion to a CQ overrun must enter the error state.
-    pub(crate) fn fail_if_overrun(&mut self, shared: &mut Resources<B>) {
+    pub(crate) fn fail_if_overrun(&mut self) {
         if self.queues.overrun && self.attributes.state != QpState::Error {
             self.events.raise(Event::QpFatal);
-            self.fail(shared);
+            self.fail();
+        }
+    }
+
+    pub(crate) fn needs_flush(&self) -> bool {
+        match self.attributes.state {
+            QpState::SendError => !self.queues.sends.is_empty(),
+            QpState::Error => self.queues.undrained().unflushed > 0 || self.owes_last_wqe,
+            _ => false,
+        }
+    }
+
+    /// Flushes a batch of the requests that the QP's state does not let it execute.
+    pub(crate) fn flush(&mut self, shared: &mut Resources<B>) {
+        let state = self.attributes.state;
+        if matches!(state, QpState::SendError | QpState::Error) {
+            self.queues.flush_sends(&mut shared.cqs, FLUSH_BATCH);
+        }
+        if state == QpState::Error {
+            self.queues.flush_receives(&mut shared.cqs, FLUSH_BATCH);
+            if core::mem::take(&mut self.owes_last_wqe) {
+                self.events.raise(Event::LastWqeReached);
+            }
         }
     }
 
@@ -202,7 +240,7 @@ impl<B: Bus> Qp<B> {
             }
             QpState::SendError | QpState::Error => {
                 self.queues.post_send(request, 0..0)?;
-                self.queues.flush_sends(&mut shared.cqs);
+                self.flush(shared);
                 Ok(())
             }
             _ => Err(Error::Invalid("the QP is not ready to send")),
@@ -214,6 +252,10 @@ impl<B: Bus> Qp<B> {
         shared: &mut Resources<B>,
         request: ReceiveRequest<B>,
     ) -> Result {
+        require(
+            self.init.srq.is_none(),
+            "the QP takes its receives from an SRQ",
+        )?;
         let fits = request.buffers.entries().len() <= self.init.max_recv_sge as usize;
         require(fits, "more SGEs than the QP was created for")?;
         require(
@@ -221,9 +263,7 @@ impl<B: Bus> Qp<B> {
             "the QP is in the reset state",
         )?;
         self.queues.post_receive(request)?;
-        if self.attributes.state == QpState::Error {
-            self.queues.flush_receives(&mut shared.cqs);
-        }
+        self.flush(shared);
         Ok(())
     }
 }

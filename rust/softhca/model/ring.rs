@@ -3,7 +3,8 @@
 //! FIFO queues of fixed capacity, which allocate only when they are created.
 
 use crate::bus::Bus;
-use crate::error::{Error, Result};
+use crate::error::{require, Error, Result};
+use crate::{owner::Owner, table::slot_count};
 
 pub(crate) struct Ring<B: Bus, T> {
     slots: B::Array<Option<T>>,
@@ -12,9 +13,9 @@ pub(crate) struct Ring<B: Bus, T> {
 }
 
 impl<B: Bus, T> Ring<B, T> {
-    pub(crate) fn new(capacity: usize) -> Result<Self> {
+    pub(crate) fn new(owner: Owner, capacity: usize) -> Result<Self> {
         Ok(Self {
-            slots: B::new_array(capacity)?,
+            slots: B::new_array(owner, capacity)?,
             head: 0,
             len: 0,
         })
@@ -22,6 +23,10 @@ impl<B: Bus, T> Ring<B, T> {
 
     pub(crate) fn capacity(&self) -> usize {
         self.slots.len()
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -47,7 +52,7 @@ impl<B: Bus, T> Ring<B, T> {
         self.slots[slot].as_mut()
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
+    pub(crate) fn iter(&self) -> impl DoubleEndedIterator<Item = &T> {
         (0..self.len).filter_map(|index| self.get(index))
     }
 
@@ -69,8 +74,22 @@ impl<B: Bus, T> Ring<B, T> {
         self.slots[slot].take()
     }
 
+    /// Takes no time: the items stay in their slots until those are used again.
     pub(crate) fn clear(&mut self) {
-        while self.pop().is_some() {}
+        self.len = 0;
+    }
+
+    /// Moves the items to the empty ring `spare`, and changes places with it.
+    pub(crate) fn resize(&mut self, spare: &mut Self) -> Result {
+        require(
+            self.len <= spare.capacity(),
+            "the queue holds more than its new size",
+        )?;
+        while let Some(item) = self.pop() {
+            spare.push(item)?;
+        }
+        core::mem::swap(self, spare);
+        Ok(())
     }
 
     pub(crate) fn retain(&mut self, keep: impl Fn(&T) -> bool) {
@@ -83,30 +102,49 @@ impl<B: Bus, T> Ring<B, T> {
     }
 }
 
-/// The IDs of the objects that have work to do, oldest first. Each ID appears at most once.
-pub(crate) struct IdQueue<B: Bus>(Ring<B, u32>);
+/// The IDs of a table's objects that have work to do, oldest first. Each ID appears at most once.
+///
+/// `EACH` is the table's limit per owner, so adding an ID never fails.
+pub(crate) struct IdQueue<B: Bus, const EACH: u32> {
+    ids: Ring<B, u32>,
+    /// For each slot of the table, whether its object is in `ids`.
+    listed: B::Array<bool>,
+}
 
-impl<B: Bus> IdQueue<B> {
-    /// `objects` is the most objects that can exist at once, so adding an ID never fails.
-    pub(crate) fn new(objects: u32) -> Result<Self> {
-        Ring::new(objects as usize).map(Self)
+impl<B: Bus, const EACH: u32> IdQueue<B, EACH> {
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self {
+            ids: Ring::new(Owner::Kernel, slot_count(EACH))?,
+            listed: B::new_array(Owner::Kernel, slot_count(EACH))?,
+        })
+    }
+
+    /// Returns whether `id` was listed before.
+    fn set_listed(&mut self, id: u32, listed: bool) -> bool {
+        let slot = id as usize % slot_count(EACH);
+        core::mem::replace(&mut self.listed[slot], listed)
     }
 
     pub(crate) fn add(&mut self, id: u32) {
-        if !self.0.iter().any(|&listed| listed == id) {
-            let _ = self.0.push(id);
+        if !self.set_listed(id, true) {
+            let _ = self.ids.push(id);
         }
     }
 
+    /// `id` must be that of an object which is in the table, or has just left it.
     pub(crate) fn remove(&mut self, id: u32) {
-        self.0.retain(|&listed| listed != id);
+        if self.set_listed(id, false) {
+            self.ids.retain(|&listed| listed != id);
+        }
     }
 
     pub(crate) fn pop(&mut self) -> Option<u32> {
-        self.0.pop()
+        let id = self.ids.pop()?;
+        self.set_listed(id, false);
+        Some(id)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.ids.is_empty()
     }
 }

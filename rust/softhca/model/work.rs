@@ -7,7 +7,7 @@ use crate::completion::{Source, Success, WcOpcode};
 use crate::memory::Registration;
 use crate::path::Address;
 use crate::sge::{Payload, SgeList};
-use softhca_wire::SendExtension;
+use softhca_wire::{Atomic, AtomicOp, SendExtension};
 
 /// The peer's memory that an RDMA READ or WRITE accesses.
 #[derive(Clone, Copy)]
@@ -40,6 +40,8 @@ pub enum SendOp {
     Write(RemoteAddress, Option<u32>),
     /// An RDMA READ.
     Read(RemoteAddress),
+    /// An atomic. The word's earlier value goes to the payload, in the CPU's byte order.
+    Atomic(Atomic),
     /// A fast registration.
     Register(Registration),
     /// A local invalidation of this key.
@@ -48,23 +50,30 @@ pub enum SendOp {
     Datagram(Destination, Option<u32>),
 }
 
+impl SendOp {
+    /// Whether the responder answers with data, and not just with an acknowledgement.
+    pub fn fetches(&self) -> bool {
+        matches!(self, Self::Read(_) | Self::Atomic(_))
+    }
+}
+
 /// A work request for the send queue.
 pub struct SendRequest<B: Bus> {
     /// The consumer's ID, which the completion repeats.
     pub id: u64,
     /// What to do.
     pub op: SendOp,
-    /// The data to send, or the destination of a READ.
+    /// The data to send, or the destination of a READ or an atomic.
     pub payload: Payload<B>,
     /// Generate a completion even on success.
     pub signaled: bool,
     /// Ask for a solicited event at the receiver.
     pub solicited: bool,
-    /// Do not start until all earlier READs have completed.
+    /// Do not start until all earlier READs and atomics have completed.
     pub fenced: bool,
 }
 
-/// A work request for the receive queue.
+/// A work request for a receive queue or an SRQ.
 pub struct ReceiveRequest<B: Bus> {
     /// The consumer's ID, which the completion repeats.
     pub id: u64,
@@ -80,6 +89,10 @@ impl<B: Bus> SendRequest<B> {
                 SendOp::Send(_) | SendOp::Datagram(..) => WcOpcode::Send,
                 SendOp::Write(..) => WcOpcode::Write,
                 SendOp::Read(_) => WcOpcode::Read,
+                SendOp::Atomic(atomic) => match atomic.op {
+                    AtomicOp::CompareSwap { .. } => WcOpcode::CompareSwap,
+                    AtomicOp::FetchAdd(_) => WcOpcode::FetchAdd,
+                },
                 SendOp::Register(_) => WcOpcode::Register,
                 SendOp::Invalidate(_) => WcOpcode::Invalidate,
             },

@@ -22,6 +22,10 @@ impl Reader<'_> {
         self.take().map(u32::from_be_bytes)
     }
 
+    pub(crate) fn u64(&mut self) -> Result<u64, Malformed> {
+        self.take().map(u64::from_be_bytes)
+    }
+
     /// Reads a byte and the 24-bit number after it.
     pub(crate) fn u8_u24(&mut self) -> Result<(u8, u32), Malformed> {
         let [byte, high, middle, low] = self.take()?;

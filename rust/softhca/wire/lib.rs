@@ -15,6 +15,7 @@ mod packet;
 mod psn;
 
 pub use header::{BaseTransport, Gid, GlobalRoute, Lid, LocalRoute, PKey};
+pub use operation::{Atomic, AtomicOp};
 pub use operation::{Datagram, Nak, Operation, Part, RemoteRange, SendExtension, Syndrome};
 pub use packet::{Crc32, Header, Malformed, Packet, PacketBuffer};
 pub use packet::{MAX_OVERHEAD, MAX_PACKET, MAX_PAYLOAD};

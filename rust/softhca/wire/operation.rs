@@ -36,6 +36,31 @@ pub struct RemoteRange {
     pub len: u32,
 }
 
+/// What an atomic request does to a 64-bit word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AtomicOp {
+    /// Replaces the word if it has a certain value.
+    CompareSwap {
+        /// The value that the word must have.
+        compare: u64,
+        /// The new value.
+        swap: u64,
+    },
+    /// Adds this to the word, and wraps around.
+    FetchAdd(u64),
+}
+
+/// The atomic extended transport header (AtomicETH), with the opcode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Atomic {
+    /// The address of the word, which must be a multiple of [`Atomic::LEN`].
+    pub address: u64,
+    /// The R_Key.
+    pub key: u32,
+    /// The operation and its operands.
+    pub op: AtomicOp,
+}
+
 /// Why a responder refuses a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Nak {
@@ -84,7 +109,11 @@ pub enum Operation {
     ReadResponse(Part, u32),
     /// An acknowledgement, and the message sequence number.
     Acknowledge(Syndrome, u32),
-    /// A request with an atomic or reserved opcode. Its extension headers count as payload.
+    /// An atomic request.
+    Atomic(Atomic),
+    /// The value that an atomic request found, and the message sequence number.
+    AtomicAcknowledge(u64, u32),
+    /// A request with a reserved opcode. Its extension headers count as payload.
     Unsupported(u8),
     /// An unreliable datagram.
     Datagram(Datagram),
@@ -109,7 +138,9 @@ mod opcode {
     pub(super) const RESPONSE_LAST: u8 = 0x0f;
     pub(super) const RESPONSE_ONLY: u8 = 0x10;
     pub(super) const ACKNOWLEDGE: u8 = 0x11;
+    pub(super) const ATOMIC_ACKNOWLEDGE: u8 = 0x12;
     pub(super) const COMPARE_SWAP: u8 = 0x13;
+    pub(super) const FETCH_ADD: u8 = 0x14;
     pub(super) const SEND_LAST_INVALIDATE: u8 = 0x16;
     pub(super) const SEND_ONLY_INVALIDATE: u8 = 0x17;
     pub(super) const LAST_RELIABLE: u8 = 0x1f;
@@ -121,7 +152,7 @@ use opcode::*;
 impl RemoteRange {
     fn read(from: &mut Reader<'_>) -> Result<Self, Malformed> {
         Ok(Self {
-            address: u64::from_be_bytes(from.take()?),
+            address: from.u64()?,
             key: from.u32()?,
             len: from.u32()?,
         })
@@ -131,6 +162,43 @@ impl RemoteRange {
         to.put(self.address.to_be_bytes());
         to.put(self.key.to_be_bytes());
         to.put(self.len.to_be_bytes());
+    }
+}
+
+impl Atomic {
+    /// The length of the word in bytes.
+    pub const LEN: usize = 8;
+
+    fn read(opcode: u8, from: &mut Reader<'_>) -> Result<Self, Malformed> {
+        let (address, key, operand, compare) = (from.u64()?, from.u32()?, from.u64()?, from.u64()?);
+        let op = match opcode {
+            FETCH_ADD => AtomicOp::FetchAdd(operand),
+            _ => AtomicOp::CompareSwap {
+                compare,
+                swap: operand,
+            },
+        };
+        Ok(Self { address, key, op })
+    }
+
+    fn write(&self, to: &mut Writer<'_>) {
+        let (operand, compare) = match self.op {
+            AtomicOp::CompareSwap { compare, swap } => (swap, compare),
+            AtomicOp::FetchAdd(addend) => (addend, 0),
+        };
+        to.put(self.address.to_be_bytes());
+        to.put(self.key.to_be_bytes());
+        to.put(operand.to_be_bytes());
+        to.put(compare.to_be_bytes());
+    }
+}
+
+/// Reads the AETH of a response that carries data, which cannot be a NAK. Returns the MSN.
+fn read_positive_acknowledgement(from: &mut Reader<'_>) -> Result<u32, Malformed> {
+    let (syndrome, message) = from.u8_u24()?;
+    match Syndrome::from_byte(syndrome)? {
+        Syndrome::Ack => Ok(message),
+        _ => Err(Malformed::Syndrome),
     }
 }
 
@@ -186,14 +254,16 @@ impl Operation {
                     start: matches!(opcode, RESPONSE_FIRST | RESPONSE_ONLY).then_some(()),
                     end: matches!(opcode, RESPONSE_LAST | RESPONSE_ONLY).then_some(()),
                 };
-                let (syndrome, message) = match opcode {
-                    RESPONSE_MIDDLE => (Syndrome::Ack.to_byte(), 0),
-                    _ => from.u8_u24()?,
+                let message = match opcode {
+                    RESPONSE_MIDDLE => 0,
+                    _ => read_positive_acknowledgement(from)?,
                 };
-                match Syndrome::from_byte(syndrome)? {
-                    Syndrome::Ack => Self::ReadResponse(part, message),
-                    _ => return Err(Malformed::Syndrome),
-                }
+                Self::ReadResponse(part, message)
+            }
+            COMPARE_SWAP | FETCH_ADD => Self::Atomic(Atomic::read(opcode, from)?),
+            ATOMIC_ACKNOWLEDGE => {
+                let message = read_positive_acknowledgement(from)?;
+                Self::AtomicAcknowledge(from.u64()?, message)
             }
             ACKNOWLEDGE => {
                 let (syndrome, message) = from.u8_u24()?;
@@ -207,7 +277,7 @@ impl Operation {
                     _ => Some(from.u32()?),
                 },
             }),
-            _ if (COMPARE_SWAP..=LAST_RELIABLE).contains(&opcode) => Self::Unsupported(opcode),
+            _ if opcode <= LAST_RELIABLE => Self::Unsupported(opcode),
             _ => return Err(Malformed::Opcode),
         })
     }
@@ -240,6 +310,11 @@ impl Operation {
                 (Some(()), Some(())) => RESPONSE_ONLY,
             },
             Self::Acknowledge(..) => ACKNOWLEDGE,
+            Self::Atomic(atomic) => match atomic.op {
+                AtomicOp::CompareSwap { .. } => COMPARE_SWAP,
+                AtomicOp::FetchAdd(_) => FETCH_ADD,
+            },
+            Self::AtomicAcknowledge(..) => ATOMIC_ACKNOWLEDGE,
             Self::Unsupported(opcode) => opcode,
             Self::Datagram(datagram) => datagram.immediate.map_or(DATAGRAM, |_| DATAGRAM_IMMEDIATE),
         }
@@ -269,6 +344,11 @@ impl Operation {
                 }
             }
             Self::Acknowledge(syndrome, message) => to.u8_u24(syndrome.to_byte(), message),
+            Self::Atomic(atomic) => atomic.write(to),
+            Self::AtomicAcknowledge(original, message) => {
+                to.u8_u24(Syndrome::Ack.to_byte(), message);
+                to.put(original.to_be_bytes());
+            }
             Self::Unsupported(_) => {}
             Self::Datagram(datagram) => {
                 to.put(datagram.qkey.to_be_bytes());

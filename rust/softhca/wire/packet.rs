@@ -6,7 +6,10 @@ use crate::bytes::{Reader, Writer};
 use crate::header::{BaseTransport, GlobalRoute, LocalRoute};
 use crate::operation::Operation;
 
+/// The extension headers of an RDMA WRITE with immediate data.
 const LONGEST_EXTENSIONS: usize = 20;
+/// An atomic request has a longer header, but no payload unless it is malformed.
+const ATOMIC_EXTENSION: usize = 28;
 const INVARIANT_CRC_LEN: usize = 4;
 const VARIANT_CRC_LEN: usize = 2;
 const LONGEST_ROUTING: usize = LocalRoute::LEN + GlobalRoute::LEN + BaseTransport::LEN;
@@ -16,8 +19,8 @@ pub const MAX_PAYLOAD: usize = 4096;
 /// The most that headers and checksums add to a full payload.
 pub const MAX_OVERHEAD: usize =
     LONGEST_ROUTING + LONGEST_EXTENSIONS + INVARIANT_CRC_LEN + VARIANT_CRC_LEN;
-/// The length of the longest packet.
-pub const MAX_PACKET: usize = MAX_PAYLOAD + MAX_OVERHEAD;
+/// Room for any headers with any payload.
+pub const MAX_PACKET: usize = MAX_PAYLOAD + MAX_OVERHEAD + ATOMIC_EXTENSION - LONGEST_EXTENSIONS;
 
 /// Continues an Ethernet CRC-32 over more bytes without inverting it, as Linux's `crc32_le` does.
 pub type Crc32 = fn(u32, &[u8]) -> u32;

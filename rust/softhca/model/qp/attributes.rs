@@ -5,6 +5,7 @@
 use crate::error::{require, Error, Result};
 use crate::limits::{Limits, PKEYS};
 use crate::memory::{Access, Pd};
+use crate::owner::Owner;
 use crate::path::{Address, Path};
 use crate::port::{Mtu, PortId, Ports};
 use softhca_wire::Psn;
@@ -33,9 +34,20 @@ impl QpType {
     }
 }
 
+/// The SRQ from which a QP takes its receives.
+#[derive(Clone, Copy)]
+pub struct SharedReceives {
+    /// The ID of the SRQ.
+    pub srq: u32,
+    /// The SRQ's PD, which its requests' keys must be in.
+    pub pd: Pd,
+}
+
 /// The attributes that are fixed when a QP is created.
 #[derive(Clone, Copy)]
 pub struct InitAttributes {
+    /// Who created the QP.
+    pub owner: Owner,
     /// The transport.
     pub qp_type: QpType,
     /// The QP can access only the memory regions of this PD.
@@ -44,6 +56,8 @@ pub struct InitAttributes {
     pub send_cq: u32,
     /// The ID of the receive queue's CQ.
     pub receive_cq: u32,
+    /// With this, the QP has no receive queue of its own.
+    pub srq: Option<SharedReceives>,
     /// Treat every send work request as signalled.
     pub signal_all: bool,
     /// The size of the send queue.
@@ -59,6 +73,11 @@ pub struct InitAttributes {
 }
 
 impl InitAttributes {
+    /// The PD of the keys in receive requests.
+    pub(super) fn receive_pd(&self) -> Pd {
+        self.srq.map_or(self.pd, |shared| shared.pd)
+    }
+
     pub(super) fn fits(&self, limits: &Limits) -> bool {
         let limits = self.qp_type.special().map_or(limits, |_| &Limits::NORMAL);
         self.max_send_wr.max(self.max_recv_wr) <= limits.work_requests
@@ -129,9 +148,9 @@ pub struct Attributes {
     pub rnr_retry: u8,
     /// The encoded delay that this QP's RNR NAKs ask for.
     pub min_rnr_timer: u8,
-    /// How many READs this QP may have outstanding.
+    /// How many READs and atomics this QP may have outstanding.
     pub initiator_depth: u8,
-    /// How many READs the peer may have outstanding.
+    /// How many READs and atomics the peer may have outstanding.
     pub responder_resources: u8,
 }
 

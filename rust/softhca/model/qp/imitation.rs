@@ -90,7 +90,10 @@ impl Profile {
             changes.access = Some(Access(access.0 & Access::REMOTE_WRITE.0));
         }
         if !self.qp_rights {
-            changes.access = Some(Access::ALL);
+            let access = asked.access.unwrap_or(current.access);
+            changes.access = Some(Access(
+                Access::READ_WRITE.0 | (access.0 & Access::REMOTE_ATOMIC.0),
+            ));
         }
         if !self.migrates {
             (changes.alternate, changes.migration) = (None, None);
@@ -148,7 +151,7 @@ impl<B: Bus> Qp<B> {
             QpQuery::Sparse => {
                 *attributes = Attributes {
                     state: attributes.state,
-                    access: Access::ALL,
+                    access: Access::READ_WRITE,
                     mtu: Some(port.max_mtu),
                     peer_qp: attributes.peer_qp,
                     ..Attributes::default()

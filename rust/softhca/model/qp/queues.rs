@@ -10,8 +10,8 @@ use crate::completion::{Completion, Slots, Success, WcError};
 use crate::cq::Cqs;
 use crate::error::{Error, Result};
 use crate::qp::attributes::InitAttributes;
-use crate::ring::Ring;
 use crate::work::{ReceiveRequest, SendRequest};
+use crate::{ring::Ring, srq::Srqs};
 use core::{mem::take, ops::Range};
 
 pub(super) struct QueuedSend<B: Bus> {
@@ -33,7 +33,9 @@ pub struct Undrained {
 
 pub(super) struct Queues<B: Bus> {
     pub(super) sends: Ring<B, QueuedSend<B>>,
+    /// With an SRQ, this holds only the request that the current message has taken from there.
     pub(super) receives: Ring<B, ReceiveRequest<B>>,
+    srq: Option<u32>,
     /// The ID of the QP.
     pub(super) qp: u32,
     send_cq: u32,
@@ -42,6 +44,8 @@ pub(super) struct Queues<B: Bus> {
     receive_slots_used: usize,
     /// The number of sends that have finished since the last send completion.
     unsignaled: usize,
+    /// The number of completions that are still in a CQ.
+    unpolled: usize,
     /// A completion was lost because its CQ was full.
     pub(super) overrun: bool,
 }
@@ -49,14 +53,19 @@ pub(super) struct Queues<B: Bus> {
 impl<B: Bus> Queues<B> {
     pub(super) fn new(init: &InitAttributes) -> Result<Self> {
         Ok(Self {
-            sends: Ring::new(init.max_send_wr as usize)?,
-            receives: Ring::new(init.max_recv_wr as usize)?,
+            sends: Ring::new(init.owner, init.max_send_wr as usize)?,
+            receives: Ring::new(
+                init.owner,
+                init.srq.map_or(init.max_recv_wr as usize, |_| 1),
+            )?,
+            srq: init.srq.map(|shared| shared.srq),
             qp: 0,
             send_cq: init.send_cq,
             receive_cq: init.receive_cq,
             send_slots_used: 0,
             receive_slots_used: 0,
             unsignaled: 0,
+            unpolled: 0,
             overrun: false,
         })
     }
@@ -81,6 +90,27 @@ impl<B: Bus> Queues<B> {
         self.receives.push(request)
     }
 
+    /// The receive for the current message, if there is one with room for `len` bytes.
+    pub(super) fn claim_receive(
+        &mut self,
+        srqs: &mut Srqs<B>,
+        len: usize,
+    ) -> Option<&ReceiveRequest<B>> {
+        if let Some(srq) = self.srq.filter(|_| self.receives.is_empty()) {
+            self.receives.push(srqs.take(srq, len)?).ok()?;
+        }
+        self.receives
+            .get(0)
+            .filter(|oldest| oldest.buffers.bytes() >= len)
+    }
+
+    fn complete(&mut self, cqs: &mut Cqs<B>, cq: u32, completion: Completion) {
+        match cqs.push(cq, completion) {
+            true => self.unpolled += 1,
+            false => self.overrun = true,
+        }
+    }
+
     /// Completes the oldest send. A failure is reported even if the request is unsignalled.
     pub(super) fn complete_send(&mut self, cqs: &mut Cqs<B>, result: Result<(), WcError>) {
         let Some(QueuedSend { request, .. }) = self.sends.pop() else {
@@ -94,7 +124,7 @@ impl<B: Bus> Queues<B> {
                 frees: Slots::Send(take(&mut self.unsignaled)),
                 result: result.map(|()| request.success()),
             };
-            self.overrun |= !cqs.push(self.send_cq, completion);
+            self.complete(cqs, self.send_cq, completion);
         }
     }
 
@@ -104,45 +134,50 @@ impl<B: Bus> Queues<B> {
             let completion = Completion {
                 id: request.id,
                 qp: self.qp,
-                frees: Slots::Receive,
+                frees: self.srq.map_or(Slots::Receive, |_| Slots::None),
                 result,
             };
-            self.overrun |= !cqs.push(self.receive_cq, completion);
+            self.complete(cqs, self.receive_cq, completion);
         }
     }
 
-    pub(super) fn flush_sends(&mut self, cqs: &mut Cqs<B>) {
-        while !self.sends.is_empty() {
+    pub(super) fn flush_sends(&mut self, cqs: &mut Cqs<B>, most: usize) {
+        for _ in 0..self.sends.len().min(most) {
             self.complete_send(cqs, Err(WcError::Flushed));
         }
     }
 
-    pub(super) fn flush_receives(&mut self, cqs: &mut Cqs<B>) {
-        while !self.receives.is_empty() {
+    pub(super) fn flush_receives(&mut self, cqs: &mut Cqs<B>, most: usize) {
+        for _ in 0..self.receives.len().min(most) {
             self.complete_receive(cqs, Err(WcError::Flushed));
         }
     }
 
+    /// Accounts for a completion that has been polled.
     pub(super) fn free(&mut self, slots: Slots) {
+        self.unpolled -= 1;
         match slots {
             Slots::Send(count) => self.send_slots_used -= count,
             Slots::Receive => self.receive_slots_used -= 1,
+            Slots::None => {}
         }
     }
 
-    pub(super) fn undrained(&self, cqs: &Cqs<B>) -> Undrained {
-        let receive_cq = Some(self.receive_cq).filter(|&cq| cq != self.send_cq);
+    pub(super) fn undrained(&self) -> Undrained {
         Undrained {
-            unflushed: self.sends.iter().count() + self.receives.iter().count(),
-            unpolled: cqs.waiting(self.send_cq, self.qp)
-                + receive_cq.map_or(0, |cq| cqs.waiting(cq, self.qp)),
+            unflushed: self.sends.len() + self.receives.len(),
+            unpolled: self.unpolled,
         }
     }
 
     /// Discards every request, and every completion that has not been polled.
     pub(super) fn reset(&mut self, cqs: &mut Cqs<B>) {
-        cqs.purge(self.send_cq, self.qp);
-        cqs.purge(self.receive_cq, self.qp);
+        if take(&mut self.unpolled) > 0 {
+            cqs.purge(self.send_cq, self.qp);
+            if self.receive_cq != self.send_cq {
+                cqs.purge(self.receive_cq, self.qp);
+            }
+        }
         self.sends.clear();
         self.receives.clear();
         (self.send_slots_used, self.receive_slots_used) = (0, 0);

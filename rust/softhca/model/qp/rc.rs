@@ -16,7 +16,8 @@ use softhca_wire::{BaseTransport, Header, Operation, Packet, PacketBuffer, Psn};
 
 /// How many packets a message of `len` bytes takes.
 pub(super) fn packet_count(len: usize, mtu: usize) -> usize {
-    len.div_ceil(mtu).max(1)
+    // The MTU is a power of two.
+    (len.saturating_sub(1) >> mtu.trailing_zeros()) + 1
 }
 
 impl<B: Bus> Qp<B> {
@@ -63,7 +64,9 @@ impl<B: Bus> Qp<B> {
             Operation::Acknowledge(syndrome, _) => {
                 self.receive_acknowledgement(shared, packet.header.transport.psn, syndrome);
             }
-            Operation::ReadResponse(part, _) => self.receive_read_response(shared, packet, part),
+            Operation::ReadResponse(..) | Operation::AtomicAcknowledge(..) => {
+                self.receive_response(shared, packet)
+            }
             _ => self.receive_request(shared, packet),
         }
     }

@@ -12,7 +12,7 @@ use crate::resources::{Nanos, Resources};
 use crate::sge::Payload;
 use crate::work::{RemoteAddress, SendOp, SendRequest};
 use softhca_wire::{
-    Header, Nak, Operation, Packet, PacketBuffer, Part, Psn, RemoteRange, Syndrome,
+    Atomic, Header, Nak, Operation, Packet, PacketBuffer, Part, Psn, RemoteRange, Syndrome,
 };
 
 /// The most packets in flight. This replaces link-level flow control, which Ethernet lacks.
@@ -133,8 +133,8 @@ impl Requester {
     }
 }
 
-fn is_read<B: Bus>(send: &QueuedSend<B>) -> bool {
-    matches!(send.request.op, SendOp::Read(_))
+fn fetches<B: Bus>(send: &QueuedSend<B>) -> bool {
+    send.request.op.fetches()
 }
 
 /// The result of processing one entry of the send queue.
@@ -149,11 +149,11 @@ enum Step {
 
 impl<B: Bus> Qp<B> {
     pub(super) fn post_rc(&mut self, request: SendRequest<B>) -> Result {
-        let inline_read = matches!(
-            (&request.op, &request.payload),
-            (SendOp::Read(_), Payload::Inline(..))
-        );
-        require(!inline_read, "a read cannot be inline")?;
+        let is_inline = matches!(request.payload, Payload::Inline(..));
+        require(
+            !(is_inline && request.op.fetches()),
+            "a read or an atomic cannot be inline",
+        )?;
         let packets = match request.op {
             SendOp::Register(_) | SendOp::Invalidate(_) => 0,
             _ => packet_count(request.payload.bytes(), self.attributes.mtu_bytes()),
@@ -204,17 +204,18 @@ impl<B: Bus> Qp<B> {
         if send.executed || (!packets.is_empty() && packets.end <= cursor) {
             return Ok(Step::Finished);
         }
-        let earlier_reads = match request.fenced || is_read(send) {
+        let earlier_fetches = match request.fenced || fetches(send) {
             true => self
                 .queues
                 .sends
                 .iter()
                 .take(index)
-                .filter(|send| is_read(send))
+                .filter(|send| fetches(send))
                 .count(),
             false => 0,
         };
-        if (request.fenced && earlier_reads > 0) || cursor - self.requester.acknowledged >= WINDOW {
+        if (request.fenced && earlier_fetches > 0) || cursor - self.requester.acknowledged >= WINDOW
+        {
             return Ok(Step::Blocked);
         }
         if request.payload.bytes() > MAX_MESSAGE as usize {
@@ -230,6 +231,7 @@ impl<B: Bus> Qp<B> {
             key: remote.key,
             len: left as u32,
         };
+        let depth = usize::from(self.attributes.initiator_depth);
         let operation = match request.op {
             SendOp::Send(extension) => Operation::Send(Part {
                 start: first.then_some(()),
@@ -239,11 +241,11 @@ impl<B: Bus> Qp<B> {
                 start: first.then(|| rest(remote)),
                 end: last.then_some(immediate),
             }),
-            SendOp::Read(remote) => match self.attributes.initiator_depth {
-                0 => return Err(WcError::LocalOperation),
-                depth if earlier_reads >= depth.into() => return Ok(Step::Blocked),
-                _ => Operation::Read(rest(remote)),
-            },
+            op if op.fetches() && depth == 0 => return Err(WcError::LocalOperation),
+            op if op.fetches() && earlier_fetches >= depth => return Ok(Step::Blocked),
+            SendOp::Read(remote) => Operation::Read(rest(remote)),
+            SendOp::Atomic(atomic) if left == Atomic::LEN => Operation::Atomic(atomic),
+            SendOp::Atomic(_) => return Err(WcError::LocalLength),
             // Waits for earlier requests, whose retransmission may still need the region.
             SendOp::Invalidate(_) if index > 0 => return Ok(Step::Blocked),
             op => return self.execute_locally(shared, op),
@@ -251,7 +253,7 @@ impl<B: Bus> Qp<B> {
 
         let mut header = self.header(&shared.ports, operation, Psn::new(cursor as u32));
         let (len, next) = match operation {
-            Operation::Read(_) => (0, packets.end),
+            Operation::Read(_) | Operation::Atomic(_) => (0, packets.end),
             _ => {
                 header.transport.solicited = last && request.solicited;
                 header.transport.ack_request = last || cursor % ACK_INTERVAL == 0;
@@ -298,7 +300,7 @@ impl<B: Bus> Qp<B> {
 
     fn fail_oldest(&mut self, shared: &mut Resources<B>, error: WcError) {
         self.queues.complete_send(&mut shared.cqs, Err(error));
-        self.fail(shared);
+        self.fail();
     }
 
     fn advance_acknowledged(&mut self, shared: &mut Resources<B>, acknowledged: u64) {
@@ -314,13 +316,13 @@ impl<B: Bus> Qp<B> {
         }
     }
 
-    /// Marks all packets before `sequence` as acknowledged. A READ is acknowledged only by its
-    /// data. If the range includes a READ, its data was lost, so this retransmits and returns
-    /// false.
+    /// Marks all packets before `sequence` as acknowledged. A READ or an atomic is acknowledged
+    /// only by its data. If the range includes one, its data was lost, so this retransmits and
+    /// returns false.
     fn acknowledge_before(&mut self, shared: &mut Resources<B>, sequence: u64) -> bool {
         let read = (self.queues.sends.iter())
             .take_while(|send| send.packets.start < sequence)
-            .find(|send| is_read(send));
+            .find(|send| fetches(send));
         self.advance_acknowledged(shared, read.map_or(sequence, |read| read.packets.start));
         let reached = self.requester.acknowledged == sequence;
         if !reached {
@@ -391,41 +393,45 @@ impl<B: Bus> Qp<B> {
         self.fail_oldest(shared, error);
     }
 
-    pub(super) fn receive_read_response(
-        &mut self,
-        shared: &mut Resources<B>,
-        packet: &Packet<'_>,
-        part: Part,
-    ) {
+    /// Handles a READ response or an atomic acknowledgement.
+    pub(super) fn receive_response(&mut self, shared: &mut Resources<B>, packet: &Packet<'_>) {
         let Some(sequence) = self.requester.in_flight(packet.header.transport.psn) else {
             return;
         };
         if self.acknowledge_before(shared, sequence) {
-            match self.place_read_data(shared, sequence, packet.payload, part) {
+            match self.place_response(shared, sequence, packet) {
                 Ok(()) => self.advance_acknowledged(shared, sequence + 1),
                 Err(error) => self.fail_oldest(shared, error),
             }
         }
     }
 
-    fn place_read_data(
+    fn place_response(
         &self,
         shared: &Resources<B>,
         sequence: u64,
-        data: &[u8],
-        part: Part,
+        packet: &Packet<'_>,
     ) -> Result<(), WcError> {
-        let oldest = self.queues.sends.get(0).filter(|send| is_read(send));
-        let read = oldest.ok_or(WcError::BadResponse)?;
-        let Payload::Sges(buffers) = &read.request.payload else {
-            return Err(WcError::LocalOperation);
-        };
-        let mtu = self.attributes.mtu_bytes();
-        let offset = (sequence - read.packets.start) as usize * mtu;
-        let left = buffers.bytes() - offset;
-        if data.len() != left.min(mtu) || part.end.is_some() != (left <= mtu) {
+        let oldest = self.queues.sends.get(0).ok_or(WcError::BadResponse)?;
+        let Payload::Sges(buffers) = &oldest.request.payload else {
             return Err(WcError::BadResponse);
+        };
+        let place =
+            |offset, data: &[u8]| shared.memory.scatter(self.init.pd, buffers, offset, data);
+        match (oldest.request.op, packet.header.operation, packet.payload) {
+            (SendOp::Atomic(_), Operation::AtomicAcknowledge(original, _), []) => {
+                place(0, &original.to_ne_bytes())
+            }
+            (SendOp::Read(_), Operation::ReadResponse(part, _), data) => {
+                let mtu = self.attributes.mtu_bytes();
+                let offset = (sequence - oldest.packets.start) as usize * mtu;
+                let left = buffers.bytes() - offset;
+                if data.len() != left.min(mtu) || part.end.is_some() != (left <= mtu) {
+                    return Err(WcError::BadResponse);
+                }
+                place(offset, data)
+            }
+            _ => Err(WcError::BadResponse),
         }
-        shared.memory.scatter(self.init.pd, buffers, offset, data)
     }
 }

@@ -10,9 +10,10 @@ use crate::limits::MAX_MESSAGE;
 use crate::memory::Access;
 use crate::qp::{attributes::QpState, rc::packet_count, Qp};
 use crate::resources::Resources;
-use crate::ring::Ring;
+use crate::{owner::Owner, ring::Ring};
 use softhca_wire::{
-    Header, Nak, Operation, Packet, PacketBuffer, Part, Psn, RemoteRange, SendExtension, Syndrome,
+    Atomic, Header, Nak, Operation, Packet, PacketBuffer, Part, Psn, RemoteRange, SendExtension,
+    Syndrome,
 };
 
 /// The message whose first packet has arrived, but not its last.
@@ -23,14 +24,32 @@ enum Message {
     Write { rest: RemoteRange, len: u32 },
 }
 
-/// A READ whose data has not all been sent.
+/// The response to a READ or an atomic, which has not all been sent.
 #[derive(Clone, Copy)]
-struct PendingRead {
+struct Response {
     psn: Psn,
-    rest: RemoteRange,
-    started: bool,
+    data: Data,
     /// The request was a duplicate. The requester may already have the first response.
     duplicate: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Data {
+    Read {
+        rest: RemoteRange,
+        started: bool,
+    },
+    /// The value that the atomic found.
+    Atomic(u64),
+}
+
+impl Data {
+    fn packets(&self, mtu: usize) -> u32 {
+        match self {
+            Self::Read { rest, .. } => packet_count(rest.len as usize, mtu) as u32,
+            Self::Atomic(_) => 1,
+        }
+    }
 }
 
 /// Why a request with the expected PSN was not executed.
@@ -55,8 +74,11 @@ pub(super) struct Responder<B: Bus> {
     /// The message sequence number: how many requests are complete.
     messages: u32,
     message: Message,
-    reads: Ring<B, PendingRead>,
-    /// The ACK or NAK to send after the READ responses. A newer one replaces it.
+    responses: Ring<B, Response>,
+    /// The PSNs and results of the latest atomics. A duplicate gets its result from here, since an
+    /// atomic must not be executed twice.
+    atomics: Ring<B, (Psn, u64)>,
+    /// The ACK or NAK to send after the responses. A newer one replaces it.
     pending_ack: Option<(Psn, Syndrome)>,
     /// A NAK has asked for `expected`, so packets with later PSNs are dropped without another NAK.
     nak_sent: bool,
@@ -64,13 +86,14 @@ pub(super) struct Responder<B: Bus> {
 }
 
 impl<B: Bus> Responder<B> {
-    pub(super) fn new(max_reads: u8) -> Result<Self> {
+    pub(super) fn new(owner: Owner, max_reads: u8) -> Result<Self> {
         Ok(Self {
             expected: Psn::default(),
             messages: 0,
             message: Message::None,
-            // Room for `max_reads` new READs, and for as many duplicates.
-            reads: Ring::new(2 * usize::from(max_reads))?,
+            // Room for `max_reads` new requests, and for as many duplicates.
+            responses: Ring::new(owner, 2 * usize::from(max_reads))?,
+            atomics: Ring::new(owner, max_reads.into())?,
             pending_ack: None,
             nak_sent: false,
             request_seen: false,
@@ -81,7 +104,8 @@ impl<B: Bus> Responder<B> {
         (self.expected, self.messages) = (expected, 0);
         (self.message, self.pending_ack) = (Message::None, None);
         (self.nak_sent, self.request_seen) = (false, false);
-        self.reads.clear();
+        self.responses.clear();
+        self.atomics.clear();
     }
 
     pub(super) fn expected_psn(&self) -> Psn {
@@ -129,7 +153,10 @@ impl<B: Bus> Qp<B> {
                         .pending_ack
                         .take_if(|(_, syndrome)| *syndrome != Syndrome::Ack);
                     if transport.ack_request
-                        && !matches!(packet.header.operation, Operation::Read(_))
+                        && !matches!(
+                            packet.header.operation,
+                            Operation::Read(_) | Operation::Atomic(_)
+                        )
                     {
                         responder.pending_ack = Some((transport.psn, Syndrome::Ack));
                     }
@@ -141,26 +168,38 @@ impl<B: Bus> Qp<B> {
 
     fn handle_duplicate(&mut self, header: &Header) {
         let (responder, psn) = (&mut self.responder, header.transport.psn);
-        let Operation::Read(rest) = header.operation else {
-            let latest = (responder.expected.previous(), Syndrome::Ack);
-            responder.pending_ack.get_or_insert(latest);
+        let mtu = self.attributes.mtu_bytes();
+        let data = match header.operation {
+            Operation::Read(rest) => {
+                let is_allowed = self.attributes.access.allows(Access::REMOTE_READ);
+                is_allowed.then_some(Data::Read {
+                    rest,
+                    started: false,
+                })
+            }
+            Operation::Atomic(_) => {
+                let saved = responder.atomics.iter().rfind(|saved| saved.0 == psn);
+                saved.map(|&(_, original)| Data::Atomic(original))
+            }
+            _ => {
+                let latest = (responder.expected.previous(), Syndrome::Ack);
+                responder.pending_ack.get_or_insert(latest);
+                None
+            }
+        };
+        let ends_by = |data: &Data, first: Psn, end: Psn| {
+            i64::from(data.packets(mtu)) <= end.ahead_of(first).into()
+        };
+        let Some(data) = data.filter(|data| ends_by(data, psn, responder.expected)) else {
             return;
         };
-        let mtu = self.attributes.mtu_bytes();
-        let packets = |range: RemoteRange| packet_count(range.len as usize, mtu) as i64;
-        if packets(rest) > responder.expected.ahead_of(psn).into()
-            || !self.attributes.access.allows(Access::REMOTE_READ)
-        {
-            return;
-        }
-        // The requester is retransmitting from `psn`, so it will repeat all later READs too.
-        let reads = &mut responder.reads;
-        reads.retain(|read| packets(read.rest) <= psn.ahead_of(read.psn).into());
-        if reads.iter().filter(|read| read.duplicate).count() < reads.capacity() / 2 {
-            let _ = reads.push(PendingRead {
+        // The requester is retransmitting from `psn`, so it will repeat all later requests too.
+        let responses = &mut responder.responses;
+        responses.retain(|earlier| ends_by(&earlier.data, earlier.psn, psn));
+        if responses.iter().filter(|other| other.duplicate).count() < responses.capacity() / 2 {
+            let _ = responses.push(Response {
                 psn,
-                rest,
-                started: false,
+                data,
                 duplicate: true,
             });
         }
@@ -189,7 +228,7 @@ impl<B: Bus> Qp<B> {
             }
         };
         self.responder.pending_ack = Some((psn, Syndrome::Nak(nak)));
-        self.fail(shared);
+        self.fail();
     }
 
     /// Returns how many PSNs the packet takes.
@@ -202,6 +241,9 @@ impl<B: Bus> Qp<B> {
             Operation::Send(part) => self.execute_send(shared, packet, part).map(|()| 1),
             Operation::Write(part) => self.execute_write(shared, packet, part).map(|()| 1),
             Operation::Read(range) if packet.payload.is_empty() => self.accept_read(shared, range),
+            Operation::Atomic(atomic) if packet.payload.is_empty() => {
+                self.execute_atomic(shared, atomic)
+            }
             _ => Err(RequestError::Invalid),
         }
     }
@@ -230,9 +272,10 @@ impl<B: Bus> Qp<B> {
             (None, Message::Send { received }) => received,
             _ => return Err(RequestError::Invalid),
         };
-        let receive = self.queues.receives.get(0).ok_or(RequestError::NoReceive)?;
+        let receive = self.queues.claim_receive(&mut shared.srqs, 0);
+        let buffers = &receive.ok_or(RequestError::NoReceive)?.buffers;
         let placed =
-            (shared.memory).scatter(self.init.pd, &receive.buffers, offset, packet.payload);
+            (shared.memory).scatter(self.init.receive_pd(), buffers, offset, packet.payload);
         placed.map_err(RequestError::Receive)?;
 
         let received = offset + packet.payload.len();
@@ -278,7 +321,7 @@ impl<B: Bus> Qp<B> {
             return Err(RequestError::Invalid);
         }
         let immediate = part.end.flatten();
-        if immediate.is_some() && self.queues.receives.is_empty() {
+        if immediate.is_some() && self.queues.claim_receive(&mut shared.srqs, 0).is_none() {
             return Err(RequestError::NoReceive);
         }
         shared.memory.write(self.init.pd, rest, data)?;
@@ -300,38 +343,71 @@ impl<B: Bus> Qp<B> {
         Ok(())
     }
 
+    /// Whether the QP can take another READ or atomic, which needs the right `wanted`.
+    fn check_can_respond(&self, wanted: Access) -> Result<(), RequestError> {
+        let new = self
+            .responder
+            .responses
+            .iter()
+            .filter(|response| !response.duplicate);
+        let can = matches!(self.responder.message, Message::None)
+            && self.attributes.access.allows(wanted)
+            && new.count() < self.attributes.responder_resources.into();
+        can.then_some(()).ok_or(RequestError::Invalid)
+    }
+
+    /// Queues the response to the expected request, and returns how many PSNs it takes.
+    fn respond(&mut self, data: Data) -> Result<u32, RequestError> {
+        let responder = &mut self.responder;
+        let response = Response {
+            psn: responder.expected,
+            data,
+            duplicate: false,
+        };
+        responder
+            .responses
+            .push(response)
+            .or(Err(RequestError::Invalid))?;
+        responder.finish_message();
+        Ok(data.packets(self.attributes.mtu_bytes()))
+    }
+
     fn accept_read(
         &mut self,
         shared: &Resources<B>,
-        range: RemoteRange,
+        rest: RemoteRange,
     ) -> Result<u32, RequestError> {
-        let responder = &mut self.responder;
-        if !matches!(responder.message, Message::None)
-            || range.len > MAX_MESSAGE
-            || !self.attributes.access.allows(Access::REMOTE_READ)
-        {
+        self.check_can_respond(Access::REMOTE_READ)?;
+        if rest.len > MAX_MESSAGE {
             return Err(RequestError::Invalid);
         }
-        if !(shared.memory).check_remote(self.init.pd, range, Access::REMOTE_READ) {
+        if !(shared.memory).check_remote(self.init.pd, rest, Access::REMOTE_READ) {
             return Err(RequestError::Access);
         }
-        let outstanding = responder
-            .reads
-            .iter()
-            .filter(|read| !read.duplicate)
-            .count();
-        if outstanding >= self.attributes.responder_resources.into() {
+        self.respond(Data::Read {
+            rest,
+            started: false,
+        })
+    }
+
+    fn execute_atomic(
+        &mut self,
+        shared: &Resources<B>,
+        atomic: Atomic,
+    ) -> Result<u32, RequestError> {
+        self.check_can_respond(Access::REMOTE_ATOMIC)?;
+        if atomic.address % Atomic::LEN as u64 != 0 {
             return Err(RequestError::Invalid);
         }
-        let read = PendingRead {
-            psn: responder.expected,
-            rest: range,
-            started: false,
-            duplicate: false,
-        };
-        responder.reads.push(read).or(Err(RequestError::Invalid))?;
-        responder.finish_message();
-        Ok(packet_count(range.len as usize, self.attributes.mtu_bytes()) as u32)
+        let original = shared.memory.atomic(self.init.pd, atomic)?;
+        let Responder {
+            atomics, expected, ..
+        } = &mut self.responder;
+        if atomics.len() == atomics.capacity() {
+            atomics.pop();
+        }
+        let _ = atomics.push((*expected, original));
+        self.respond(Data::Atomic(original))
     }
 
     fn complete_receive(
@@ -367,15 +443,15 @@ impl<B: Bus> Qp<B> {
         shared: &mut Resources<B>,
         buffer: &mut PacketBuffer<'_>,
     ) -> Option<Header> {
-        while let Some(&read) = self.responder.reads.get(0) {
-            match self.next_read_response(shared, buffer, read) {
+        while let Some(&response) = self.responder.responses.get(0) {
+            match self.build_response(shared, buffer, response) {
                 Ok(header) => return Some(header),
                 // Not an error: the first response may have arrived, and the key been invalidated
                 // since.
-                Err(Denied) if read.duplicate => drop(self.responder.reads.pop()),
+                Err(Denied) if response.duplicate => drop(self.responder.responses.pop()),
                 Err(Denied) => {
-                    self.responder.reads.clear();
-                    self.refuse(shared, read.psn, RequestError::Access);
+                    self.abandon_responses();
+                    self.refuse(shared, response.psn, RequestError::Access);
                 }
             }
         }
@@ -386,32 +462,52 @@ impl<B: Bus> Qp<B> {
         Some(header)
     }
 
-    fn next_read_response(
+    /// Builds the next packet of `response`, which is the oldest.
+    fn build_response(
         &mut self,
         shared: &Resources<B>,
         buffer: &mut PacketBuffer<'_>,
-        read: PendingRead,
+        response: Response,
     ) -> Result<Header, Denied> {
-        let len = self.attributes.mtu_bytes().min(read.rest.len as usize);
-        let rest = advance(read.rest, len);
-        let part = Part {
-            start: (!read.started).then_some(()),
-            end: (rest.len == 0).then_some(()),
+        let header = |operation| self.header(&shared.ports, operation, response.psn);
+        let (header, unsent) = match response.data {
+            Data::Atomic(original) => {
+                let header = header(Operation::AtomicAcknowledge(
+                    original,
+                    self.responder.messages,
+                ));
+                buffer.start(&header, 0);
+                (header, None)
+            }
+            Data::Read { rest, started } => {
+                let len = self.attributes.mtu_bytes().min(rest.len as usize);
+                let unsent = Some(advance(rest, len)).filter(|unsent| unsent.len > 0);
+                let part = Part {
+                    start: (!started).then_some(()),
+                    end: unsent.is_none().then_some(()),
+                };
+                let header = header(Operation::ReadResponse(part, self.responder.messages));
+                (shared.memory).read(self.init.pd, rest, buffer.start(&header, len))?;
+                (header, unsent)
+            }
         };
-        let operation = Operation::ReadResponse(part, self.responder.messages);
-        let header = self.header(&shared.ports, operation, read.psn);
-        (shared.memory).read(self.init.pd, read.rest, buffer.start(&header, len))?;
-
-        if part.end.is_some() {
-            self.responder.reads.pop();
-        } else if let Some(read) = self.responder.reads.get_mut(0) {
-            (read.psn, read.rest, read.started) = (read.psn.plus(1), rest, true);
+        match unsent.zip(self.responder.responses.get_mut(0)) {
+            Some((rest, oldest)) => {
+                (oldest.psn, oldest.data) = (
+                    oldest.psn.plus(1),
+                    Data::Read {
+                        rest,
+                        started: true,
+                    },
+                );
+            }
+            None => drop(self.responder.responses.pop()),
         }
         Ok(header)
     }
 
-    /// Drops the pending READs. A consumer that stops the QP may free their memory next.
-    pub(super) fn abandon_reads(&mut self) {
-        self.responder.reads.clear();
+    /// Drops the pending responses. A consumer that stops the QP may free their memory next.
+    pub(super) fn abandon_responses(&mut self) {
+        self.responder.responses.clear();
     }
 }

@@ -9,7 +9,7 @@ use crate::port::{Port, PortId};
 use crate::qp::attributes::{QpState, QpType};
 use crate::qp::{Outgoing, Qp};
 use crate::resources::Resources;
-use crate::work::SendOp;
+use crate::work::{ReceiveRequest, SendOp};
 use softhca_wire::{
     BaseTransport, Datagram, GlobalRoute, Header, LocalRoute, Operation, PKey, Packet,
     PacketBuffer, SendExtension,
@@ -29,7 +29,6 @@ impl<B: Bus> Qp<B> {
         self.queues.complete_send(&mut shared.cqs, built.map(drop));
         if built.is_err() {
             self.attributes.state = QpState::SendError;
-            self.queues.flush_sends(&mut shared.cqs);
         }
         built.ok()
     }
@@ -39,7 +38,12 @@ impl<B: Bus> Qp<B> {
         shared: &Resources<B>,
         buffer: &mut PacketBuffer<'_>,
     ) -> Result<Option<Outgoing>, WcError> {
-        let Some(request) = self.queues.sends.get(0).map(|send| &send.request) else {
+        let oldest = self
+            .queues
+            .sends
+            .get(0)
+            .filter(|_| self.attributes.state == QpState::ReadyToSend);
+        let Some(request) = oldest.map(|send| &send.request) else {
             return Ok(None);
         };
         let port_id = self.attributes.path.address.port;
@@ -126,8 +130,8 @@ impl<B: Bus> Qp<B> {
         }
         // Drops a datagram that does not fit. An error would let any sender stop the QP.
         let len = GlobalRoute::LEN + packet.payload.len();
-        let oldest = self.queues.receives.get(0).map(|request| &request.buffers);
-        let Some(buffers) = oldest.filter(|buffers| buffers.bytes() >= len) else {
+        let Some(ReceiveRequest { buffers, .. }) = self.queues.claim_receive(&mut shared.srqs, len)
+        else {
             port.counters.management_dropped += u64::from(is_qp0);
             return;
         };
@@ -149,12 +153,16 @@ impl<B: Bus> Qp<B> {
             },
             solicited: header.transport.solicited,
         };
-        let place = |offset, bytes| shared.memory.scatter(self.init.pd, buffers, offset, bytes);
+        let place = |offset, bytes| {
+            shared
+                .memory
+                .scatter(self.init.receive_pd(), buffers, offset, bytes)
+        };
         let placed =
             place(0, packet.global_bytes).and_then(|()| place(GlobalRoute::LEN, packet.payload));
         (self.queues).complete_receive(&mut shared.cqs, placed.map(|()| success));
         if placed.is_err() {
-            self.fail(shared);
+            self.fail();
         }
     }
 }

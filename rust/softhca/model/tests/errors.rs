@@ -313,7 +313,7 @@ fn a_qp_is_drained_once_its_work_is_flushed_and_polled() {
     let host = &mut network.hosts[0];
     let left = |host: &Host| {
         let qp = host.adapter.qp(host.qps[RC].id).unwrap();
-        let left = qp.undrained(&host.adapter.shared.cqs);
+        let left = qp.undrained();
         left.map(|left| (left.unflushed, left.unpolled))
     };
     assert_eq!(left(host), None);

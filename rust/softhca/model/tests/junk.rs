@@ -27,10 +27,10 @@ fn junk_causes_no_panic_and_no_stray_access() {
             seen.extend(qp.events.iter().map(|event| format!("{event:?}")));
         }
     });
-    // Junk that the first check always dropped would prove nothing. A full run must reach all 7
-    // opcodes, all 11 errors, and the 4 events that a peer can cause on a QP that is ready to send.
+    // Junk that the first check always dropped would prove nothing. A full run must reach all 9
+    // opcodes, all 11 errors, and the 5 events that a peer can cause on a QP that is ready to send.
     assert!(
-        runs < 500 || seen.len() == 7 + 11 + 4,
+        runs < 500 || seen.len() == 9 + 11 + 5,
         "reached only {seen:?}"
     );
 }

@@ -12,6 +12,7 @@ use softhca_model::completion::WcError;
 use softhca_model::error::Result;
 use softhca_model::management::MAD_LEN;
 use softhca_model::memory::{initial_key, Access, Region, Registration};
+use softhca_model::owner::Owner;
 use softhca_model::profile::{Profile, Quirks};
 use softhca_model::qp::attributes::{InitAttributes, Migration, QpType};
 use softhca_model::work::{RemoteAddress, SendOp};
@@ -41,6 +42,8 @@ fn between(profile: &'static Profile, peer: &'static Profile, connection: Connec
 
 fn inline_grant(profile: &'static Profile, sges: u32, asked: u32) -> Option<u32> {
     let init = InitAttributes {
+        owner: Owner::Kernel,
+        srq: None,
         qp_type: QpType::Rc,
         pd: PD,
         send_cq: 0,
@@ -235,7 +238,10 @@ fn write_to_pages(profile: &'static Profile, size: usize) -> Result<bool> {
     let [target, writer] = &mut network.hosts;
     let whole = target.ram.borrow_mut().allocate(2 * size, size);
     let memory = &mut target.adapter.shared.memory;
-    let region = memory.add(Box::new(Region::fast(PD, 2)?)).ok().unwrap();
+    let region = memory
+        .add(Owner::Kernel, Box::new(Region::fast(PD, 2)?))
+        .ok()
+        .unwrap();
     memory.clear_pages(region, size, profile)?;
     for address in [whole.address, whole.address + size as u64] {
         memory.add_page(region, Buffer { address, len: size })?;

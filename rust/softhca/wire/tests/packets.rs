@@ -38,6 +38,14 @@ fn range() -> impl Strategy<Value = RemoteRange> {
     any::<(u64, u32, u32)>().prop_map(|(address, key, len)| RemoteRange { address, key, len })
 }
 
+fn atomic() -> impl Strategy<Value = Atomic> {
+    let op = prop_oneof![
+        any::<[u64; 2]>().prop_map(|[compare, swap]| AtomicOp::CompareSwap { compare, swap }),
+        any::<u64>().prop_map(AtomicOp::FetchAdd),
+    ];
+    (any::<(u64, u32)>(), op).prop_map(|((address, key), op)| Atomic { address, key, op })
+}
+
 fn operation() -> impl Strategy<Value = Operation> {
     let extension = prop_oneof![
         Just(SendExtension::None),
@@ -60,7 +68,10 @@ fn operation() -> impl Strategy<Value = Operation> {
             Operation::ReadResponse(part, part.start.or(part.end).map_or(0, |()| message))
         }),
         (syndrome, u24()).prop_map(|(syndrome, message)| Operation::Acknowledge(syndrome, message)),
-        (0x13..=0x15u8).prop_map(Operation::Unsupported),
+        atomic().prop_map(Operation::Atomic),
+        (any::<u64>(), u24())
+            .prop_map(|(original, message)| Operation::AtomicAcknowledge(original, message)),
+        prop_oneof![Just(0x15), 0x18..=0x1fu8].prop_map(Operation::Unsupported),
         (any::<u32>(), u24(), any::<Option<u32>>()).prop_map(|(qkey, source_qp, immediate)| {
             Operation::Datagram(Datagram {
                 qkey,
@@ -114,7 +125,9 @@ proptest! {
         let packet = Packet::decode(&frame, crc32).unwrap();
         prop_assert_eq!((packet.header, packet.payload, packet.len + 2), (header, &payload[..], len));
         prop_assert_eq!(packet.global_bytes, &frame[8..][..header.global.map_or(0, |_| 40)]);
-        prop_assert!(len <= payload.len().next_multiple_of(4) + MAX_OVERHEAD);
+        // No valid atomic request has a payload, so its longer header does not count for the MTU.
+        let is_atomic = matches!(header.operation, Operation::Atomic(_));
+        prop_assert!(is_atomic || len <= payload.len().next_multiple_of(4) + MAX_OVERHEAD);
     }
 
     #[test]

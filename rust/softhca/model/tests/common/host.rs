@@ -7,13 +7,17 @@ use softhca_model::adapter::{Adapter, Upcall};
 use softhca_model::completion::{Completion, WcError};
 use softhca_model::limits::{Limits, MAX_INLINE};
 use softhca_model::management::{Mad, MadResult, Node, MAD_LEN};
-use softhca_model::memory::{self, initial_key, Access, Pd, Registration};
+use softhca_model::memory::{self, initial_key, Access, Extent, Pd, Registration};
+use softhca_model::owner::Owner;
 use softhca_model::port::{Mtu, PortId};
 use softhca_model::profile::{Profile, Quirks};
-use softhca_model::qp::attributes::{Attributes, Changes, InitAttributes, QpState, QpType};
+use softhca_model::qp::attributes::{
+    Attributes, Changes, InitAttributes, QpState, QpType, SharedReceives,
+};
 use softhca_model::sge::{Payload, Sge, SgeList};
+use softhca_model::srq::{Srq, SrqBuffer};
 use softhca_model::work::{ReceiveRequest, RemoteAddress, SendOp, SendRequest};
-use softhca_model::{cq::Cq, error::Result, event::Event, qp::Qp, qp::Report};
+use softhca_model::{cq::Cq, cq::CqBuffer, error::Result, event::Event, qp::Qp, qp::Report};
 use softhca_wire::{Lid, SendExtension};
 use std::{cell::RefCell, collections::VecDeque, ops::Range, rc::Rc};
 
@@ -39,7 +43,7 @@ pub struct Flags {
     pub inline: bool,
 }
 
-/// A region for fast registration.
+/// A region for fast registration, or of a program's memory.
 #[derive(Clone)]
 pub struct Region {
     pub registration: Registration,
@@ -119,6 +123,11 @@ pub struct Host {
     pub adapter: Adapter<TestBus>,
     pub ram: Rc<RefCell<Ram>>,
     pub qps: [QpRecord; 2],
+    /// If there is an SRQ, both QPs take their receives from it.
+    pub srq: Option<SharedReceives>,
+    /// The receives that were posted to the SRQ, and have not completed.
+    pub shared_receives: Vec<u64>,
+    pub srq_limit_events: usize,
     profile: &'static Profile,
     index: usize,
     dma_key: u32,
@@ -138,6 +147,9 @@ impl Host {
             adapter: Adapter::new(node, 0..2, quirks, TestBus(Rc::clone(&ram))).unwrap(),
             ram,
             qps: Default::default(),
+            srq: None,
+            shared_receives: Vec::new(),
+            srq_limit_events: 0,
             profile,
             index,
             dma_key: 0,
@@ -188,15 +200,43 @@ impl Host {
         assert!(matches!(result, MadResult::Reply) && mad[4..6] == [0, 0]);
     }
 
+    pub fn create_cq(&mut self, owner: Owner, entries: u32) -> Option<u32> {
+        let cq = Cq::new((), CqBuffer::new(owner, entries, &Limits::NORMAL).unwrap());
+        self.adapter.shared.cqs.add(owner, Box::new(cq)).ok()
+    }
+
+    /// Replaces both QPs with QPs that share a new SRQ in `pd`.
+    pub fn use_srq(&mut self, pd: Pd, max_wr: u32) {
+        let limits = &self.profile.limits;
+        let buffer = SrqBuffer::new(Owner::Kernel, max_wr, limits).unwrap();
+        let srq = Srq::new((), buffer, limits.receive_sges.min(4), limits).unwrap();
+        let srq = self
+            .adapter
+            .shared
+            .srqs
+            .add(Owner::Kernel, Box::new(srq))
+            .ok()
+            .unwrap();
+        self.srq = Some(SharedReceives { srq, pd });
+        self.create_qp(RC, PD);
+        self.create_qp(UD, PD);
+    }
+
+    pub fn modify_srq(&mut self, max_wr: Option<u32>, limit: Option<u32>) -> Result {
+        let new = |max_wr| SrqBuffer::new(Owner::Kernel, max_wr, &self.profile.limits);
+        let mut buffer = max_wr.map(new).transpose()?;
+        (self.adapter.shared.srqs).modify(self.srq.unwrap().srq, buffer.as_mut(), limit)
+    }
+
     /// Creates `self.qps[qp]`, and destroys the QP that was there.
     pub fn create_qp(&mut self, qp: usize, pd: Pd) {
         self.adapter.remove_qp(self.qps[qp].id);
-        let [send_cq, receive_cq] = [(); 2].map(|()| {
-            let cq = Cq::new((), QUEUE_DEPTH, &Limits::NORMAL).unwrap();
-            self.adapter.shared.cqs.add(Box::new(cq)).ok().unwrap()
-        });
+        let [send_cq, receive_cq] =
+            [(); 2].map(|()| self.create_cq(Owner::Kernel, QUEUE_DEPTH).unwrap());
         let limits = &self.profile.limits;
         let init = InitAttributes {
+            owner: Owner::Kernel,
+            srq: self.srq,
             qp_type: [QpType::Rc, QpType::Ud][qp],
             pd,
             send_cq,
@@ -256,28 +296,22 @@ impl Host {
         self.adapter
             .shared
             .memory
-            .add(Box::new(region))
+            .add(Owner::Kernel, Box::new(region))
             .ok()
             .unwrap()
     }
 
-    /// Allocates and maps a region, which is not registered yet. It starts in the middle of a page,
-    /// and its pages are neither adjacent nor in order.
-    pub fn new_region(&mut self, len: usize, access: Access) -> Region {
+    /// Lays out a region that starts in the middle of a page, and whose pages are neither adjacent
+    /// nor in order. It has no ID and no key yet.
+    fn allocate_region(&mut self, len: usize, access: Access) -> Region {
         const ADDRESS: u64 = 0x7000_0000_0123;
         let count = (ADDRESS as usize % PAGE_SIZE + len).div_ceil(PAGE_SIZE);
-        let id = self.add_region(memory::Region::fast(PD, count as u32).unwrap());
         let allocate = |_| self.ram.borrow_mut().allocate(PAGE_SIZE, PAGE_SIZE);
         let mut pages: Vec<_> = (0..count).map(allocate).collect();
         pages.reverse();
-        let memory = &mut self.adapter.shared.memory;
-        memory.clear_pages(id, PAGE_SIZE, self.profile).unwrap();
-        for &page in &pages {
-            memory.add_page(id, page).unwrap();
-        }
         let registration = Registration {
-            region: id,
-            key: initial_key(id) | 0x5a,
+            region: 0,
+            key: 0,
             access,
             address: ADDRESS,
             len: len as u64,
@@ -288,17 +322,51 @@ impl Host {
         }
     }
 
+    /// Allocates and maps a region, which is not registered yet.
+    pub fn new_region(&mut self, len: usize, access: Access) -> Region {
+        let mut region = self.allocate_region(len, access);
+        let id = self.add_region(memory::Region::fast(PD, region.pages.len() as u32).unwrap());
+        let memory = &mut self.adapter.shared.memory;
+        memory.clear_pages(id, PAGE_SIZE, self.profile).unwrap();
+        for &page in &region.pages {
+            memory.add_page(id, page).unwrap();
+        }
+        (region.registration.region, region.registration.key) = (id, initial_key(id) | 0x5a);
+        region
+    }
+
+    /// Registers a program's memory, as `ibv_reg_mr` does.
+    pub fn new_user_region(&mut self, pd: Pd, len: usize, access: Access) -> Result<Region> {
+        let mut region = self.allocate_region(len, access);
+        let Registration { address, len, .. } = region.registration;
+        let start = address as usize % PAGE_SIZE;
+        let extent = Extent {
+            address,
+            len,
+            start,
+            access,
+        };
+        let id = self.add_region(memory::Region::user(pd, region.pages.clone(), extent)?);
+        (region.registration.region, region.registration.key) = (id, initial_key(id));
+        self.grant_region(&region, Reason::Pinned);
+        Ok(region)
+    }
+
     pub fn post_registration(&mut self, region: &Region) -> Result<u64> {
         let id = self.post(SendOp::Register(region.registration), &[])?;
+        self.grant_region(region, Reason::Registering(id));
+        Ok(id)
+    }
+
+    fn grant_region(&mut self, region: &Region, reason: Reason) {
         let access = region.registration.access;
         let grants = region.ranges().map(|range| Grant {
-            reason: Reason::Registering(id),
+            reason,
             range,
             read: true,
             write: access.allows(Access::LOCAL_WRITE),
         });
         self.ram.borrow_mut().grants.extend(grants);
-        Ok(id)
     }
 
     pub fn deregister(&mut self, region: &Region) {
@@ -396,7 +464,7 @@ impl Host {
         };
         self.adapter.post_send(self.qps[qp].id, request)?;
         if !flags.inline {
-            self.grant(id, segments, matches!(op, SendOp::Read(_)));
+            self.grant(id, segments, op.fetches());
         }
         self.qps[qp]
             .posted_sends
@@ -405,12 +473,18 @@ impl Host {
         Ok(id)
     }
 
+    /// Posts to the SRQ instead, if there is one.
     pub fn post_receive(&mut self, qp: usize, segments: &[Segment]) -> Result<u64> {
         let (id, buffers) = (self.new_id(), sge_list(segments));
-        self.adapter
-            .post_receive(self.qps[qp].id, ReceiveRequest { id, buffers })?;
+        let request = ReceiveRequest { id, buffers };
+        if let Some(shared) = self.srq {
+            self.adapter.shared.srqs.post(shared.srq, request)?;
+            self.shared_receives.push(id);
+        } else {
+            self.adapter.post_receive(self.qps[qp].id, request)?;
+            self.qps[qp].posted_receives.push_back(id);
+        }
         self.grant(id, segments, true);
-        self.qps[qp].posted_receives.push_back(id);
         self.poll();
         Ok(id)
     }
@@ -434,6 +508,7 @@ impl Host {
                 Upcall::Cq(upcall) => {
                     assert!(!upcall.overrun, "a CQ as large as its queue overran")
                 }
+                Upcall::SrqLimit(()) => self.srq_limit_events += 1,
                 Upcall::Port(..) => {}
             }
         }
@@ -441,11 +516,20 @@ impl Host {
 
     fn receive_completed(&mut self, qp: usize, completion: Completion) {
         let (record, mut ram) = (&mut self.qps[qp], self.ram.borrow_mut());
-        assert_eq!(
-            record.posted_receives.pop_front(),
-            Some(completion.id),
-            "not the oldest receive"
-        );
+        if self.srq.is_some() {
+            let posted = self
+                .shared_receives
+                .iter()
+                .position(|&id| id == completion.id);
+            self.shared_receives
+                .remove(posted.expect("a completion for no outstanding receive"));
+        } else {
+            assert_eq!(
+                record.posted_receives.pop_front(),
+                Some(completion.id),
+                "not the oldest receive"
+            );
+        }
         ram.revoke(Reason::Request(completion.id));
         if let Ok(SendExtension::Invalidate(key)) =
             completion.result.map(|success| success.extension)
@@ -491,7 +575,7 @@ impl Host {
     }
 }
 
-fn sge_list(segments: &[Segment]) -> SgeList<TestBus> {
+pub fn sge_list(segments: &[Segment]) -> SgeList<TestBus> {
     let mut list = SgeList::default();
     for &Segment { buffer, key } in segments {
         list.push(Sge { buffer, key }).unwrap();

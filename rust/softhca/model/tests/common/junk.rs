@@ -5,7 +5,7 @@
 //! Most fields are valid most of the time. Otherwise nearly every packet would be dropped at the
 //! first check.
 
-use super::host::{Flags, Host, Region, Segment, ALL_RIGHTS, QUEUE_DEPTH, RC, UD};
+use super::host::{Flags, Host, Region, Segment, ALL_RIGHTS, PD, QUEUE_DEPTH, RC, UD};
 use super::network::{no_crc, Connection, Faults, Network, ACK_TIMEOUT, QKEY};
 use super::random::{Generator, Random};
 use softhca_model::limits::MAX_INLINE;
@@ -14,6 +14,7 @@ use softhca_model::profile::{Profile, Quirks};
 use softhca_model::qp::attributes::{Changes, Migration, QpState};
 use softhca_model::work::{Destination, RemoteAddress, SendOp};
 use softhca_model::{adapter::McastAttachment, cq::Arming, memory::Access, port::Mtu};
+use softhca_model::{cq::CqBuffer, limits::Limits, owner::Owner};
 use softhca_wire::*;
 
 const REGION_LEN: usize = 9000;
@@ -23,8 +24,8 @@ pub struct Junk<R> {
     pub random: R,
     pub network: Network,
     connection: Connection,
-    /// Each host's regions: with all rights, read-only, and not registered at first.
-    regions: [[Region; 3]; 2],
+    /// Each host's regions: with all rights, read-only, not registered at first, and a program's.
+    regions: [[Region; 4]; 2],
     /// The host that the current action applies to.
     host: usize,
 }
@@ -39,6 +40,7 @@ impl<R: Random> Junk<R> {
                 network.register(host, REGION_LEN, ALL_RIGHTS),
                 network.register(host, REGION_LEN, Access::REMOTE_READ),
                 network.hosts[host].new_region(REGION_LEN, ALL_RIGHTS),
+                Self::user_region(&mut random, &mut network.hosts[host]),
             ]
         });
         Self {
@@ -48,6 +50,16 @@ impl<R: Random> Junk<R> {
             regions,
             host: 0,
         }
+    }
+
+    fn user_region(random: &mut R, host: &mut Host) -> Region {
+        let access = random.pick(&[
+            ALL_RIGHTS,
+            ALL_RIGHTS,
+            Access::READ_WRITE,
+            Access::REMOTE_READ,
+        ]);
+        host.new_user_region(PD, REGION_LEN, access).unwrap()
     }
 
     fn random_host(random: &mut R, index: usize) -> Host {
@@ -60,7 +72,11 @@ impl<R: Random> Junk<R> {
             zero_guid: false,
             opa_mtu: random.percent(10),
         };
-        Host::new(index, profile, quirks)
+        let mut host = Host::new(index, profile, quirks);
+        if random.percent(30) {
+            host.use_srq(PD, QUEUE_DEPTH);
+        }
+        host
     }
 
     fn random_connection(random: &mut R) -> Connection {
@@ -145,7 +161,7 @@ impl<R: Random> Junk<R> {
     }
 
     fn region(&mut self, host: usize) -> Region {
-        self.regions[host][self.random.pick(&[0, 0, 0, 0, 0, 0, 1, 2])].clone()
+        self.regions[host][self.random.pick(&[0, 0, 0, 0, 3, 3, 3, 1, 2])].clone()
     }
 
     /// A place for `len` bytes in a region of `host`, often at the very start or end.
@@ -160,6 +176,20 @@ impl<R: Random> Junk<R> {
         RemoteAddress {
             address: (u64::from(high) << 32) | u64::from(low),
             key: self.mostly(key),
+        }
+    }
+
+    fn atomic(&mut self, host: usize) -> Atomic {
+        let RemoteAddress { address, key } = self.remote(host, 2 * Atomic::LEN);
+        let aligned = address.wrapping_add(7) & !7;
+        let swap = AtomicOp::CompareSwap {
+            compare: self.random.pick(&[0, 0xeeee_eeee_eeee_eeee]),
+            swap: 0,
+        };
+        Atomic {
+            address: aligned.wrapping_add(self.mostly(0).into()),
+            key,
+            op: self.random.pick(&[swap, AtomicOp::FetchAdd(u64::MAX)]),
         }
     }
 
@@ -196,9 +226,14 @@ impl<R: Random> Junk<R> {
     }
 
     fn post_send(&mut self) {
-        let (segments, peer) = (self.segments(), 1 - self.host);
+        let (is_atomic, peer) = (self.random.percent(15), 1 - self.host);
+        let segments = match is_atomic && self.random.percent(90) {
+            true => vec![self.network.hosts[self.host].segment(&[0; Atomic::LEN])],
+            false => self.segments(),
+        };
         let len = segments.iter().map(|segment| segment.buffer.len).sum();
         let op = match self.random.below(16) {
+            _ if is_atomic => SendOp::Atomic(self.atomic(peer)),
             0..4 => SendOp::Send(self.extension(peer)),
             4..8 => SendOp::Write(self.remote(peer, len), self.immediate()),
             8..13 => SendOp::Read(self.remote(peer, len)),
@@ -237,7 +272,7 @@ impl<R: Random> Junk<R> {
     }
 
     fn post_registration(&mut self) {
-        let mut region = self.regions[self.host][self.random.below(3)].clone();
+        let mut region = self.regions[self.host][self.random.below(4)].clone();
         let registration = &mut region.registration;
         if self.random.percent(80) {
             let _ = self.network.hosts[self.host].post(SendOp::Invalidate(registration.key), &[]);
@@ -275,7 +310,7 @@ impl<R: Random> Junk<R> {
             len: self.mostly(len as u32),
         };
         let (extension, immediate) = (self.extension(self.host), self.immediate());
-        let operation = match self.random.below(16) {
+        let operation = match self.random.below(19) {
             0..3 => Operation::Send(self.part((), extension)),
             3..6 => Operation::Write(self.part(range, immediate)),
             6..9 => return (Operation::Read(range), 0),
@@ -301,7 +336,9 @@ impl<R: Random> Junk<R> {
                 source_qp: 1,
                 immediate,
             }),
-            _ => Operation::Unsupported(0x13),
+            15..17 => return (Operation::Atomic(self.atomic(self.host)), 0),
+            17 => return (Operation::AtomicAcknowledge(7, 0), 0),
+            _ => Operation::Unsupported(0x15),
         };
         (operation, len)
     }
@@ -318,9 +355,9 @@ impl<R: Random> Junk<R> {
         let (next_to_send, expected) = host.report().psns;
         let (qp, psn) = match operation {
             Operation::Datagram(_) => (UD, expected),
-            Operation::Acknowledge(..) | Operation::ReadResponse(..) => {
-                (RC, next_to_send.previous())
-            }
+            Operation::Acknowledge(..)
+            | Operation::ReadResponse(..)
+            | Operation::AtomicAcknowledge(..) => (RC, next_to_send.previous()),
             _ => (RC, expected),
         };
         let (qp, port) = (host.qps[qp].id, host.port(cable));
@@ -375,7 +412,7 @@ impl<R: Random> Junk<R> {
         let alternate = self.network.path(self.host, cable, self.connection.global);
         let host = &mut self.network.hosts[self.host];
         let port = host.port(cable);
-        match self.random.below(9) {
+        match self.random.below(12) {
             0 => {
                 self.network.cables[cable] =
                     self.random
@@ -395,7 +432,7 @@ impl<R: Random> Junk<R> {
                     access: self
                         .random
                         .percent(20)
-                        .then(|| Access(self.random.below(8) as u32)),
+                        .then(|| Access(self.random.below(16) as u32)),
                     ..Changes::default()
                 };
                 let _ = host.modify(RC, changes);
@@ -422,6 +459,25 @@ impl<R: Random> Junk<R> {
             }
             7 => host.adapter.shared.ports[port]
                 .set_cable(Mtu::from_code(self.random.below(6) as u32)),
+            8 => {
+                let region = &mut self.regions[self.host][3];
+                host.deregister(region);
+                *region = Self::user_region(&mut self.random, host);
+            }
+            9 if host.srq.is_some() => {
+                let mut attribute = || {
+                    self.random
+                        .pick(&[None, Some(0), Some(1), Some(4), Some(QUEUE_DEPTH)])
+                };
+                let _ = host.modify_srq(attribute(), attribute());
+            }
+            10 => {
+                let entries = QUEUE_DEPTH + self.random.below(8) as u32;
+                let mut buffer = CqBuffer::new(Owner::Kernel, entries, &Limits::NORMAL).unwrap();
+                (host.adapter.shared.cqs)
+                    .resize(host.qps[qp].send_cq, &mut buffer)
+                    .unwrap();
+            }
             _ => {
                 let mut mad = [0; MAD_LEN];
                 let class = self.random.pick(&[0x01, 0x81, 0x04, 0x03]);

@@ -4,6 +4,7 @@
 
 use softhca_model::bus::{Bus, DmaBuffer};
 use softhca_model::error::{Denied, Result};
+use softhca_model::owner::Owner;
 use std::{cell::RefCell, ops::Range, rc::Rc};
 
 pub const PAGE_SIZE: usize = 4096;
@@ -39,6 +40,8 @@ pub enum Reason {
     Registering(u64),
     /// The memory is registered with this key.
     Registered(u32),
+    /// The memory is in a program's region, which no invalidation ends.
+    Pinned,
 }
 
 pub struct Grant {
@@ -101,10 +104,12 @@ impl Bus for TestBus {
     /// An index into `Host::qps`.
     type QpHandle = usize;
     type CqHandle = ();
+    type SrqHandle = ();
+    type PinnedPages = Vec<Buffer>;
     type Box<T> = Box<T>;
     type Array<T> = Vec<T>;
 
-    fn new_array<T: Default>(len: usize) -> Result<Vec<T>> {
+    fn new_array<T: Default>(_: Owner, len: usize) -> Result<Vec<T>> {
         Ok((0..len).map(|_| T::default()).collect())
     }
 

@@ -1,0 +1,291 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! A program reaches only its own regions, and cannot take the adapter from the kernel's consumers.
+
+mod common;
+
+use common::host::{Host, ALL_RIGHTS, PD, RC};
+use common::network::{Connection, Network};
+use common::random::{for_each_seed, Generator, Random};
+use softhca_model::adapter::{McastAttachment, QPS_PER_CALL};
+use softhca_model::completion::WcError;
+use softhca_model::cq::CqBuffer;
+use softhca_model::limits::{Limits, MAX_CQS, MAX_MCAST_ATTACHMENTS, MAX_QPS};
+use softhca_model::memory::{Access, Pd};
+use softhca_model::qp::attributes::{Changes, InitAttributes, QpState};
+use softhca_model::qp::{Qp, FLUSH_BATCH};
+use softhca_model::sge::{Payload, SgeList};
+use softhca_model::work::{ReceiveRequest, SendOp, SendRequest};
+use softhca_model::{error::Error, owner::Owner, profile::Profile};
+use softhca_wire::{Lid, Packet, PacketBuffer, SendExtension, MAX_PACKET};
+use std::{iter, time::Instant};
+
+const LEN: usize = 10_000;
+const SEND: SendOp = SendOp::Send(SendExtension::None);
+
+fn connected() -> Network {
+    let random = &mut Generator::new(0);
+    Network::new(random.fork(), &Connection::random(random))
+}
+
+/// Adds an RC QP to host 0 that is ready to send, to a peer that never answers.
+fn add_qp(network: &mut Network, owner: Owner, cq: u32, depth: u32) -> Option<u32> {
+    let (path, host) = (network.path(0, 0, false), &mut network.hosts[0]);
+    let init = InitAttributes {
+        owner,
+        send_cq: cq,
+        receive_cq: cq,
+        max_send_wr: depth,
+        max_recv_wr: depth,
+        ..host.adapter.qp(host.qps[RC].id).unwrap().init
+    };
+    let qp = Qp::new(RC, init, &Limits::NORMAL, &Profile::NONE).unwrap();
+    let id = host.adapter.add_qp(Box::new(qp)).ok()?;
+    let changes = Changes {
+        state: QpState::ReadyToSend,
+        address: Some(path.address),
+        timeout: Some(path.timeout),
+        peer_qp: Some(0xdead),
+        ..Changes::default()
+    };
+    host.adapter.modify_qp(id, &changes).unwrap();
+    Some(id)
+}
+
+fn fill_queues(host: &mut Host, qp: u32, depth: u32) {
+    for id in 0..depth.into() {
+        let send = SendRequest {
+            id,
+            op: SEND,
+            payload: Payload::Sges(SgeList::default()),
+            signaled: true,
+            solicited: false,
+            fenced: false,
+        };
+        host.adapter.post_send(qp, send).unwrap();
+        let buffers = SgeList::default();
+        host.adapter
+            .post_receive(qp, ReceiveRequest { id, buffers })
+            .unwrap();
+    }
+}
+
+fn drain(host: &mut Host, cq: u32) -> usize {
+    iter::from_fn(|| host.adapter.poll(cq)).count()
+}
+
+#[test]
+fn data_moves_between_the_regions_of_two_programs() {
+    for_each_seed(50, |random| {
+        let mut network = Network::new(random.fork(), &Connection::random(random));
+        let [source, target, back] = [
+            (0, Access::LOCAL_READ),
+            (1, ALL_RIGHTS),
+            (0, Access::LOCAL_WRITE),
+        ]
+        .map(|(host, access)| {
+            network.hosts[host]
+                .new_user_region(PD, LEN, access)
+                .unwrap()
+        });
+        let (data, len) = (random.bytes(LEN), random.below(LEN));
+        let host = &mut network.hosts[0];
+        host.fill_region(&source, &data);
+        host.post(
+            SendOp::Write(target.at(LEN - len), None),
+            &[source.segment(0, len)],
+        )
+        .unwrap();
+        host.post(SendOp::Read(target.at(LEN - len)), &[back.segment(0, len)])
+            .unwrap();
+        network.run();
+        assert_eq!(network.hosts[0].qps[RC].send_results(), [Ok(()), Ok(())]);
+        assert!(network.hosts[0].region_contents(&back)[..len] == data[..len]);
+    });
+}
+
+#[test]
+fn a_request_beyond_its_region_or_its_rights_completes_with_an_error() {
+    // The PD and the rights of the READ's own buffer, its offset, and what to flip in its key.
+    let write = Access::LOCAL_WRITE;
+    for (pd, access, offset, flip) in [
+        (Pd(2), write, 0, 0),
+        (PD, Access::REMOTE_READ, 0, 0),
+        (PD, write, LEN, 0),
+        (PD, write, 0, 1),
+    ] {
+        let mut network = connected();
+        let remote = network.hosts[1]
+            .new_user_region(PD, LEN, ALL_RIGHTS)
+            .unwrap();
+        let host = &mut network.hosts[0];
+        let mut segment = host
+            .new_user_region(pd, LEN, access)
+            .unwrap()
+            .segment(offset, 1);
+        segment.key ^= flip;
+        host.post(SendOp::Read(remote.at(0)), &[segment]).unwrap();
+        network.run();
+        assert_eq!(
+            network.hosts[0].qps[RC].send_results(),
+            [Err(WcError::LocalProtection)]
+        );
+    }
+}
+
+#[test]
+fn a_peer_cannot_invalidate_a_programs_region() {
+    let mut network = connected();
+    let key = network.hosts[1]
+        .new_user_region(PD, LEN, ALL_RIGHTS)
+        .unwrap()
+        .registration
+        .key;
+    network.hosts[1].post_receive(RC, &[]).unwrap();
+    network.hosts[0]
+        .post(SendOp::Send(SendExtension::Invalidate(key)), &[])
+        .unwrap();
+    network.run();
+    assert_eq!(
+        network.hosts[0].qps[RC].send_results(),
+        [Err(WcError::RemoteInvalidRequest)]
+    );
+}
+
+#[test]
+fn a_peer_may_change_only_what_the_adapter_may_write() {
+    for access in [Access::REMOTE_WRITE, Access::REMOTE_ATOMIC] {
+        let region = connected().hosts[0].new_user_region(PD, LEN, access);
+        assert!(matches!(region, Err(Error::Invalid(_))));
+    }
+}
+
+#[test]
+fn programs_and_the_kernel_each_have_their_share_of_objects() {
+    let mut network = connected();
+    let mut fill = |owner| {
+        let cqs: Vec<_> = iter::from_fn(|| network.hosts[0].create_cq(owner, 1)).collect();
+        let qps: Vec<_> = iter::from_fn(|| add_qp(&mut network, owner, cqs[0], 1)).collect();
+        let (gid, lid) = ([0xff; 16], Lid(0xc001));
+        let attach = |&&qp: &&u32| {
+            network.hosts[0]
+                .adapter
+                .attach(McastAttachment { qp, gid, lid })
+                .is_ok()
+        };
+        let attached = qps.iter().take_while(attach).count();
+        (
+            [cqs.len(), qps.len(), attached].map(|count| count as u32),
+            qps[0],
+            cqs[0],
+        )
+    };
+    let (counts, qp, cq) = fill(Owner::Program);
+    assert_eq!(counts, [MAX_CQS, MAX_QPS, MAX_MCAST_ATTACHMENTS]);
+    // The host itself has four CQs and two QPs.
+    assert_eq!(
+        fill(Owner::Kernel).0,
+        [MAX_CQS - 4, MAX_QPS - 2, MAX_MCAST_ATTACHMENTS]
+    );
+
+    network.hosts[0].adapter.remove_qp(qp);
+    assert!(add_qp(&mut network, Owner::Kernel, cq, 1).is_none());
+    assert!(add_qp(&mut network, Owner::Program, cq, 1).is_some());
+}
+
+#[test]
+fn the_kernels_packet_does_not_wait_behind_those_of_programs() {
+    let mut network = connected();
+    network.run();
+    let cq = network.hosts[0].create_cq(Owner::Program, 1).unwrap();
+    while let Some(qp) = add_qp(&mut network, Owner::Program, cq, 1) {
+        fill_queues(&mut network.hosts[0], qp, 1);
+    }
+    let (peer, host) = (network.hosts[1].qps[RC].id, &mut network.hosts[0]);
+    host.post(SEND, &[]).unwrap();
+    let mut bytes = [0; MAX_PACKET];
+    let destinations = [(); 2].map(|()| {
+        let mut buffer = PacketBuffer::new(&mut bytes);
+        host.adapter.transmit(&mut buffer, 0).unwrap();
+        let packet = Packet::decode(
+            buffer.finish(common::network::no_crc),
+            common::network::no_crc,
+        );
+        packet.unwrap().header.transport.destination_qp
+    });
+    assert!(destinations.contains(&peer));
+}
+
+/// The driver holds its lock, with interrupts off, for one call.
+#[test]
+fn when_many_full_qps_time_out_at_once_each_call_flushes_only_a_few_requests() {
+    const QPS: usize = 4 * QPS_PER_CALL;
+    const DEPTH: u32 = 500;
+    let mut network = connected();
+    let cq = network.hosts[0]
+        .create_cq(Owner::Program, Limits::NORMAL.completions)
+        .unwrap();
+    for _ in 0..QPS {
+        let qp = add_qp(&mut network, Owner::Program, cq, DEPTH).unwrap();
+        fill_queues(&mut network.hosts[0], qp, DEPTH);
+    }
+    let (host, mut bytes) = (&mut network.hosts[0], [0; MAX_PACKET]);
+    let mut flushed = Vec::new();
+    for now in [network.now, u64::MAX / 2] {
+        host.adapter.expire_timers(now);
+        flushed.push(drain(host, cq));
+        while host.adapter.has_work() {
+            host.adapter
+                .transmit(&mut PacketBuffer::new(&mut bytes), now);
+            flushed.push(drain(host, cq));
+        }
+    }
+    assert_eq!(flushed.iter().sum::<usize>(), QPS * 2 * DEPTH as usize);
+    assert!(flushed
+        .iter()
+        .all(|&count| count <= QPS_PER_CALL * (2 * FLUSH_BATCH + 1)));
+}
+
+/// These are the longest calls. With `--release --nocapture`, the test shows how long they take.
+#[test]
+fn the_largest_cq_keeps_its_order_when_it_is_resized_and_when_a_qp_leaves_it() {
+    let Limits {
+        completions,
+        work_requests,
+        ..
+    } = Limits::NORMAL;
+    let mut network = connected();
+    let cq = network.hosts[0]
+        .create_cq(Owner::Program, completions)
+        .unwrap();
+    let qps = [0, 1, 1, 1].map(|spare| {
+        let qp = add_qp(&mut network, Owner::Program, cq, work_requests).unwrap();
+        let failed = Changes {
+            state: QpState::Error,
+            ..Changes::default()
+        };
+        network.hosts[0].adapter.modify_qp(qp, &failed).unwrap();
+        fill_queues(&mut network.hosts[0], qp, work_requests - spare);
+        qp
+    });
+    let adapter = &mut network.hosts[0].adapter;
+    let [mut small, mut buffer] =
+        [1, completions].map(|size| CqBuffer::new(Owner::Program, size, &Limits::NORMAL).unwrap());
+    assert!(adapter.shared.cqs.resize(cq, &mut small).is_err());
+
+    let start = Instant::now();
+    adapter.shared.cqs.resize(cq, &mut buffer).unwrap();
+    let resized = start.elapsed();
+    let _freed_outside_the_lock = adapter.remove_qp(qps[0]);
+    println!(
+        "resizing: {resized:?}, destroying a QP: {:?}",
+        start.elapsed() - resized
+    );
+
+    let left =
+        iter::from_fn(|| adapter.poll(cq)).map(|(completion, _)| (completion.qp, completion.id));
+    let ids = || (0..u64::from(work_requests - 1)).flat_map(|id| [id, id]);
+    assert!(left.eq(qps[1..]
+        .iter()
+        .flat_map(|&qp| ids().map(move |id| (qp, id)))));
+}
