@@ -12,6 +12,7 @@ from .fabrics import FABRICS
 from .lab import Lab
 from .scripts import run_script
 from .shells import run_shells
+from .waiting import in_parallel
 
 DESCRIPTION = """Boot guests joined by an RDMA fabric, with all that ib_tandem.ko depends on loaded. Run the bash
 file SCRIPT (or standard input, unless it is a terminal) as root on every node at once, or else open a shell on each.
@@ -57,6 +58,7 @@ def main() -> None:
     config.build()
     print(f"==> Booting {config.nodes} node(s): {config.kernel_name} kernel, {config.fabric} fabric", file=sys.stderr)
     with Lab(config) as lab:
+        in_parallel(lab.fabric.serve_programs, lab.nodes)
         if script is None:
             run_shells(lab)
         elif failures := run_script(lab, script):

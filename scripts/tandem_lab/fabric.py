@@ -40,6 +40,9 @@ class Fabric(ABC):
     def stop_ip(self, node: Node) -> None:  # noqa: B027
         """Undo `start_ip`."""
 
+    def serve_programs(self, node: Node) -> None:  # noqa: B027 - the others do so anyway
+        """Let programs on libibverbs and librdmacm use the devices, and reach each other at 192.0.2.n."""
+
     def is_intact(self, node: Node) -> bool:
         """False if the node needs `bring_up` again although its devices and addresses are unchanged."""
         return True

@@ -57,18 +57,24 @@ class InfiniBand(Fabric):
     def remove_device(self, node: Node) -> None:
         node.rmmod("ib_softhca")
 
-    def start_ip(self, node: Node) -> None:
+    def _start_ipoib(self, node: Node, *addresses: str) -> None:
         node.modprobe("ib_ipoib")
         node.write("/proc/sys/net/ipv6/conf/ib0/accept_dad", 0)
-        script = [
-            "ip -batch - <<END",
-            "link set ib0 up",
-            f"address replace 192.0.2.{node.number}/24 dev ib0",
-            f"address replace 2001:db8::{node.number}/64 dev ib0 nodad",
-            "END",
-        ]
-        node.run("\n".join(script))
+        # An idle interface must post nothing, or it would upset the count of fail_post.
+        node.write("/proc/sys/net/ipv6/conf/ib0/router_solicitations", 0)
+        commands = ["link set ib0 up", *(f"address replace dev ib0 {address}" for address in addresses)]
+        node.run("\n".join(["ip -batch - <<END", *commands, "END"]))
         node.wait_for("/sys/class/net/ib0/carrier", "1")
+
+    def start_ip(self, node: Node) -> None:
+        self._start_ipoib(node, f"192.0.2.{node.number}/24", f"2001:db8::{node.number}/64 nodad")
+
+    def serve_programs(self, node: Node) -> None:
+        # A profile has no user verbs, and IPoIB needs more than the small limits.
+        if not self._profile and self.limits == "normal":
+            node.modprobe("ib_uverbs", "rdma_ucm")
+            # With this prefix, a script can still add the same address with /24.
+            self._start_ipoib(node, f"192.0.2.{node.number}/25")
 
     def stop_ip(self, node: Node) -> None:
         if "ib_ipoib" in node.loaded_modules():
