@@ -10,13 +10,17 @@ from .config import KERNELS, PROFILES, SMC_KERNEL, Config
 from .errors import LabError, exit_status
 from .fabrics import FABRICS
 from .lab import Lab
+from .packages import package_names
 from .scripts import run_script
+from .shares import Share
 from .shells import run_shells
 from .waiting import in_parallel
 
 DESCRIPTION = """Boot guests joined by an RDMA fabric, with all that ib_tandem.ko depends on loaded. Run the bash
 file SCRIPT (or standard input, unless it is a terminal) as root on every node at once, or else open a shell on each.
 Scripts get $NODE, $MODULES, the shared folder $SHARED, and `barrier NAME`, which waits for all nodes."""
+SHARE_HELP = "let the guests read and write DIR, at the same path; may be repeated. Scripts start in the first DIR"
+PACKAGE_HELP = "give the guests a Debian package and its dependencies; may be repeated, or be a list: qperf,strace"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -34,6 +38,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--profile", choices=PROFILES, default=Config.profile, help="the driver to imitate; only on ib")
     parser.add_argument("--strict-dma", action="store_true", help="make a missing DMA map or sync show; only on ib")
     parser.add_argument("--page-pool", action="store_true", help="cards with which Soft-RoCE can lock up")
+    parser.add_argument("--share", metavar="DIR", type=Share.parse, action="append", default=[], help=SHARE_HELP)
+    parser.add_argument("--package", metavar="NAME", type=package_names, action="extend", default=[], help=PACKAGE_HELP)
     clock = parser.add_mutually_exclusive_group()
     clock.add_argument("--icount", action="store_true", help="one CPU, whose clock counts 1 ns per instruction")
     clock.add_argument("--kvm", action="store_true", help="use KVM instead of software emulation")
@@ -49,7 +55,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     options = vars(parse_arguments())
     descriptor = options.pop("script_fd")
-    config = Config(**options)
+    config = Config(shares=tuple(options.pop("share")), packages=tuple(options.pop("package")), **options)
     script = None
     if descriptor is not None or not os.isatty(0):
         with open(descriptor or 0, "rb") as file:

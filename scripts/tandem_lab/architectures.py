@@ -10,7 +10,7 @@ class Architecture:
     machine: str
     """As `uname -m` prints it."""
     root: Path
-    """The guests' file system."""
+    """The guests' file system, unless they get more packages."""
     tools: Path
     """The folder of the host's programs for this architecture."""
     console: str

@@ -7,12 +7,12 @@ import struct
 import subprocess
 from pathlib import Path
 
-from .architectures import Architecture
 from .config import Config
 from .module_tree import BOOT_MODULES, module_files
+from .shares import mount_list
 
 GUEST = Path(__file__).parent / "guest"
-APPLETS = ("insmod", "ip", "ln", "mkdir", "mount", "sh", "switch_root")
+APPLETS = ("cp", "insmod", "ip", "ln", "mkdir", "mount", "sh", "switch_root")
 """The commands of busybox that guest/init uses."""
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 FREQUENT_PROGRAMS = ("bin/bash", "bin/cat", "bin/ip", "bin/kmod", "bin/python3", "bin/rdma", "sbin/saquery", "sbin/tc")
@@ -37,15 +37,15 @@ def make_kernel(config: Config, image: Path) -> None:
         image.symlink_to(packed)
 
 
-def frequent_files(architecture: Architecture) -> set[Path]:
-    root = architecture.root
+def frequent_files(config: Config) -> set[Path]:
+    root = config.root
     files = set(root.glob("etc/ld.so.cache"))
     found = {(root / "usr" / name).resolve() for name in FREQUENT_PROGRAMS}
     while found:
         files |= found
         # ldd cannot read the programs of another architecture.
         needed = re.findall(r"\(NEEDED\).*\[(.*)\]", subprocess.check_output(["readelf", "-d", *found], text=True))
-        found = {(root / "usr/lib" / architecture.triplet / name).resolve() for name in needed} - files
+        found = {(root / "usr/lib" / config.architecture.triplet / name).resolve() for name in needed} - files
     return files
 
 
@@ -53,13 +53,15 @@ def make_initramfs(config: Config, image: Path) -> None:
     tree = image.with_suffix(".d")
     for folder in ("bin", "copies", "etc", "host", "modules", "root"):
         (tree / folder).mkdir(parents=True)
-    root = config.architecture.root
+    root = config.root
     shutil.copy(root / "usr/bin/busybox", tree / "bin")
     for applet in APPLETS:
         (tree / "bin" / applet).symlink_to("busybox")
     shutil.copy(GUEST / "init", tree)
+    shutil.copy(GUEST / "shares.sh", tree)
+    (tree / "etc/shares").write_bytes(mount_list(config.shares, root))
     mounts = (GUEST / "fstab").read_text()
-    for file in [] if config.icount else frequent_files(config.architecture):
+    for file in [] if config.icount else frequent_files(config):
         shutil.copy(file, tree / "copies")
         mounts += f"/copies/{file.name} /root/{file.relative_to(root)} none bind\n"
     (tree / "etc/fstab").write_text(mounts)

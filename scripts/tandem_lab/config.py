@@ -12,6 +12,8 @@ from pathlib import Path
 from .architectures import ARCHITECTURES, Architecture
 from .errors import LabError
 from .module_tree import make_module_tree
+from .packages import install, root_with
+from .shares import Share, check_shares
 
 CHECKOUT = Path("/src")
 KERNELS = ("stock", "debug")
@@ -48,6 +50,10 @@ class Config:
     """The driver that the software adapter imitates, if any."""
     plugin: str = ""
     """The argument of QEMU's -plugin option."""
+    shares: tuple[Share, ...] = ()
+    """Scripts and shells start in the first."""
+    packages: tuple[str, ...] = ()
+    """Debian packages that the guests need, whether the root has them or not."""
 
     def __post_init__(self) -> None:
         if self.release and not RELEASE_NAME.fullmatch(self.release):
@@ -58,10 +64,18 @@ class Config:
             raise LabError(f"there is only one {self.kernel} kernel: it goes with neither --release nor --arch arm64")
         if self.arch != "amd64" and (self.kvm or self.icount):
             raise LabError("--kvm and --icount need --arch amd64")
+        if self.arch != "amd64" and self.packages:
+            raise LabError("--package needs --arch amd64: the host cannot run the install scripts of arm64 packages")
+        check_shares(self.shares, Path("/"))
 
     @property
     def architecture(self) -> Architecture:
         return ARCHITECTURES[self.arch]
+
+    @property
+    def root(self) -> Path:
+        """The guests' file system."""
+        return root_with(self.packages) if self.packages else self.architecture.root
 
     @property
     def kernel_name(self) -> str:
@@ -90,7 +104,8 @@ class Config:
         return 300 if self.icount else 150 if self.kernel == "debug" else 60
 
     def build(self, tests: bool = False) -> None:
-        """Set up the kernel and build the modules, unless they are up to date."""
+        """Set up the packages and the kernel and build the modules, unless they are up to date."""
+        install(self.packages)
         command = [str(CHECKOUT / "scripts/build"), self.kernel_name, *["TANDEM_TESTS=1"] * tests]
         if subprocess.run(command, stdin=subprocess.DEVNULL, check=False).returncode:
             raise LabError(f"the modules for the {self.kernel_name} kernel did not build")

@@ -3,6 +3,7 @@
 
 import shutil
 import tempfile
+import time
 from pathlib import Path
 from typing import Self
 
@@ -12,6 +13,11 @@ from .errors import LabError
 from .fabrics import FABRICS
 from .node import Node
 from .waiting import in_parallel
+
+
+def set_clock_ahead(node: Node) -> None:
+    """A guest boots up to a second behind the host, and make warns of a shared file that seems to be in the future."""
+    node.run(["date", f"--set=@{time.time() + 1}"])
 
 
 class Cable:
@@ -76,6 +82,8 @@ class Lab:
         for node in nodes:
             node.power_on()
         in_parallel(Node.wait_for_boot, nodes)
+        if self.config.shares:
+            in_parallel(set_clock_ahead, nodes)
         in_parallel(self.fabric.bring_up, nodes)
         in_parallel(self.fabric.wait_until_ready, nodes)
         self.fabric_modules = nodes[0].loaded_modules()

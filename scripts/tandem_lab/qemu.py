@@ -10,6 +10,7 @@ from pathlib import Path
 
 from .config import Config
 from .errors import LabError, NodeDown
+from .shares import exported
 
 # The slab caches that RDMA modules allocate from. Checking all caches would slow down every process start.
 CHECKED_CACHES = "kmalloc-*,skbuff*,ib_*"
@@ -45,7 +46,7 @@ def kernel_arguments(config: Config, number: int, folder: Path) -> str:
     if config.strict_dma:
         words += ["swiotlb=force"]
     words += [f"NODE={number}", f"NODES={config.nodes}", f"SHARED={folder}/shared"]
-    words += [f"MODULES={config.modules}", f"ROOT={config.architecture.root}"]
+    words += [f"MODULES={config.modules}", f"ROOT={config.root}"]
     return " ".join(words)
 
 
@@ -89,6 +90,9 @@ def command_line(config: Config, number: int, folder: Path) -> list[str]:
             f"-object filter-redirector,id=loss{cable},netdev=wire{cable},outdev=void{cable},status=off",
             f"-device virtio-net-pci,id=nic{cable},netdev=wire{cable},mac=52:54:00:00:0{cable}:0{number},{nic}",
         ]
+    for share in exported(config.shares):
+        export = f"path=/proc/self/fd/{share.descriptor},mount_tag={share.tag}"
+        options += [f"-virtfs local,{export},security_model=none,multidevs=remap"]
     qemu = str(config.architecture.qemu)
     return [qemu, *" ".join(options).split(), "-append", kernel_arguments(config, number, folder)]
 
@@ -110,6 +114,7 @@ class Qemu:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                pass_fds=[share.descriptor for share in exported(config.shares)],
                 # Ctrl-C must not reach QEMU. A new session would also stop that, but the scheduler can group
                 # by session, and would then share the CPUs equally with the host's part of scripts/test.
                 process_group=0,

@@ -13,10 +13,11 @@ def run_script(lab: Lab, script: bytes) -> list[str]:
     """Print each line of output behind its node's number, and return what failed."""
     path = lab.shared / ".script"
     path.write_bytes(script)
+    enter = ["env", "-C", str(lab.config.shares[0].path)] if lab.config.shares else []
 
     def run(node: Node) -> str | None:
         try:
-            job = node.start(["bash", str(path)])
+            job = node.start([*enter, "bash", str(path)])
             for line in job.lines():
                 sys.stdout.write(f"[{node.number}] {line}\n")
                 sys.stdout.flush()

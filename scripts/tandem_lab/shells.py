@@ -24,9 +24,10 @@ def run_shells(lab: Lab) -> None:
     """Returns when one of the shells ends."""
     columns, rows = shutil.get_terminal_size()
     term = shlex.quote(os.environ.get("TERM", "vt100"))
+    folder = shlex.quote(str(lab.config.shares[0].path if lab.config.shares else lab.config.modules))
     jobs = [
         node.start(
-            f"exec <>/dev/hvc0 >&0 2>&0; stty rows {rows} cols {columns}; cd $MODULES; "
+            f"exec <>/dev/hvc0 >&0 2>&0; stty rows {rows} cols {columns}; cd {folder}; "
             f"TERM={term} PS1='\\h:\\w# ' exec setsid --ctty --wait bash --norc"
         )
         for node in lab.nodes

@@ -6,10 +6,12 @@ import pty
 import select
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from tandem_lab import Config, wait_until
+from tandem_lab import Config, Lab, wait_until
+from tandem_lab.shares import Share
 
 LAB = "/src/scripts/lab"
 
@@ -45,6 +47,13 @@ def lab(*arguments, **options):
         (["--arch", "arm64", "--kvm"], "need --arch amd64"),
         (["no such.sh"], "cannot read the script 'no such.sh'"),
         ([LAB, LAB], "more than one SCRIPT"),
+        (["--share"], "--share needs a value"),
+        (["--share="], "cannot share '': there is no such folder"),
+        (["--share", LAB], "there is no such folder"),
+        (["--share", "/tmp/../usr/"], "cannot share '/usr': the guests need their own /usr"),
+        (["--share=~"], "cannot share '/tmp'"),
+        (["--package", "--nodes"], "such as strace, not '--nodes'"),
+        (["--package=gcc", "--arch=arm64"], "--package needs --arch amd64"),
     ],
 )
 def test_bad_arguments_are_named(arguments, message):
@@ -93,6 +102,65 @@ def test_a_script_runs_on_both_nodes_and_a_failure_ends_the_lab(tmp_path):
     assert result.returncode == 1
 
 
+def test_a_folder_with_a_line_break_is_refused(tmp_path):
+    (tmp_path / "a\n").mkdir()
+    (tmp_path / "link").symlink_to("a\n")
+    assert "its path has a line break" in lab("--share", tmp_path / "link", input="").stderr
+
+
+@pytest.mark.soak
+@pytest.mark.guests
+def test_both_nodes_work_in_shared_folders(tmp_path):
+    project, results = tmp_path / "my, prøject's $HOME", tmp_path / "results"
+    project.mkdir()
+    results.mkdir()
+    (tmp_path / "link").symlink_to(results)
+    (project / "hello.c").write_text('int puts(const char *); int main(void) { puts("hello"); }')
+    script = """
+        set -e
+        pwd
+        [ $NODE = 2 ] || { touch hello.c; make -s hello; }
+        barrier built
+        ./hello >../link/from$NODE
+        python3 -c 'import mmap; mmap.mmap(0, 0)[0] = ord("j")' <>../results/from$NODE
+        touch ../outside
+    """
+    result = lab("--share", ".", "--share=../link/", input=script, cwd=project)
+    assert sorted(result.stdout.splitlines()) == [f"[1] {project}", f"[2] {project}"]
+    assert result.returncode == 0
+    assert {file.name: file.read_text() for file in results.iterdir()} == {"from1": "jello\n", "from2": "jello\n"}
+    assert sorted(os.listdir(project)) == ["hello", "hello.c"]
+    assert not (tmp_path / "outside").exists()
+
+
+@pytest.mark.soak
+@pytest.mark.guests
+def test_a_share_gets_a_mount_point_in_the_read_only_root(tmp_path):
+    # Only /tmp is private here, so the folder is given these paths directly.
+    paths = [Path("/projects/a"), Path("/projects/b"), Path("/usr/local/app")]
+    descriptor = os.open(tmp_path, os.O_RDONLY)
+    try:
+        with Lab(Config(nodes=1, shares=tuple(Share(descriptor, paths[0], path) for path in paths))) as guests:
+            (node,) = guests.nodes
+            for path in paths:
+                node.write(path / path.name, "")
+                with pytest.raises(OSError, match="Read-only"):
+                    node.write(path.parent / "outside", "")
+            assert node.run(["ls", "/usr/local"]).output.split() == sorted(["app", *os.listdir("/usr/local")])
+    finally:
+        os.close(descriptor)
+    assert sorted(os.listdir(tmp_path)) == ["a", "app", "b"]
+
+
+@pytest.mark.soak
+@pytest.mark.guests
+def test_packages_are_at_their_normal_paths():
+    # numpy finds its BLAS only through the alternatives and the linker's cache.
+    script = "type -p strace; strace -o /dev/null python3 -c 'import numpy; print(numpy.linalg.det(numpy.eye(2)))'"
+    result = lab("--nodes=1", "--package", "strace,gcc", "--package=python3-numpy", input=script)
+    assert (result.returncode, result.stdout) == (0, "[1] /usr/bin/strace\n[1] 1.0\n")
+
+
 @pytest.mark.soak
 @pytest.mark.guests
 def test_a_kernel_warning_fails_a_script_that_succeeds():
@@ -106,9 +174,9 @@ def test_a_kernel_warning_fails_a_script_that_succeeds():
 
 @pytest.mark.soak
 @pytest.mark.guests
-def test_a_terminal_gets_a_shell_on_each_node():
+def test_a_terminal_gets_a_shell_on_each_node(tmp_path):
     terminal, device = pty.openpty()
-    process = subprocess.Popen([LAB], stdin=device, stdout=device, stderr=device)
+    process = subprocess.Popen([LAB, "--share", tmp_path], stdin=device, stdout=device, stderr=device)
     screen = bytearray()
 
     def shows(text):
@@ -119,7 +187,7 @@ def test_a_terminal_gets_a_shell_on_each_node():
 
     try:
         for keys, answer in [
-            (b"", b"node1:"),
+            (b"", b"node1:~/" + bytes(tmp_path.relative_to("/tmp"))),
             (b"echo $((NODE * 111)); sh -c 'echo $((6 * 7)); exec sleep 1000'\n", b"111\r\n42\r\n"),
             (b"\x03", b"^C"),
             (b"\x1d", b"node2:"),
