@@ -6,6 +6,7 @@ use super::dma::{DmaBuffer, DmaSpace};
 use super::{charge::Charge, pinned::PinnedPages};
 use core::ops::{Deref, DerefMut};
 use kernel::alloc::flags::{GFP_KERNEL_ACCOUNT, __GFP_NOWARN};
+use kernel::alloc::{Allocator, Flags};
 use kernel::prelude::*;
 use rdma_sys as c;
 use softhca_model::{bus::Bus, error, error::Denied, owner::Owner};
@@ -33,23 +34,41 @@ unsafe impl Send for CqHandle {}
 unsafe impl Send for QpHandle {}
 
 /// An array of the model. Dropping it may sleep.
-pub(super) struct Array<T> {
-    items: KVVec<T>,
-    _charge: Option<Charge>,
+pub(super) enum Array<T> {
+    Kernel(KVVec<T>),
+    /// `kmalloc` would round the size up to a power of two, beyond the charge.
+    Program {
+        items: VVec<T>,
+        _charge: Charge,
+    },
 }
 
 impl<T> Deref for Array<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        &self.items
+        match self {
+            Self::Kernel(items) => items,
+            Self::Program { items, .. } => items,
+        }
     }
 }
 
 impl<T> DerefMut for Array<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        &mut self.items
+        match self {
+            Self::Kernel(items) => items,
+            Self::Program { items, .. } => items,
+        }
     }
+}
+
+fn default_values<T: Default, A: Allocator>(len: usize, flags: Flags) -> error::Result<Vec<T, A>> {
+    let mut items = Vec::with_capacity(len, flags).or(Err(error::Error::NoMemory))?;
+    (0..len)
+        .try_for_each(|_| items.push_within_capacity(T::default()))
+        .or(Err(error::Error::NoMemory))?;
+    Ok(items)
 }
 
 /// Boxes an object of the model.
@@ -71,20 +90,12 @@ impl Bus for KernelBus {
     type Array<T> = Array<T>;
 
     fn new_array<T: Default>(owner: Owner, len: usize) -> error::Result<Array<T>> {
-        let (charge, flags) = match owner {
-            Owner::Kernel => (None, GFP_KERNEL),
-            Owner::Program => {
-                let pages = len.saturating_mul(size_of::<T>()).div_ceil(Self::PAGE_SIZE);
-                (Some(Charge::new(pages)?), GFP_KERNEL_ACCOUNT | __GFP_NOWARN)
-            }
-        };
-        let mut items = KVVec::with_capacity(len, flags).or(Err(error::Error::NoMemory))?;
-        (0..len)
-            .try_for_each(|_| items.push_within_capacity(T::default()))
-            .or(Err(error::Error::NoMemory))?;
-        Ok(Array {
-            items,
-            _charge: charge,
+        Ok(match owner {
+            Owner::Kernel => Array::Kernel(default_values(len, GFP_KERNEL)?),
+            Owner::Program => Array::Program {
+                _charge: Charge::new(len.saturating_mul(size_of::<T>()).div_ceil(Self::PAGE_SIZE))?,
+                items: default_values(len, GFP_KERNEL_ACCOUNT | __GFP_NOWARN)?,
+            },
         })
     }
 

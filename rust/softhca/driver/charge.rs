@@ -28,29 +28,22 @@ pub(super) struct Charge {
 unsafe impl Send for Charge {}
 
 impl Charge {
-    /// Charges the calling process. That limit is per process, and root has none, so all programs
-    /// together also get no more than half of the machine's memory.
+    /// Charges the calling process. That limit is per process, and root has none, so the charges of
+    /// all programs together are also limited, to half of the machine's memory.
     pub(super) fn new(pages: usize) -> Result<Self> {
         // SAFETY: The function has no preconditions.
-        let most = unsafe { rdma_sys::total_ram() } / PAGE_SIZE / 2;
-        let mut total = TOTAL.load(Relaxed);
-        loop {
-            let new = total.checked_add(pages).filter(|&new| new <= most);
-            let new = new.ok_or(Error::Exhausted(
-                "half of the machine's memory, for all programs",
-            ))?;
-            match TOTAL.cmpxchg(total, new, Relaxed) {
-                Ok(_) => break,
-                Err(changed) => total = changed,
-            }
-        }
-        // SAFETY: The function has no preconditions.
-        let Some(mm) = NonNull::new(unsafe { softhca_charge(pages) }) else {
-            TOTAL.fetch_sub(pages, Relaxed);
-            return Err(Error::Exhausted("RLIMIT_MEMLOCK (ulimit -l)"));
-        };
+        let mm = NonNull::new(unsafe { softhca_charge(pages) });
+        let mm = mm.ok_or(Error::Exhausted("RLIMIT_MEMLOCK (ulimit -l)"))?;
+        let total = TOTAL.fetch_add(pages, Relaxed).saturating_add(pages);
         // INVARIANT: Both have just been done.
-        Ok(Self { mm, pages })
+        let charge = Self { mm, pages };
+        // SAFETY: The function has no preconditions.
+        match total <= unsafe { rdma_sys::total_ram() } / PAGE_SIZE / 2 {
+            true => Ok(charge),
+            false => Err(Error::Exhausted(
+                "half of the machine's memory, for all programs",
+            )),
+        }
     }
 }
 

@@ -15,7 +15,7 @@ use kernel::{error::from_result, page::PAGE_SIZE, prelude::*};
 use rdma_support::compat::{device_limit, errno::EOPNOTSUPP};
 use rdma_sys as c;
 use softhca_model::limits::*;
-use softhca_model::management::{Mad, MadResult, LINK_SPEED, LINK_WIDTH, MAD_LEN};
+use softhca_model::management::{Mad, MadResult, LINK_SPEED, LINK_WIDTH, MAD_LEN, VENDOR_ID};
 use softhca_model::port::Port;
 
 /// Calls `visit` for the port with this number, under the adapter's lock.
@@ -64,6 +64,7 @@ pub(super) unsafe extern "C" fn query_device(
             | c::IB_DEVICE_RC_RNR_NAK_GEN
             | c::IB_DEVICE_SRQ_RESIZE
             | c::IB_DEVICE_SYS_IMAGE_GUID) as u64,
+        vendor_id: VENDOR_ID,
         max_mr_size: u64::MAX,
         page_size_cap: profile.page_size_cap(PAGE_SIZE),
         max_qp: device_limit(MAX_QPS),

@@ -249,9 +249,9 @@ unsafe fn post_chain<Wr, Request>(
         Owner::Kernel => hca.update(|adapter| post_all(Some(adapter))),
         Owner::Program => post_all(None),
     });
-    // SAFETY: The caller guarantees that `bad_wr` is writable or null.
-    if let Some(bad_wr) = unsafe { bad_wr.as_mut() }.filter(|_| status != 0) {
-        *bad_wr = wr;
+    if status != 0 && !bad_wr.is_null() {
+        // SAFETY: The caller guarantees that `bad_wr` is writable.
+        unsafe { bad_wr.write(wr) };
     }
     status
 }

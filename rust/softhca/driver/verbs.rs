@@ -212,17 +212,26 @@ pub(super) unsafe extern "C" fn modify_qp(
     _: *mut c::ib_udata,
 ) -> c_int {
     // SAFETY: `qp` belongs to this driver, and the attributes are readable.
-    let (hca, owner, id, attr) = unsafe { (hca((*qp).device), owner(qp), driver_data(qp), &*attr) };
+    let (hca, owner, id, asked) =
+        unsafe { (hca((*qp).device), owner(qp), driver_data(qp), &*attr) };
     let modify = |adapter: &mut Adapter| {
         let changes =
-            attributes::changes(adapter.qp(id)?, attr, mask as u32, &adapter.shared.ports)?;
+            attributes::changes(adapter.qp(id)?, asked, mask as u32, &adapter.shared.ports)?;
         // On hardware, these two transitions do not fail either.
         if !matches!(changes.state, QpState::Error | QpState::Reset) {
             faults::verb("modify_qp")?;
         }
         adapter.modify_qp(id, &changes)
     };
-    hca.verb(owner, "modify_qp", || hca.update(modify))
+    let status = hca.verb(owner, "modify_qp", || hca.update(modify));
+    if owner == Owner::Program {
+        // For a path with a GRH, `_ib_modify_qp()` next stores a reference to the GID in the QP and
+        // drops the old one, without a lock. Two threads of a program could drop it twice. On
+        // InfiniBand nothing needs that reference.
+        // SAFETY: `ib_uverbs` has made the attributes for this call, and `asked` is no longer used.
+        unsafe { ((*attr).ah_attr.ah_flags, (*attr).alt_ah_attr.ah_flags) = (0, 0) };
+    }
+    status
 }
 
 pub(super) unsafe extern "C" fn query_qp(

@@ -28,6 +28,8 @@ const NO_SUCH_QP: Error = Error::Invalid("no such QP");
 const SMP_REPLIES: usize = 16;
 /// The most QPs that one call of [`Adapter::transmit`] serves.
 pub const QPS_PER_CALL: usize = 16;
+/// Events go before completions, but only this many at a time: a program can raise them endlessly.
+pub const EVENTS_IN_A_ROW: usize = 8;
 /// No two QPs have the same ID modulo this number.
 pub const QP_SLOTS: usize = slot_count(MAX_QPS);
 
@@ -84,6 +86,8 @@ pub struct Adapter<B: Bus> {
     qps: Table<B, Qp<B>, MAX_QPS>,
     multicast: Ring<B, McastAttachment>,
     schedule: Schedule<B>,
+    /// How many upcalls for QPs and SRQs have gone before the CQ that is next.
+    events_in_a_row: usize,
 }
 
 impl<B: Bus> Adapter<B> {
@@ -98,6 +102,7 @@ impl<B: Bus> Adapter<B> {
                 memory: Memory::new(bus)?,
                 cqs: Cqs::new()?,
                 srqs: Srqs::new()?,
+                last_acks: Ring::new(Owner::Kernel, QP_SLOTS)?,
                 now: 0,
             },
             node,
@@ -108,6 +113,7 @@ impl<B: Bus> Adapter<B> {
             qps: Table::new()?,
             multicast: Ring::new(Owner::Kernel, slot_count(MAX_MCAST_ATTACHMENTS))?,
             schedule: Schedule::new()?,
+            events_in_a_row: 0,
         })
     }
 
@@ -294,6 +300,10 @@ impl<B: Bus> Adapter<B> {
             let outgoing = reply.build(&self.shared.ports, buffer);
             return Some(self.route(outgoing, buffer.packet_len()));
         }
+        if let Some((port, header)) = self.shared.last_acks.pop() {
+            buffer.start(&header, 0);
+            return Some(self.route(Outgoing::new(port, &header), buffer.packet_len()));
+        }
         for _ in 0..QPS_PER_CALL {
             let qp = self.qps.get_mut(self.schedule.next_to_serve()?)?;
             if qp.deadline().is_some_and(|due| due <= now) {
@@ -370,12 +380,25 @@ impl<B: Bus> Adapter<B> {
         if let Some(id) = ports.ids().find(|&id| !ports[id].events.is_empty()) {
             return Some(Upcall::Port(id, take(&mut ports[id].events)));
         }
-        if let Some(id) = self.schedule.to_notify.pop() {
-            let qp = self.qps.get_mut(id)?;
-            return Some(Upcall::Qp(qp.handle, take(&mut qp.events)));
+        if self.events_in_a_row < EVENTS_IN_A_ROW || !self.shared.cqs.has_upcalls() {
+            if let Some(event) = self.next_event() {
+                self.events_in_a_row += usize::from(self.shared.cqs.has_upcalls());
+                return Some(event);
+            }
         }
-        let srq = self.shared.srqs.next_upcall().map(Upcall::SrqLimit);
-        srq.or_else(|| self.shared.cqs.next_upcall().map(Upcall::Cq))
+        self.events_in_a_row = 0;
+        self.shared.cqs.next_upcall().map(Upcall::Cq)
+    }
+
+    fn next_event(&mut self) -> Option<Upcall<B>> {
+        self.shared
+            .srqs
+            .next_upcall()
+            .map(Upcall::SrqLimit)
+            .or_else(|| {
+                let qp = self.qps.get_mut(self.schedule.to_notify.pop()?)?;
+                Some(Upcall::Qp(qp.handle, take(&mut qp.events)))
+            })
     }
 
     /// Whether a packet, a link restart or an upcall may be pending.
@@ -384,6 +407,7 @@ impl<B: Bus> Adapter<B> {
         let port_has_work = |id| ports[id].training_pending || !ports[id].events.is_empty();
         self.schedule.has_work()
             || !self.smp_replies.is_empty()
+            || !self.shared.last_acks.is_empty()
             || self.shared.srqs.has_upcalls()
             || self.shared.cqs.has_upcalls()
             || ports.ids().any(port_has_work)

@@ -15,6 +15,8 @@ pub const MAD_LEN: usize = 256;
 /// A management datagram.
 pub type Mad = [u8; MAD_LEN];
 
+/// The adapter has no vendor, and no company has this OUI. Soft-RoCE uses it too.
+pub const VENDOR_ID: u32 = 0xff_ffff;
 /// PortInfo's encoding of a link width of 4X.
 pub const LINK_WIDTH: u8 = 2;
 /// PortInfo's encoding of 2.5 Gb/s per lane.

@@ -173,6 +173,11 @@ impl<B: Bus> Qp<B> {
     }
 
     pub(crate) fn reset(&mut self, shared: &mut Resources<B>) {
+        if let Some(header) = self.take_acknowledgement(&shared.ports) {
+            let _ = shared
+                .last_acks
+                .push((self.attributes.path.address.port, header));
+        }
         self.attributes = Self::initial_attributes(self.init.qp_type, self.profile);
         self.first_psns = Default::default();
         self.queues.reset(&mut shared.cqs);

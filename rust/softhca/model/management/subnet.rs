@@ -91,7 +91,7 @@ impl Node {
         Ok(())
     }
 
-    /// Fills in `struct ib_node_info`. The vendor ID and the device ID are 0.
+    /// Fills in `struct ib_node_info`. The device ID is 0.
     fn node_info(&self, ports: &Ports, port: PortId, reply: &mut Attribute) {
         let (version, channel_adapter) = (1, 1);
         reply.put(0, [version, version, channel_adapter, ports.count()]);
@@ -99,7 +99,10 @@ impl Node {
         reply.put(12, self.guid.to_be_bytes());
         reply.put(20, ports[port].guid.to_be_bytes());
         reply.put(28, (PKEYS as u16).to_be_bytes());
-        reply.put(36, [port.number()]);
+        reply.put(
+            36,
+            ((u32::from(port.number()) << 24) | super::VENDOR_ID).to_be_bytes(),
+        );
     }
 }
 

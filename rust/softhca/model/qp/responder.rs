@@ -10,7 +10,7 @@ use crate::limits::MAX_MESSAGE;
 use crate::memory::Access;
 use crate::qp::{attributes::QpState, rc::packet_count, Qp};
 use crate::resources::Resources;
-use crate::{owner::Owner, ring::Ring};
+use crate::{owner::Owner, port::Ports, ring::Ring};
 use softhca_wire::{
     Atomic, Header, Nak, Operation, Packet, PacketBuffer, Part, Psn, RemoteRange, SendExtension,
     Syndrome,
@@ -455,11 +455,16 @@ impl<B: Bus> Qp<B> {
                 }
             }
         }
-        let (psn, syndrome) = self.responder.pending_ack.take()?;
-        let operation = Operation::Acknowledge(syndrome, self.responder.messages);
-        let header = self.header(&shared.ports, operation, psn);
+        let header = self.take_acknowledgement(&shared.ports)?;
         buffer.start(&header, 0);
         Some(header)
+    }
+
+    /// The ACK or NAK that the QP has yet to send.
+    pub(crate) fn take_acknowledgement(&mut self, ports: &Ports) -> Option<Header> {
+        let (psn, syndrome) = self.responder.pending_ack.take()?;
+        let operation = Operation::Acknowledge(syndrome, self.responder.messages);
+        Some(self.header(ports, operation, psn))
     }
 
     /// Builds the next packet of `response`, which is the oldest.

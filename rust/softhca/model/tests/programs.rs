@@ -5,11 +5,12 @@
 mod common;
 
 use common::host::{Host, ALL_RIGHTS, PD, RC};
-use common::network::{Connection, Network};
+use common::network::{no_crc, Connection, Network};
+use common::ram::TestBus;
 use common::random::{for_each_seed, Generator, Random};
-use softhca_model::adapter::{McastAttachment, QPS_PER_CALL};
+use softhca_model::adapter::{McastAttachment, Upcall, EVENTS_IN_A_ROW, QPS_PER_CALL};
 use softhca_model::completion::WcError;
-use softhca_model::cq::CqBuffer;
+use softhca_model::cq::{Arming, CqBuffer};
 use softhca_model::limits::{Limits, MAX_CQS, MAX_MCAST_ATTACHMENTS, MAX_QPS};
 use softhca_model::memory::{Access, Pd};
 use softhca_model::qp::attributes::{Changes, InitAttributes, QpState};
@@ -52,17 +53,20 @@ fn add_qp(network: &mut Network, owner: Owner, cq: u32, depth: u32) -> Option<u3
     Some(id)
 }
 
+fn empty_send(id: u64) -> SendRequest<TestBus> {
+    SendRequest {
+        id,
+        op: SEND,
+        payload: Payload::Sges(SgeList::default()),
+        signaled: true,
+        solicited: false,
+        fenced: false,
+    }
+}
+
 fn fill_queues(host: &mut Host, qp: u32, depth: u32) {
     for id in 0..depth.into() {
-        let send = SendRequest {
-            id,
-            op: SEND,
-            payload: Payload::Sges(SgeList::default()),
-            signaled: true,
-            solicited: false,
-            fenced: false,
-        };
-        host.adapter.post_send(qp, send).unwrap();
+        host.adapter.post_send(qp, empty_send(id)).unwrap();
         let buffers = SgeList::default();
         host.adapter
             .post_receive(qp, ReceiveRequest { id, buffers })
@@ -207,13 +211,54 @@ fn the_kernels_packet_does_not_wait_behind_those_of_programs() {
     let destinations = [(); 2].map(|()| {
         let mut buffer = PacketBuffer::new(&mut bytes);
         host.adapter.transmit(&mut buffer, 0).unwrap();
-        let packet = Packet::decode(
-            buffer.finish(common::network::no_crc),
-            common::network::no_crc,
-        );
+        let packet = Packet::decode(buffer.finish(no_crc), no_crc);
         packet.unwrap().header.transport.destination_qp
     });
     assert!(destinations.contains(&peer));
+}
+
+#[test]
+fn the_kernels_completion_does_not_wait_behind_the_events_of_programs() {
+    let mut network = connected();
+    network.hosts[0].use_srq(PD, 1);
+    let cq = network.hosts[0].create_cq(Owner::Program, 1).unwrap();
+    let failed = Changes {
+        state: QpState::Error,
+        ..Changes::default()
+    };
+    while let Some(qp) = add_qp(&mut network, Owner::Program, cq, 1) {
+        network.hosts[0].adapter.modify_qp(qp, &failed).unwrap();
+    }
+    let Host { adapter, qps, .. } = &mut network.hosts[0];
+    adapter
+        .shared
+        .cqs
+        .arm(qps[RC].send_cq, Arming::Next)
+        .unwrap();
+    adapter.modify_qp(qps[RC].id, &failed).unwrap();
+    adapter.post_send(qps[RC].id, empty_send(0)).unwrap();
+
+    let upcalls: Vec<_> = iter::from_fn(|| adapter.next_upcall()).collect();
+    assert!(upcalls.len() > MAX_QPS as usize);
+    assert!(matches!(upcalls[EVENTS_IN_A_ROW], Upcall::Cq(_)));
+}
+
+#[test]
+fn a_send_succeeds_although_the_receiver_leaves_as_soon_as_it_has_the_message() {
+    for destroys in [false, true] {
+        let mut network = connected();
+        network.hosts[1].post_receive(RC, &[]).unwrap();
+        network.hosts[0].post(SEND, &[]).unwrap();
+        while network.hosts[1].qps[RC].receive_completions.is_empty() {
+            network.step();
+        }
+        match destroys {
+            true => network.hosts[1].create_qp(RC, PD),
+            false => network.hosts[1].set_state(RC, QpState::Reset),
+        }
+        network.run();
+        assert_eq!(network.hosts[0].qps[RC].send_results(), [Ok(())]);
+    }
 }
 
 /// The driver holds its lock, with interrupts off, for one call.
