@@ -157,6 +157,12 @@ def ip_network(lab):
 
 
 @pytest.fixture
+def user_verbs(lab):
+    """Programs can use the devices through libibverbs and librdmacm."""
+    in_parallel(lambda node: node.modprobe("ib_uverbs", "rdma_ucm"), lab.nodes)
+
+
+@pytest.fixture
 def sockets_on(lab, ip_network):
     """Every node has loaded the module with sockets=on."""
     sockets.load(*lab.nodes)

@@ -9,6 +9,7 @@ with_rping = pytest.mark.parametrize(
     [
         pytest.param("roce", "192.0.2.", marks=pytest.mark.debug_too),
         ("roce", "2001:db8::"),
+        pytest.param("ib", "192.0.2.", marks=[pytest.mark.soak, pytest.mark.lab(cables=2)]),
         ("iwarp", "192.0.2."),
         pytest.param("iwarp", "2001:db8::", marks=pytest.mark.soak),
     ],
@@ -16,7 +17,7 @@ with_rping = pytest.mark.parametrize(
 
 
 @with_rping
-def test_rping_passes_as_our_client(node1, node2, fabric, network):
+def test_rping_passes_as_our_client(node1, node2, user_verbs, ip_network, fabric, network):
     node2.insmod("rdma_rping", address="::" * ((fabric, network) == ("iwarp", "2001:db8::")))
     for size, rounds in ((64, 5), (65535, 2)):
         client = node1.run(f"rping -c -V -v -S {size} -C {rounds} -a {network}2")
@@ -28,7 +29,7 @@ def test_rping_passes_as_our_client(node1, node2, fabric, network):
 
 @with_rping
 @pytest.mark.debug_soak
-def test_rping_passes_as_our_server(node1, node2, network):
+def test_rping_passes_as_our_server(node1, node2, user_verbs, ip_network, network):
     server = node2.start(f"exec rping -s -V -v -a {network}2")
     node2.wait_until(lambda: "LISTEN" in node2.run("rdma resource show cm_id").output, "rping to listen")
     node1.insmod("rdma_rping", peer=f"{network}2")
@@ -41,7 +42,6 @@ def test_rping_passes_as_our_server(node1, node2, network):
 
 @pytest.mark.lab(fabric="ib", cables=2)
 def test_the_sample_is_both_ends_of_rping_on_infiniband(node1, node2, ip_network):
-    """Programs cannot use the software adapter."""
     node2.insmod("rdma_rping")
     node1.insmod("rdma_rping", peer="192.0.2.2")
     node1.wait_for_log("all 10 rounds came back")

@@ -5,13 +5,12 @@ import json
 import os
 import random
 import signal
-import subprocess
 import time
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import sockets
+from c_programs import PROGRAMS, install
 from channel import both_fabrics, counts
 from shared_lab import rmmod_when_unused
 from situations import assert_no_qp_is_left
@@ -22,7 +21,6 @@ from tandem_lab.waiting import in_parallel
 
 pytestmark = pytest.mark.debug_only
 
-PROGRAMS = Path(__file__).parent / "programs"
 SEED = int(os.environ.get("TANDEM_SEED", "1"))
 PORT = 8000
 """Of the checked transfers. The random calls use other ports."""
@@ -83,13 +81,10 @@ def unload(lab):
 
 
 def start_random_calls(lab):
-    program = lab.shared / "socket_races"
-    subprocess.run(["gcc", "-O2", "-Wall", "-Werror", "-o", program, PROGRAMS / "socket_races.c"], check=True)
-    jobs = []
+    program, jobs = install(lab, "socket_races"), []
     for node, peer in (lab.nodes, lab.nodes[::-1]):
-        node.run(["install", str(program), "/tmp/socket_races"])
         addresses = address(node), address6(node), address(peer), address6(peer)
-        jobs.append(node.start(as_user("/tmp/socket_races", 2 * SEED + node.number, *addresses)))
+        jobs.append(node.start(as_user(program, 2 * SEED + node.number, *addresses)))
     return jobs
 
 

@@ -38,11 +38,17 @@ def ipoib(lab):
 
 
 @pytest.fixture
-def nvme(lab, node1, node2, ipoib):
+def use_srq():
+    """Parametrise this name to set that parameter of nvmet-rdma."""
+    return 0
+
+
+@pytest.fixture
+def nvme(lab, node1, node2, ipoib, use_srq):
     """A RAM disk of node 2 is DISK on node 1."""
     ipoib("datagram")
     loading = node1.start("modprobe nvme-rdma")
-    node2.run(f"""set -e; modprobe brd rd_nr=1 rd_size=32768; modprobe nvmet-rdma; cd {NVMET}
+    node2.run(f"""set -e; modprobe brd rd_nr=1 rd_size=32768; modprobe nvmet-rdma use_srq={use_srq}; cd {NVMET}
         mkdir subsystems/ram subsystems/ram/namespaces/1 ports/1
         echo 1 >subsystems/ram/attr_allow_any_host
         echo 1 >subsystems/ram/attr_qid_max
@@ -56,6 +62,7 @@ def nvme(lab, node1, node2, ipoib):
     loading.wait()
     node1.run("nvme connect -t rdma -a 192.0.2.2 -s 4420 -n ram --queue-size 16 --keep-alive-tmo 120")
     node1.wait_until(lambda: node1.exists(DISK), DISK)
+    assert ("[nvmet_rdma]" in node2.run("rdma resource show srq").output) == bool(use_srq)
     yield
     node1.kill_jobs()
     node1.run("nvme disconnect -n ram")
@@ -90,6 +97,7 @@ def write_and_read_back(node, mebibytes, timeout=None):
 
 @pytest.mark.soak
 @pytest.mark.linux_nvme_host
+@pytest.mark.parametrize("use_srq", [0, 1])
 def test_nvme_writes_and_reads_back_32_mib(node1, nvme):
     write_and_read_back(node1, 32)
 
@@ -105,7 +113,9 @@ def quick_retransmission(lab, node2):
     lab.fabric.stop_manager(node2)
 
 
-@pytest.mark.parametrize(("percent", "mebibytes"), [(1, 32), pytest.param(5, 16, marks=pytest.mark.soak)])
+@pytest.mark.parametrize(
+    ("percent", "mebibytes", "use_srq"), [(1, 32, 1), pytest.param(5, 16, 0, marks=pytest.mark.soak)]
+)
 @pytest.mark.linux_nvme_host
 def test_nvme_survives_packet_loss(lab, node1, quick_retransmission, nvme, percent, mebibytes):
     with netem(f"loss {percent}%", *lab.nodes):
@@ -115,7 +125,14 @@ def test_nvme_survives_packet_loss(lab, node1, quick_retransmission, nvme, perce
 
 
 @pytest.mark.debug_too
-@pytest.mark.parametrize("unloaded", [0, pytest.param(1, marks=pytest.mark.soak)], ids=["host", "target"])
+@pytest.mark.parametrize(
+    ("unloaded", "use_srq"),
+    [
+        pytest.param(0, 0, id="host"),
+        pytest.param(1, 0, id="target", marks=pytest.mark.soak),
+        pytest.param(1, 1, id="target-srq", marks=pytest.mark.soak),
+    ],
+)
 @pytest.mark.debug_soak
 @pytest.mark.linux_nvme_host
 def test_unloading_the_adapter_under_traffic(lab, node1, nvme, unloaded):
