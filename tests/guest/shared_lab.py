@@ -4,6 +4,7 @@
 import bisect
 import contextlib
 import itertools
+import re
 import shutil
 from dataclasses import dataclass
 
@@ -113,7 +114,13 @@ class SharedLab:
         # From here on, `network_changed` reports only what this output may not show.
         node.network_changed()
         node.write("/run/queries", NETWORK_QUERIES)
-        return sorted(node.run(["ip", "-batch", "/run/queries"]).output.splitlines())
+
+        def settled() -> str | None:
+            # The kernel takes up to a second to notice that a link has its carrier.
+            output = node.run(["ip", "-batch", "/run/queries"]).output
+            return None if re.search(r"NO-CARRIER[^>]*LOWER_UP", output) else output
+
+        return sorted(node.wait_until(settled, "the links to settle").splitlines())
 
     def _unload(self, node: Node, keep: list[str]) -> None:
         """Unload the modules that were built here, except `keep`."""
