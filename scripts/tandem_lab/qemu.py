@@ -44,7 +44,8 @@ def kernel_arguments(config: Config, number: int, folder: Path) -> str:
     elif not config.icount:
         words += [f"slub_debug=FZP,{CHECKED_CACHES}", "hash_pointers=always", "kfence.sample_interval=100"]
     if config.strict_dma:
-        words += ["swiotlb=force"]
+        # 128 MiB, in slots of 2 KiB. IPoIB fills an SRQ with 16 MiB for each port, and one node can have four.
+        words += ["swiotlb=65536,force"]
     words += [f"NODE={number}", f"NODES={config.nodes}", f"SHARED={folder}/shared"]
     words += [f"MODULES={config.modules}", f"ROOT={config.root}"]
     return " ".join(words)
