@@ -14,7 +14,7 @@ pytestmark = pytest.mark.lab(fabric="ib", cables=2)
 
 REFUSED = -errno.EINVAL
 PLAIN = {
-    "driver": 0,
+    "driver": 16,
     "ports": 2,
     "send_sges": 16,
     "receive_sges": 16,

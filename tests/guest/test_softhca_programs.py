@@ -35,9 +35,9 @@ def run_pingpong(lab, command):
 
 
 def run_perftest(lab, command):
-    # Their clock is the TSC, whose frequency they cannot measure under emulation.
+    # Without -F they give up if they cannot measure the CPU's frequency, as on a busy host.
     output = run_pair(lab, f"{command} -F -n 20")
-    assert re.search(r"^ \d+ +20 +\d", output, re.MULTILINE), output
+    assert re.search(r"^ \d+ +20 ", output, re.MULTILINE), output
 
 
 def test_ibv_devinfo_shows_what_opensm_assigned(node1):

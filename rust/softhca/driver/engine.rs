@@ -47,7 +47,7 @@ pub(super) fn now() -> Nanos {
 #[pin_data]
 pub(super) struct Hca {
     #[pin]
-    adapter: SpinLockIrq<Adapter>,
+    adapter: SpinLockIrq<KBox<Adapter>>,
     #[pin]
     pub(super) upcall_lock: Mutex<Option<DeviceHandle>>,
     pub(super) limits: Limits,
@@ -68,7 +68,10 @@ impl Hca {
         settings: &Settings,
         waker: Waker,
     ) -> Result<Arc<Self>> {
-        let adapter = Adapter::new(node, ports, settings.quirks, bus).map_err(errno)?;
+        let adapter = KBox::new(
+            Adapter::new(node, ports, settings.quirks, bus).map_err(errno)?,
+            GFP_KERNEL,
+        )?;
         let stand_ins = StandIns::new()?;
         let hca = pin_init!(Self {
             adapter <- new_spinlock_irq!(adapter),
@@ -122,7 +125,7 @@ impl Hca {
 
     /// Locks the adapter. Use [`Self::update`] for a change that may give the worker something to
     /// do.
-    pub(super) fn lock(&self) -> SpinLockIrqGuard<'_, Adapter> {
+    pub(super) fn lock(&self) -> SpinLockIrqGuard<'_, KBox<Adapter>> {
         self.adapter.lock()
     }
 

@@ -17,6 +17,8 @@ use kernel::{
 use softhca_model::bus::DmaBuffer as _;
 use softhca_model::error::{require, Error, Result};
 
+const CANNOT_PIN: Error =
+    Error::BadAddress("the region is unmapped or read-only, or its file does not allow pinning");
 /// The pages that one call pins.
 const BATCH: usize = 32;
 
@@ -59,17 +61,13 @@ impl PinnedPages {
         let mut addresses = [ptr::null_mut(); BATCH];
         let count = count.min(BATCH) as c_int;
         // SAFETY: `addresses` has room for `count` pointers.
-        let pinned =
-            match unsafe { softhca_pin_pages(start, count, self.writable, addresses.as_mut_ptr()) }
-            {
-                pinned @ 1.. => pinned as usize,
-                status if status == ENOMEM.to_errno() => return Err(Error::NoMemory),
-                _ => {
-                    return Err(Error::BadAddress(
-                        "the region is unmapped, read-only, or a file's that cannot stay pinned",
-                    ))
-                }
-            };
+        let status =
+            unsafe { softhca_pin_pages(start, count, self.writable, addresses.as_mut_ptr()) };
+        let pinned = match status {
+            1.. => status as usize,
+            _ if status == ENOMEM.to_errno() => return Err(Error::NoMemory),
+            _ => return Err(CANNOT_PIN),
+        };
         for &address in addresses.iter().take(pinned) {
             // SAFETY: The page stays pinned until `self` is dropped. The model keeps no copy of a
             // region's pages, and reaches them only through the region, which owns `self`.

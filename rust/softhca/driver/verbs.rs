@@ -205,6 +205,11 @@ pub(super) unsafe extern "C" fn create_qp(
     })
 }
 
+/// Does nothing unless the QP is in the reset state. Interrupts come back between the steps.
+fn discard_completions(hca: &Hca, id: u32) {
+    while hca.lock().discard_completions(id) {}
+}
+
 pub(super) unsafe extern "C" fn modify_qp(
     qp: *mut c::ib_qp,
     attr: *mut c::ib_qp_attr,
@@ -224,6 +229,7 @@ pub(super) unsafe extern "C" fn modify_qp(
         adapter.modify_qp(id, &changes)
     };
     let status = hca.verb(owner, "modify_qp", || hca.update(modify));
+    discard_completions(hca, id);
     if owner == Owner::Program {
         // For a path with a GRH, `_ib_modify_qp()` next stores a reference to the GID in the QP and
         // drops the old one, without a lock. Two threads of a program could drop it twice. On
@@ -284,6 +290,8 @@ pub(super) unsafe extern "C" fn destroy_qp(qp: *mut c::ib_qp, _: *mut c::ib_udat
         if owner == Owner::Kernel {
             warn_if_undrained(hca, id);
         }
+        hca.update(|adapter| adapter.reset_qp(id));
+        discard_completions(hca, id);
         hca.remove_handle(|adapter| adapter.remove_qp(id));
         Ok(())
     })

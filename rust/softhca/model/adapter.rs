@@ -14,7 +14,7 @@ use crate::memory::{Memory, Pd};
 use crate::owner::{Owner, Quota};
 use crate::port::{PortId, PortState, Ports};
 use crate::profile::Quirks;
-use crate::qp::attributes::{Changes, QpType};
+use crate::qp::attributes::{Changes, QpState, QpType};
 use crate::qp::{Outgoing, Qp};
 use crate::resources::{Nanos, Resources};
 use crate::table::{slot_count, Table};
@@ -70,7 +70,7 @@ pub struct McastAttachment {
 ///
 /// The driver keeps it under one spin lock, so an object that has been removed from its table is
 /// not in use anywhere. That lock keeps interrupts off, so no method does more than to pass over one
-/// table, or over the queues of one QP.
+/// table or one work queue. Flushes and sweeps of a CQ go in steps.
 pub struct Adapter<B: Bus> {
     /// The GUID and the description.
     pub node: Node,
@@ -136,10 +136,36 @@ impl<B: Bus> Adapter<B> {
         Ok(id)
     }
 
-    /// Takes a QP out of the adapter, for the caller to free. Its completions are discarded.
+    /// Puts a QP in the reset state, which cannot fail.
+    pub fn reset_qp(&mut self, id: u32) {
+        if let Some(qp) = self.qps.get_mut(id) {
+            qp.reset(&mut self.shared);
+        }
+    }
+
+    /// Does one step of discarding the completions of a QP in the reset state. Returns false once
+    /// there is nothing left to do.
+    pub fn discard_completions(&mut self, id: u32) -> bool {
+        let Some(cq) = self
+            .qps
+            .get(id)
+            .and_then(|qp| qp.cq_to_sweep(&self.shared.cqs))
+        else {
+            return false;
+        };
+        self.shared.cqs.sweep(cq, |completion| {
+            let qp = self.qps.get_mut(completion.qp);
+            let reset = qp.filter(|qp| qp.attributes.state == QpState::Reset);
+            reset.map(|qp| qp.free_slots(completion.frees)).is_none()
+        })
+    }
+
+    /// Takes a QP out of the adapter, for the caller to free. Its completions are discarded, all in
+    /// this call unless the caller has reset the QP and discarded them before.
     pub fn remove_qp(&mut self, id: u32) -> Option<B::Box<Qp<B>>> {
-        let mut qp = self.qps.remove(id)?;
-        qp.reset(&mut self.shared);
+        self.reset_qp(id);
+        while self.qp(id).is_ok_and(Qp::has_completions) && self.discard_completions(id) {}
+        let qp = self.qps.remove(id)?;
         if let Some((port, number)) = qp.init.qp_type.special() {
             self.shared.ports[port].special_qps[number] = None;
         }
@@ -164,7 +190,8 @@ impl<B: Bus> Adapter<B> {
     }
 
     /// Applies all of `changes`, or none. The caller must have checked that the state transition
-    /// exists and allows these attributes, as `ib_modify_qp_is_ok` does.
+    /// exists and allows these attributes, as `ib_modify_qp_is_ok` does. After a reset, it must
+    /// call [`Self::discard_completions`].
     pub fn modify_qp(&mut self, id: u32, changes: &Changes) -> Result {
         let qp = self.qps.get_mut(id).ok_or(NO_SUCH_QP)?;
         qp.modify(&mut self.shared, changes)?;

@@ -2,12 +2,16 @@
 
 //! Completion queues.
 
+mod buffer;
+
+pub use buffer::{CqBuffer, MAX_MOVED, SWEEP_BATCH};
+
 use crate::bus::Bus;
 use crate::completion::Completion;
-use crate::error::{require, Error, Result};
-use crate::limits::{Limits, MAX_CQS};
+use crate::error::{Error, Result};
+use crate::limits::MAX_CQS;
 use crate::owner::Owner;
-use crate::ring::{IdQueue, Ring};
+use crate::ring::IdQueue;
 use crate::table::Table;
 use core::mem::take;
 
@@ -24,23 +28,11 @@ pub enum Arming {
     Next,
 }
 
-/// The memory of a completion queue.
-pub struct CqBuffer<B: Bus>(Ring<B, Completion>);
-
-impl<B: Bus> CqBuffer<B> {
-    /// Allocates room for exactly `entries` completions.
-    pub fn new(owner: Owner, entries: u32, limits: &Limits) -> Result<Self> {
-        let fits = (1..=limits.completions).contains(&entries);
-        require(fits, "the CQ's size is outside the adapter's limits")?;
-        Ring::new(owner, entries as usize).map(Self)
-    }
-}
-
 /// A completion queue.
 pub struct Cq<B: Bus> {
     /// `None` once upcalls are disabled.
     handle: Option<B::CqHandle>,
-    entries: Ring<B, Completion>,
+    entries: CqBuffer<B>,
     arming: Arming,
     overrun: bool,
     completion_pending: bool,
@@ -49,7 +41,7 @@ pub struct Cq<B: Bus> {
 
 impl<B: Bus> Cq<B> {
     /// An empty CQ that is not armed.
-    pub fn new(handle: B::CqHandle, CqBuffer(entries): CqBuffer<B>) -> Self {
+    pub fn new(handle: B::CqHandle, entries: CqBuffer<B>) -> Self {
         Self {
             handle: Some(handle),
             entries,
@@ -93,7 +85,7 @@ impl<B: Bus> Cqs<B> {
     /// Moves `cq` to `buffer`, and leaves its old memory there for the caller to free.
     pub fn resize(&mut self, cq: u32, buffer: &mut CqBuffer<B>) -> Result {
         let cq = self.table.get_mut(cq).ok_or(NO_SUCH_CQ)?;
-        cq.entries.resize(&mut buffer.0)
+        cq.entries.resize(buffer)
     }
 
     /// Stops all upcalls for `cq`. It can still be polled.
@@ -138,11 +130,19 @@ impl<B: Bus> Cqs<B> {
         self.table.get_mut(cq)?.entries.pop()
     }
 
-    /// Discards the completions of a QP that is reset or destroyed.
-    pub(crate) fn purge(&mut self, cq: u32, qp: u32) {
-        if let Some(cq) = self.table.get_mut(cq) {
-            cq.entries.retain(|completion| completion.qp != qp);
-        }
+    pub(crate) fn is_sweeping(&self, cq: u32) -> bool {
+        self.table
+            .get(cq)
+            .is_some_and(|cq| cq.entries.is_sweeping())
+    }
+
+    /// Does one step of removing the completions for which `keep` returns false. Returns false if
+    /// there is no such CQ.
+    pub(crate) fn sweep(&mut self, cq: u32, keep: impl FnMut(&Completion) -> bool) -> bool {
+        self.table
+            .get_mut(cq)
+            .map(|cq| cq.entries.sweep(keep))
+            .is_some()
     }
 
     pub(crate) fn has_upcalls(&self) -> bool {

@@ -57,7 +57,7 @@ impl Limits {
         send_sges: MAX_SGES as u32,
         receive_sges: MAX_SGES as u32,
         inline_bytes: MAX_INLINE as u32,
-        completions: 65535,
+        completions: (1 << 20) - 1,
     };
 
     /// Tests a consumer on a small adapter. CQs stay large, because `ib_mad` needs 1280 entries.

@@ -16,6 +16,7 @@ pub use queues::Undrained;
 
 use crate::bus::Bus;
 use crate::completion::Slots;
+use crate::cq::Cqs;
 use crate::error::{require, Error, Result};
 use crate::event::{Event, Events};
 use crate::limits::Limits;
@@ -131,6 +132,17 @@ impl<B: Bus> Qp<B> {
         self.queues.free(slots);
     }
 
+    pub(crate) fn has_completions(&self) -> bool {
+        self.queues.undrained().unpolled > 0
+    }
+
+    /// The CQ from which this QP's completions must be discarded next, if it has been reset.
+    pub(crate) fn cq_to_sweep(&self, cqs: &Cqs<B>) -> Option<u32> {
+        self.queues
+            .cq_to_sweep(cqs)
+            .filter(|_| self.attributes.state == QpState::Reset)
+    }
+
     /// What is left to drain, if this is an RC QP and there is anything.
     pub fn undrained(&self) -> Option<Undrained> {
         let left = self.queues.undrained();
@@ -180,7 +192,7 @@ impl<B: Bus> Qp<B> {
         }
         self.attributes = Self::initial_attributes(self.init.qp_type, self.profile);
         self.first_psns = Default::default();
-        self.queues.reset(&mut shared.cqs);
+        self.queues.reset();
         self.requester = Requester::default();
         self.responder.reset(Psn::default());
         self.owes_last_wqe = false;

@@ -3,7 +3,7 @@
 //! FIFO queues of fixed capacity, which allocate only when they are created.
 
 use crate::bus::Bus;
-use crate::error::{require, Error, Result};
+use crate::error::{Error, Result};
 use crate::{owner::Owner, table::slot_count};
 
 pub(crate) struct Ring<B: Bus, T> {
@@ -74,22 +74,15 @@ impl<B: Bus, T> Ring<B, T> {
         self.slots[slot].take()
     }
 
-    /// Takes no time: the items stay in their slots until those are used again.
-    pub(crate) fn clear(&mut self) {
-        self.len = 0;
+    /// Removes the oldest `count` items at once. They stay in their slots until those are reused.
+    pub(crate) fn skip(&mut self, count: usize) {
+        let count = count.min(self.len);
+        self.head = self.after_head(count);
+        self.len -= count;
     }
 
-    /// Moves the items to the empty ring `spare`, and changes places with it.
-    pub(crate) fn resize(&mut self, spare: &mut Self) -> Result {
-        require(
-            self.len <= spare.capacity(),
-            "the queue holds more than its new size",
-        )?;
-        while let Some(item) = self.pop() {
-            spare.push(item)?;
-        }
-        core::mem::swap(self, spare);
-        Ok(())
+    pub(crate) fn clear(&mut self) {
+        self.skip(self.len);
     }
 
     pub(crate) fn retain(&mut self, keep: impl Fn(&T) -> bool) {

@@ -115,8 +115,15 @@ impl<B: Bus> Srqs<B> {
             .map_or(&srq.receives, |new| &new.0)
             .capacity();
         require(limit as usize <= size, "the SRQ's limit is above its size")?;
-        if let Some(buffer) = buffer {
-            srq.receives.resize(&mut buffer.0)?;
+        require(
+            srq.receives.len() <= size,
+            "the SRQ holds more than its new size",
+        )?;
+        if let Some(SrqBuffer(spare)) = buffer {
+            while let Some(request) = srq.receives.pop() {
+                spare.push(request)?;
+            }
+            core::mem::swap(&mut srq.receives, spare);
         }
         srq.limit = limit;
         Ok(())

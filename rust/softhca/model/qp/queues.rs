@@ -44,8 +44,9 @@ pub(super) struct Queues<B: Bus> {
     receive_slots_used: usize,
     /// The number of sends that have finished since the last send completion.
     unsignaled: usize,
-    /// The number of completions that are still in a CQ.
-    unpolled: usize,
+    /// The numbers of completions that are still in a CQ.
+    unpolled_sends: usize,
+    unpolled_receives: usize,
     /// A completion was lost because its CQ was full.
     pub(super) overrun: bool,
 }
@@ -65,7 +66,8 @@ impl<B: Bus> Queues<B> {
             send_slots_used: 0,
             receive_slots_used: 0,
             unsignaled: 0,
-            unpolled: 0,
+            unpolled_sends: 0,
+            unpolled_receives: 0,
             overrun: false,
         })
     }
@@ -105,9 +107,18 @@ impl<B: Bus> Queues<B> {
     }
 
     fn complete(&mut self, cqs: &mut Cqs<B>, cq: u32, completion: Completion) {
-        match cqs.push(cq, completion) {
-            true => self.unpolled += 1,
-            false => self.overrun = true,
+        let slots = completion.frees;
+        *self.unpolled(slots) += 1;
+        if !cqs.push(cq, completion) {
+            self.overrun = true;
+            self.free(slots);
+        }
+    }
+
+    fn unpolled(&mut self, slots: Slots) -> &mut usize {
+        match slots {
+            Slots::Send(_) => &mut self.unpolled_sends,
+            Slots::Receive | Slots::None => &mut self.unpolled_receives,
         }
     }
 
@@ -153,9 +164,9 @@ impl<B: Bus> Queues<B> {
         }
     }
 
-    /// Accounts for a completion that has been polled.
+    /// Accounts for a completion that has been polled or discarded.
     pub(super) fn free(&mut self, slots: Slots) {
-        self.unpolled -= 1;
+        *self.unpolled(slots) -= 1;
         match slots {
             Slots::Send(count) => self.send_slots_used -= count,
             Slots::Receive => self.receive_slots_used -= 1,
@@ -166,21 +177,30 @@ impl<B: Bus> Queues<B> {
     pub(super) fn undrained(&self) -> Undrained {
         Undrained {
             unflushed: self.sends.len() + self.receives.len(),
-            unpolled: self.unpolled,
+            unpolled: self.unpolled_sends + self.unpolled_receives,
         }
     }
 
-    /// Discards every request, and every completion that has not been polled.
-    pub(super) fn reset(&mut self, cqs: &mut Cqs<B>) {
-        if take(&mut self.unpolled) > 0 {
-            cqs.purge(self.send_cq, self.qp);
-            if self.receive_cq != self.send_cq {
-                cqs.purge(self.receive_cq, self.qp);
-            }
+    /// A CQ that holds completions of these queues, or whose sweep has not freed their room yet.
+    pub(super) fn cq_to_sweep(&self, cqs: &Cqs<B>) -> Option<u32> {
+        let both = [
+            (self.send_cq, self.unpolled_sends),
+            (self.receive_cq, self.unpolled_receives),
+        ];
+        let found = both
+            .into_iter()
+            .find(|&(cq, unpolled)| unpolled > 0 || cqs.is_sweeping(cq));
+        found.map(|(cq, _)| cq)
+    }
+
+    /// Discards every request. Completions keep their slots until they are discarded too.
+    pub(super) fn reset(&mut self) {
+        self.send_slots_used -= self.sends.len() + take(&mut self.unsignaled);
+        if self.srq.is_none() {
+            self.receive_slots_used -= self.receives.len();
         }
         self.sends.clear();
         self.receives.clear();
-        (self.send_slots_used, self.receive_slots_used) = (0, 0);
-        (self.unsignaled, self.overrun) = (0, false);
+        self.overrun = false;
     }
 }

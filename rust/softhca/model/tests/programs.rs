@@ -9,17 +9,18 @@ use common::network::{no_crc, Connection, Network};
 use common::ram::TestBus;
 use common::random::{for_each_seed, Generator, Random};
 use softhca_model::adapter::{McastAttachment, Upcall, EVENTS_IN_A_ROW, QPS_PER_CALL};
-use softhca_model::completion::WcError;
-use softhca_model::cq::{Arming, CqBuffer};
+use softhca_model::completion::{Completion, WcError};
+use softhca_model::cq::{Arming, CqBuffer, MAX_MOVED, SWEEP_BATCH};
 use softhca_model::limits::{Limits, MAX_CQS, MAX_MCAST_ATTACHMENTS, MAX_QPS};
 use softhca_model::memory::{Access, Pd};
 use softhca_model::qp::attributes::{Changes, InitAttributes, QpState};
 use softhca_model::qp::{Qp, FLUSH_BATCH};
 use softhca_model::sge::{Payload, SgeList};
+use softhca_model::srq::SrqBuffer;
 use softhca_model::work::{ReceiveRequest, SendOp, SendRequest};
 use softhca_model::{error::Error, owner::Owner, profile::Profile};
 use softhca_wire::{Lid, Packet, PacketBuffer, SendExtension, MAX_PACKET};
-use std::{iter, time::Instant};
+use std::{collections::VecDeque, iter, time::Instant};
 
 const LEN: usize = 10_000;
 const SEND: SendOp = SendOp::Send(SendExtension::None);
@@ -51,6 +52,13 @@ fn add_qp(network: &mut Network, owner: Owner, cq: u32, depth: u32) -> Option<u3
     };
     host.adapter.modify_qp(id, &changes).unwrap();
     Some(id)
+}
+
+fn to_state(state: QpState) -> Changes {
+    Changes {
+        state,
+        ..Changes::default()
+    }
 }
 
 fn empty_send(id: u64) -> SendRequest<TestBus> {
@@ -222,10 +230,7 @@ fn the_kernels_completion_does_not_wait_behind_the_events_of_programs() {
     let mut network = connected();
     network.hosts[0].use_srq(PD, 1);
     let cq = network.hosts[0].create_cq(Owner::Program, 1).unwrap();
-    let failed = Changes {
-        state: QpState::Error,
-        ..Changes::default()
-    };
+    let failed = to_state(QpState::Error);
     while let Some(qp) = add_qp(&mut network, Owner::Program, cq, 1) {
         network.hosts[0].adapter.modify_qp(qp, &failed).unwrap();
     }
@@ -291,46 +296,106 @@ fn when_many_full_qps_time_out_at_once_each_call_flushes_only_a_few_requests() {
         .all(|&count| count <= QPS_PER_CALL * (2 * FLUSH_BATCH + 1)));
 }
 
-/// These are the longest calls. With `--release --nocapture`, the test shows how long they take.
+fn add_failed_qp(network: &mut Network, cq: u32, depth: u32) -> u32 {
+    let qp = add_qp(network, Owner::Program, cq, depth).unwrap();
+    network.hosts[0]
+        .adapter
+        .modify_qp(qp, &to_state(QpState::Error))
+        .unwrap();
+    qp
+}
+
 #[test]
-fn the_largest_cq_keeps_its_order_when_it_is_resized_and_when_a_qp_leaves_it() {
-    let Limits {
-        completions,
-        work_requests,
-        ..
-    } = Limits::NORMAL;
+fn a_cq_stays_in_use_while_the_completions_of_reset_qps_leave_it_in_steps() {
+    const DEPTH: u32 = 1500;
+    for_each_seed(30, |random| {
+        let mut network = connected();
+        let cq = network.hosts[0]
+            .create_cq(Owner::Program, 3 * DEPTH)
+            .unwrap();
+        let qps = [(); 3].map(|()| add_failed_qp(&mut network, cq, DEPTH));
+        let adapter = &mut network.hosts[0].adapter;
+        let mut expected = VecDeque::new();
+        for id in 0..DEPTH.into() {
+            let qp = random.pick(&qps);
+            adapter.post_send(qp, empty_send(id)).unwrap();
+            expected.extend((qp == qps[2]).then_some(id));
+        }
+        // Until a reset is over, the consumer may still get that QP's completions.
+        let check = |(completion, _): (Completion, _), expected: &mut VecDeque<u64>| {
+            assert!(completion.qp != qps[2] || expected.pop_front() == Some(completion.id));
+        };
+        let mut steps = 0;
+        adapter.reset_qp(qps[0]);
+        while adapter.discard_completions(qps[0]) {
+            steps += 1;
+            match random.below(4) {
+                0 => adapter.reset_qp(qps[1]),
+                1 => check(adapter.poll(cq).unwrap(), &mut expected),
+                2 => {
+                    let mut buffer =
+                        CqBuffer::new(Owner::Program, 3 * DEPTH, &Limits::NORMAL).unwrap();
+                    adapter.shared.cqs.resize(cq, &mut buffer).unwrap();
+                }
+                _ => {
+                    adapter
+                        .post_send(qps[2], empty_send(u64::MAX - steps))
+                        .unwrap();
+                    expected.push_back(u64::MAX - steps);
+                }
+            }
+        }
+        assert!(steps as usize >= DEPTH as usize / SWEEP_BATCH);
+        adapter.remove_qp(qps[1]);
+        let left = iter::from_fn(|| adapter.poll(cq))
+            .map(|(completion, _)| (completion.qp, completion.id));
+        assert!(left.eq(expected.into_iter().map(|id| (qps[2], id))));
+
+        // All of the QP's slots are free again, and so is all of the CQ.
+        adapter
+            .modify_qp(qps[0], &to_state(QpState::Error))
+            .unwrap();
+        fill_queues(&mut network.hosts[0], qps[0], DEPTH);
+        assert_eq!(drain(&mut network.hosts[0], cq), 2 * DEPTH as usize);
+    });
+}
+
+/// These are the longest calls. With `--release -- --nocapture`, the test shows how long they take.
+#[test]
+fn the_fullest_queues_that_can_be_resized() {
+    let depth = Limits::NORMAL.work_requests;
     let mut network = connected();
     let cq = network.hosts[0]
-        .create_cq(Owner::Program, completions)
+        .create_cq(Owner::Program, 4 * depth)
         .unwrap();
-    let qps = [0, 1, 1, 1].map(|spare| {
-        let qp = add_qp(&mut network, Owner::Program, cq, work_requests).unwrap();
-        let failed = Changes {
-            state: QpState::Error,
-            ..Changes::default()
-        };
-        network.hosts[0].adapter.modify_qp(qp, &failed).unwrap();
-        fill_queues(&mut network.hosts[0], qp, work_requests - spare);
-        qp
-    });
-    let adapter = &mut network.hosts[0].adapter;
-    let [mut small, mut buffer] =
-        [1, completions].map(|size| CqBuffer::new(Owner::Program, size, &Limits::NORMAL).unwrap());
-    assert!(adapter.shared.cqs.resize(cq, &mut small).is_err());
-
+    for requests in [depth, 1] {
+        let qp = add_failed_qp(&mut network, cq, depth);
+        fill_queues(&mut network.hosts[0], qp, requests);
+    }
+    let host = &mut network.hosts[0];
+    let mut buffer = CqBuffer::new(Owner::Program, 3 * depth, &Limits::NORMAL).unwrap();
+    for _ in 0..2 {
+        assert!(host.adapter.shared.cqs.resize(cq, &mut buffer).is_err());
+        host.adapter.poll(cq).unwrap();
+    }
     let start = Instant::now();
-    adapter.shared.cqs.resize(cq, &mut buffer).unwrap();
-    let resized = start.elapsed();
-    let _freed_outside_the_lock = adapter.remove_qp(qps[0]);
-    println!(
-        "resizing: {resized:?}, destroying a QP: {:?}",
-        start.elapsed() - resized
-    );
+    host.adapter.shared.cqs.resize(cq, &mut buffer).unwrap();
+    println!("CQ: {:?}", start.elapsed());
+    assert_eq!(drain(host, cq), MAX_MOVED);
 
-    let left =
-        iter::from_fn(|| adapter.poll(cq)).map(|(completion, _)| (completion.qp, completion.id));
-    let ids = || (0..u64::from(work_requests - 1)).flat_map(|id| [id, id]);
-    assert!(left.eq(qps[1..]
-        .iter()
-        .flat_map(|&qp| ids().map(move |id| (qp, id)))));
+    host.use_srq(PD, depth);
+    let (srqs, srq) = (&mut host.adapter.shared.srqs, host.srq.unwrap().srq);
+    let receive = || ReceiveRequest {
+        id: 0,
+        buffers: SgeList::default(),
+    };
+    assert_eq!(
+        iter::from_fn(|| srqs.post(srq, receive()).ok()).count(),
+        depth as usize
+    );
+    let mut buffer = SrqBuffer::new(Owner::Program, depth, &Limits::NORMAL).unwrap();
+    let start = Instant::now();
+    srqs.modify(srq, Some(&mut buffer), None).unwrap();
+    println!("SRQ: {:?}", start.elapsed());
+    assert_eq!(srqs.post(srq, receive()), Err(Error::NoMemory));
 }

@@ -270,6 +270,7 @@ impl Host {
     pub fn modify(&mut self, qp: usize, changes: Changes) -> Result {
         self.adapter.modify_qp(self.qps[qp].id, &changes)?;
         if changes.state == QpState::Reset {
+            while self.adapter.discard_completions(self.qps[qp].id) {}
             let record = &mut self.qps[qp];
             let sends = record.posted_sends.drain(..).map(|send| send.id);
             for id in sends.chain(record.posted_receives.drain(..)) {
