@@ -68,10 +68,11 @@ impl Hca {
         settings: &Settings,
         waker: Waker,
     ) -> Result<Arc<Self>> {
-        let adapter = KBox::new(
-            Adapter::new(node, ports, settings.quirks, bus).map_err(errno)?,
-            GFP_KERNEL,
-        )?;
+        // Each move of an adapter would add its size to the stack frame.
+        let slot = KBox::new_uninit(GFP_KERNEL)?;
+        let adapter = Adapter::new(node, ports, settings.quirks, bus)
+            .map(|new| KBox::write(slot, new))
+            .map_err(errno)?;
         let stand_ins = StandIns::new()?;
         let hca = pin_init!(Self {
             adapter <- new_spinlock_irq!(adapter),

@@ -124,9 +124,9 @@ pub(super) unsafe extern "C" fn resize_user_cq(
         faults::verb("resize_cq")?;
         let mut buffer = CqBuffer::new(owner, entries, &hca.limits)?;
         hca.update(|adapter| {
-            adapter.shared.cqs.resize(id, &mut buffer)?;
+            let size = adapter.shared.cqs.resize(id, &mut buffer)?;
             // SAFETY: `cq` is alive, and the adapter's lock serialises writers of its size.
-            unsafe { (*cq).cqe = entries as c_int };
+            unsafe { (*cq).cqe = size as c_int };
             Ok(())
         })
     })

@@ -82,8 +82,9 @@ impl<B: Bus> Cqs<B> {
         self.table.insert(owner, cq)
     }
 
-    /// Moves `cq` to `buffer`, and leaves its old memory there for the caller to free.
-    pub fn resize(&mut self, cq: u32, buffer: &mut CqBuffer<B>) -> Result {
+    /// Moves `cq` to `buffer` if that is larger, and returns the CQ's size. The caller frees what is
+    /// left in `buffer`.
+    pub fn resize(&mut self, cq: u32, buffer: &mut CqBuffer<B>) -> Result<usize> {
         let cq = self.table.get_mut(cq).ok_or(NO_SUCH_CQ)?;
         cq.entries.resize(buffer)
     }

@@ -10,7 +10,7 @@ use core::mem::{swap, take};
 
 /// The most entries that one step of a sweep looks at.
 pub const SWEEP_BATCH: usize = 256;
-/// The most completions that a CQ can hold while it is resized. They are all moved in one call.
+/// The most completions that a CQ can hold while it grows. They are all moved in one call.
 pub const MAX_MOVED: usize = 16384;
 
 /// The memory of a completion queue.
@@ -83,21 +83,24 @@ impl<B: Bus> CqBuffer<B> {
         self.close_gap();
     }
 
-    /// Moves the entries to the empty buffer `spare`, and changes places with it.
-    pub(super) fn resize(&mut self, spare: &mut Self) -> Result {
+    /// Moves the entries to the empty buffer `spare`, and changes places with it, if that is larger.
+    /// Returns the size. A smaller buffer could overrun with work that is already posted.
+    pub(super) fn resize(&mut self, spare: &mut Self) -> Result<usize> {
         let held = self.slots.len() - self.gap;
         require(
             held <= spare.slots.capacity(),
             "the CQ holds more than its new size",
         )?;
-        require(
-            held <= MAX_MOVED,
-            "the CQ holds more than 16384 completions: poll it first",
-        )?;
-        while let Some(completion) = self.pop() {
-            spare.push(completion)?;
+        if spare.slots.capacity() > self.slots.capacity() {
+            require(
+                held <= MAX_MOVED,
+                "the CQ holds more than 16384 completions: poll it first",
+            )?;
+            while let Some(completion) = self.pop() {
+                spare.push(completion)?;
+            }
+            swap(self, spare);
         }
-        swap(self, spare);
-        Ok(())
+        Ok(self.slots.capacity())
     }
 }

@@ -334,7 +334,8 @@ fn a_cq_stays_in_use_while_the_completions_of_reset_qps_leave_it_in_steps() {
                 1 => check(adapter.poll(cq).unwrap(), &mut expected),
                 2 => {
                     let mut buffer =
-                        CqBuffer::new(Owner::Program, 3 * DEPTH, &Limits::NORMAL).unwrap();
+                        CqBuffer::new(Owner::Program, 3 * DEPTH + steps as u32, &Limits::NORMAL)
+                            .unwrap();
                     adapter.shared.cqs.resize(cq, &mut buffer).unwrap();
                 }
                 _ => {
@@ -360,20 +361,38 @@ fn a_cq_stays_in_use_while_the_completions_of_reset_qps_leave_it_in_steps() {
     });
 }
 
+#[test]
+fn a_cq_grows_but_does_not_shrink_under_work_that_is_posted() {
+    let mut network = connected();
+    let cq = network.hosts[0].create_cq(Owner::Program, 3).unwrap();
+    let qp = add_qp(&mut network, Owner::Program, cq, 3).unwrap();
+    let host = &mut network.hosts[0];
+    let resize = |host: &mut Host, size| {
+        let mut buffer = CqBuffer::new(Owner::Program, size, &Limits::NORMAL).unwrap();
+        host.adapter.shared.cqs.resize(cq, &mut buffer).ok()
+    };
+    fill_queues(host, qp, 3);
+    assert_eq!([resize(host, 6), resize(host, 1)], [Some(6), Some(6)]);
+    host.adapter
+        .modify_qp(qp, &to_state(QpState::Error))
+        .unwrap();
+    assert_eq!((resize(host, 5), drain(host, cq)), (None, 6));
+}
+
 /// These are the longest calls. With `--release -- --nocapture`, the test shows how long they take.
 #[test]
 fn the_fullest_queues_that_can_be_resized() {
     let depth = Limits::NORMAL.work_requests;
     let mut network = connected();
     let cq = network.hosts[0]
-        .create_cq(Owner::Program, 4 * depth)
+        .create_cq(Owner::Program, 3 * depth)
         .unwrap();
     for requests in [depth, 1] {
         let qp = add_failed_qp(&mut network, cq, depth);
         fill_queues(&mut network.hosts[0], qp, requests);
     }
     let host = &mut network.hosts[0];
-    let mut buffer = CqBuffer::new(Owner::Program, 3 * depth, &Limits::NORMAL).unwrap();
+    let mut buffer = CqBuffer::new(Owner::Program, 4 * depth, &Limits::NORMAL).unwrap();
     for _ in 0..2 {
         assert!(host.adapter.shared.cqs.resize(cq, &mut buffer).is_err());
         host.adapter.poll(cq).unwrap();
