@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0
 """Programs that make mistakes, take all that they can, or lose their adapter. The kernel must not suffer."""
 
+import itertools
 import os
 import re
 import time
@@ -135,31 +136,32 @@ def test_the_cgroup_pays_for_queues_and_can_limit_objects(node1, misuse):
     node1.rmdir(group)
 
 
-def start_fuzzing(node, program, seed):
-    """Returns once every kind of work request has succeeded, and some have failed."""
+def fuzz(node, program, seed, seconds):
+    """Returns the job `seconds` after every kind of work request has succeeded, and some have failed."""
     job = node.start(as_user(program, seed))
     successes = {f"opcode {opcode}" for opcode in (0, 1, 2, 3, 4, 128, 129)}
     # A local protection error, a flush and a remote access error.
     failures = {f"status {status}" for status in (4, 5, 10)}
     node.wait_until(lambda: not job.running or successes | failures <= set(job.output.splitlines()), "completions")
-    assert job.running, job.output
+    time.sleep(seconds)
+    assert job.running and pinned_bytes(node, job) > 0, job.output
     return job
 
 
 @pytest.mark.debug_too
-@pytest.mark.parametrize(("rounds", "seconds"), [(1, 0), pytest.param(10, 10, marks=pytest.mark.soak)])
+@pytest.mark.parametrize(("rounds", "seconds"), [(1, 0), pytest.param(10, 5, marks=pytest.mark.soak)])
 def test_random_commands_leave_nothing_after_a_kill_or_an_unplug(lab, node1, rounds, seconds):
-    program, idle = install(lab, "verbs_fuzz", "ibverbs"), resources(node1)
-    for turn in range(rounds):
-        killed, unplugged = (start_fuzzing(node1, program, 2 * (SEED * rounds + turn) + index) for index in (0, 1))
-        time.sleep(seconds)
-        assert killed.running and pinned_bytes(node1, unplugged) > 0
-        kill(killed)
+    program, seeds = install(lab, "verbs_fuzz", "ibverbs"), itertools.count(2 * rounds * SEED)
+    for _ in range(rounds):
+        idle = resources(node1)
+        job = fuzz(node1, program, next(seeds), seconds)
+        kill(job)
+        node1.wait_until(lambda idle=idle: resources(node1) == idle and not pinned_pages(node1), "its objects to go")
 
+        job = fuzz(node1, program, next(seeds), seconds)
         lab.fabric.remove_device(node1)
-        node1.wait_until(lambda job=unplugged: "the device has gone" in job.output, "the program to notice")
-        assert (pinned_bytes(node1, unplugged), pinned_pages(node1)) == (0, 0)
-        kill(unplugged)
+        node1.wait_until(lambda job=job: "the device has gone" in job.output, "the program to notice")
+        assert (pinned_bytes(node1, job), pinned_pages(node1)) == (0, 0)
+        kill(job)
         lab.fabric.bring_up(node1)
         lab.fabric.wait_until_ready(node1)
-    assert resources(node1) == idle

@@ -14,6 +14,20 @@ use softhca_model::error::{Error, Result};
 /// The pages of all programs, on all adapters.
 static TOTAL: Atomic<usize> = Atomic::new(0);
 
+/// A charge that is refused never shows in the total, where it would make other charges fail.
+fn add_to_total(pages: usize) -> bool {
+    // SAFETY: The function has no preconditions.
+    let most = unsafe { rdma_sys::total_ram() } / PAGE_SIZE / 2;
+    let mut total = TOTAL.load(Relaxed);
+    while let Some(new) = total.checked_add(pages).filter(|&new| new <= most) {
+        match TOTAL.cmpxchg(total, new, Relaxed) {
+            Ok(_) => return true,
+            Err(changed) => total = changed,
+        }
+    }
+    false
+}
+
 /// Pages that count towards a process's `RLIMIT_MEMLOCK`, as a real adapter's queues and regions do.
 ///
 /// # Invariants
@@ -34,16 +48,15 @@ impl Charge {
         // SAFETY: The function has no preconditions.
         let mm = NonNull::new(unsafe { softhca_charge(pages) });
         let mm = mm.ok_or(Error::Exhausted("RLIMIT_MEMLOCK (ulimit -l)"))?;
-        let total = TOTAL.fetch_add(pages, Relaxed).saturating_add(pages);
-        // INVARIANT: Both have just been done.
-        let charge = Self { mm, pages };
-        // SAFETY: The function has no preconditions.
-        match total <= unsafe { rdma_sys::total_ram() } / PAGE_SIZE / 2 {
-            true => Ok(charge),
-            false => Err(Error::Exhausted(
+        if !add_to_total(pages) {
+            // SAFETY: This undoes the charge above.
+            unsafe { softhca_uncharge(mm.as_ptr(), pages) };
+            return Err(Error::Exhausted(
                 "half of the machine's memory, for all programs",
-            )),
+            ));
         }
+        // INVARIANT: Both have just been done.
+        Ok(Self { mm, pages })
     }
 }
 

@@ -122,6 +122,9 @@ pub(super) unsafe extern "C" fn resize_user_cq(
     let (hca, owner, id) = unsafe { (hca((*cq).device), owner(cq), driver_data(cq)) };
     hca.verb(owner, "resize_cq", || {
         faults::verb("resize_cq")?;
+        if !hca.lock().shared.cqs.must_grow(id, entries)? {
+            return Ok(());
+        }
         let mut buffer = CqBuffer::new(owner, entries, &hca.limits)?;
         hca.update(|adapter| {
             let size = adapter.shared.cqs.resize(id, &mut buffer)?;
@@ -205,9 +208,11 @@ pub(super) unsafe extern "C" fn create_qp(
     })
 }
 
-/// Does nothing unless the QP is in the reset state. Interrupts come back between the steps.
+/// Finishes a reset of the QP, if there was one. Interrupts come back between the steps.
 fn discard_completions(hca: &Hca, id: u32) {
-    while hca.lock().discard_completions(id) {}
+    while hca.lock().discard_completions(id) {
+        kernel::task::might_sleep();
+    }
 }
 
 pub(super) unsafe extern "C" fn modify_qp(
@@ -234,7 +239,8 @@ pub(super) unsafe extern "C" fn modify_qp(
         // For a path with a GRH, `_ib_modify_qp()` next stores a reference to the GID in the QP and
         // drops the old one, without a lock. Two threads of a program could drop it twice. On
         // InfiniBand nothing needs that reference.
-        // SAFETY: `ib_uverbs` has made the attributes for this call, and `asked` is no longer used.
+        // SAFETY: The attributes are writable, as `_ib_modify_qp()` writes to them too. `asked` is
+        // no longer used.
         unsafe { ((*attr).ah_attr.ah_flags, (*attr).alt_ah_attr.ah_flags) = (0, 0) };
     }
     status

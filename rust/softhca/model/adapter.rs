@@ -70,7 +70,7 @@ pub struct McastAttachment {
 ///
 /// The driver keeps it under one spin lock, so an object that has been removed from its table is
 /// not in use anywhere. That lock keeps interrupts off, so no method does more than to pass over one
-/// table or one work queue. Flushes and sweeps of a CQ go in steps.
+/// table, or to resize one queue. Flushes and sweeps of a CQ go in steps.
 pub struct Adapter<B: Bus> {
     /// The GUID and the description.
     pub node: Node,
@@ -88,6 +88,7 @@ pub struct Adapter<B: Bus> {
     schedule: Schedule<B>,
     /// How many upcalls for QPs and SRQs have gone before the CQ that is next.
     events_in_a_row: usize,
+    srqs_turn: bool,
 }
 
 impl<B: Bus> Adapter<B> {
@@ -114,6 +115,7 @@ impl<B: Bus> Adapter<B> {
             multicast: Ring::new(Owner::Kernel, slot_count(MAX_MCAST_ATTACHMENTS))?,
             schedule: Schedule::new()?,
             events_in_a_row: 0,
+            srqs_turn: false,
         })
     }
 
@@ -143,8 +145,8 @@ impl<B: Bus> Adapter<B> {
         }
     }
 
-    /// Does one step of discarding the completions of a QP in the reset state. Returns false once
-    /// there is nothing left to do.
+    /// Does one step of discarding the completions of a QP that was reset. Returns false once there
+    /// is nothing left to do.
     pub fn discard_completions(&mut self, id: u32) -> bool {
         let Some(cq) = self
             .qps
@@ -336,11 +338,11 @@ impl<B: Bus> Adapter<B> {
             if qp.deadline().is_some_and(|due| due <= now) {
                 qp.expire_timer(&mut self.shared);
             }
+            qp.flush(&mut self.shared);
             let outgoing = match qp.init.qp_type {
                 QpType::Rc => qp.next_rc_packet(&mut self.shared, buffer),
                 _ => qp.next_datagram(&mut self.shared, buffer),
             };
-            qp.flush(&mut self.shared);
             if let Some(outgoing) = outgoing {
                 self.schedule.wake(qp);
                 return Some(self.route(outgoing, buffer.packet_len()));
@@ -417,15 +419,16 @@ impl<B: Bus> Adapter<B> {
         self.shared.cqs.next_upcall().map(Upcall::Cq)
     }
 
+    /// QPs and SRQs take turns.
     fn next_event(&mut self) -> Option<Upcall<B>> {
-        self.shared
-            .srqs
-            .next_upcall()
-            .map(Upcall::SrqLimit)
-            .or_else(|| {
-                let qp = self.qps.get_mut(self.schedule.to_notify.pop()?)?;
-                Some(Upcall::Qp(qp.handle, take(&mut qp.events)))
-            })
+        (0..2).find_map(|_| {
+            self.srqs_turn = !self.srqs_turn;
+            if self.srqs_turn {
+                return self.shared.srqs.next_upcall().map(Upcall::SrqLimit);
+            }
+            let qp = self.qps.get_mut(self.schedule.to_notify.pop()?)?;
+            Some(Upcall::Qp(qp.handle, take(&mut qp.events)))
+        })
     }
 
     /// Whether a packet, a link restart or an upcall may be pending.

@@ -82,6 +82,12 @@ impl<B: Bus> Cqs<B> {
         self.table.insert(owner, cq)
     }
 
+    /// Whether `cq` needs a new buffer to have room for `entries`. Fails if it holds more.
+    pub fn must_grow(&self, cq: u32, entries: u32) -> Result<bool> {
+        let cq = self.table.get(cq).ok_or(NO_SUCH_CQ)?;
+        cq.entries.must_grow(entries as usize)
+    }
+
     /// Moves `cq` to `buffer` if that is larger, and returns the CQ's size. The caller frees what is
     /// left in `buffer`.
     pub fn resize(&mut self, cq: u32, buffer: &mut CqBuffer<B>) -> Result<usize> {

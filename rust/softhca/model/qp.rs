@@ -136,11 +136,10 @@ impl<B: Bus> Qp<B> {
         self.queues.undrained().unpolled > 0
     }
 
-    /// The CQ from which this QP's completions must be discarded next, if it has been reset.
+    /// The CQ that must be swept next, to finish a reset.
     pub(crate) fn cq_to_sweep(&self, cqs: &Cqs<B>) -> Option<u32> {
         self.queues
-            .cq_to_sweep(cqs)
-            .filter(|_| self.attributes.state == QpState::Reset)
+            .cq_to_sweep(cqs, self.attributes.state == QpState::Reset)
     }
 
     /// What is left to drain, if this is an RC QP and there is anything.
@@ -154,17 +153,11 @@ impl<B: Bus> Qp<B> {
         let changes = &self.profile.programmed(changes, &self.attributes)?;
         let was_armed = self.attributes.migration == Migration::Armed;
         let attributes = self.attributes.with(changes, &shared.ports)?;
-        match (self.attributes.state, changes.state) {
-            (_, QpState::Error) => {
-                self.abandon_responses();
-                self.fail();
-            }
-            // The requests behind the one that failed must not be sent now.
-            (QpState::SendError, QpState::ReadyToSend) => {
-                self.queues.flush_sends(&mut shared.cqs, usize::MAX)
-            }
-            _ => {}
+        if changes.state == QpState::Error {
+            self.abandon_responses();
+            self.fail();
         }
+        self.mark_sends_to_flush();
         self.attributes = attributes;
         if let Some(psn) = changes.receive_psn {
             self.responder.reset(psn);
@@ -217,17 +210,21 @@ impl<B: Bus> Qp<B> {
         match self.attributes.state {
             QpState::SendError => !self.queues.sends.is_empty(),
             QpState::Error => self.queues.undrained().unflushed > 0 || self.owes_last_wqe,
-            _ => false,
+            _ => self.queues.sends_to_flush > 0,
+        }
+    }
+
+    fn mark_sends_to_flush(&mut self) {
+        if matches!(self.attributes.state, QpState::SendError | QpState::Error) {
+            self.queues.sends_to_flush = self.queues.sends.len();
         }
     }
 
     /// Flushes a batch of the requests that the QP's state does not let it execute.
     pub(crate) fn flush(&mut self, shared: &mut Resources<B>) {
-        let state = self.attributes.state;
-        if matches!(state, QpState::SendError | QpState::Error) {
-            self.queues.flush_sends(&mut shared.cqs, FLUSH_BATCH);
-        }
-        if state == QpState::Error {
+        self.mark_sends_to_flush();
+        self.queues.flush_sends(&mut shared.cqs, FLUSH_BATCH);
+        if self.attributes.state == QpState::Error {
             self.queues.flush_receives(&mut shared.cqs, FLUSH_BATCH);
             if core::mem::take(&mut self.owes_last_wqe) {
                 self.events.raise(Event::LastWqeReached);

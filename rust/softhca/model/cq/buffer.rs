@@ -83,17 +83,25 @@ impl<B: Bus> CqBuffer<B> {
         self.close_gap();
     }
 
-    /// Moves the entries to the empty buffer `spare`, and changes places with it, if that is larger.
-    /// Returns the size. A smaller buffer could overrun with work that is already posted.
-    pub(super) fn resize(&mut self, spare: &mut Self) -> Result<usize> {
-        let held = self.slots.len() - self.gap;
+    fn held(&self) -> usize {
+        self.slots.len() - self.gap
+    }
+
+    /// A CQ never shrinks, since it could then overrun with work that is already posted.
+    pub(super) fn must_grow(&self, entries: usize) -> Result<bool> {
         require(
-            held <= spare.slots.capacity(),
+            self.held() <= entries,
             "the CQ holds more than its new size",
         )?;
-        if spare.slots.capacity() > self.slots.capacity() {
+        Ok(entries > self.slots.capacity())
+    }
+
+    /// Moves the entries to the empty buffer `spare` and changes places with it, if that is larger.
+    /// Returns the size.
+    pub(super) fn resize(&mut self, spare: &mut Self) -> Result<usize> {
+        if self.must_grow(spare.slots.capacity())? {
             require(
-                held <= MAX_MOVED,
+                self.held() <= MAX_MOVED,
                 "the CQ holds more than 16384 completions: poll it first",
             )?;
             while let Some(completion) = self.pop() {

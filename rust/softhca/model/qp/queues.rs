@@ -47,6 +47,8 @@ pub(super) struct Queues<B: Bus> {
     /// The numbers of completions that are still in a CQ.
     unpolled_sends: usize,
     unpolled_receives: usize,
+    /// So many of the oldest sends must be flushed, even if the QP is ready to send again.
+    pub(super) sends_to_flush: usize,
     /// A completion was lost because its CQ was full.
     pub(super) overrun: bool,
 }
@@ -68,6 +70,7 @@ impl<B: Bus> Queues<B> {
             unsignaled: 0,
             unpolled_sends: 0,
             unpolled_receives: 0,
+            sends_to_flush: 0,
             overrun: false,
         })
     }
@@ -153,7 +156,8 @@ impl<B: Bus> Queues<B> {
     }
 
     pub(super) fn flush_sends(&mut self, cqs: &mut Cqs<B>, most: usize) {
-        for _ in 0..self.sends.len().min(most) {
+        for _ in 0..self.sends_to_flush.min(most) {
+            self.sends_to_flush -= 1;
             self.complete_send(cqs, Err(WcError::Flushed));
         }
     }
@@ -181,15 +185,15 @@ impl<B: Bus> Queues<B> {
         }
     }
 
-    /// A CQ that holds completions of these queues, or whose sweep has not freed their room yet.
-    pub(super) fn cq_to_sweep(&self, cqs: &Cqs<B>) -> Option<u32> {
+    /// A CQ whose sweep has not ended, or that holds completions from before a reset.
+    pub(super) fn cq_to_sweep(&self, cqs: &Cqs<B>, is_reset: bool) -> Option<u32> {
         let both = [
             (self.send_cq, self.unpolled_sends),
             (self.receive_cq, self.unpolled_receives),
         ];
         let found = both
             .into_iter()
-            .find(|&(cq, unpolled)| unpolled > 0 || cqs.is_sweeping(cq));
+            .find(|&(cq, unpolled)| (is_reset && unpolled > 0) || cqs.is_sweeping(cq));
         found.map(|(cq, _)| cq)
     }
 
@@ -201,6 +205,6 @@ impl<B: Bus> Queues<B> {
         }
         self.sends.clear();
         self.receives.clear();
-        self.overrun = false;
+        (self.sends_to_flush, self.overrun) = (0, false);
     }
 }

@@ -42,7 +42,7 @@ impl<B: Bus> Qp<B> {
             .queues
             .sends
             .get(0)
-            .filter(|_| self.attributes.state == QpState::ReadyToSend);
+            .filter(|_| self.attributes.state == QpState::ReadyToSend && !self.needs_flush());
         let Some(request) = oldest.map(|send| &send.request) else {
             return Ok(None);
         };

@@ -4,7 +4,7 @@
 
 mod common;
 
-use common::host::{Host, ALL_RIGHTS, PD, RC};
+use common::host::{Host, ALL_RIGHTS, PD, RC, UD};
 use common::network::{no_crc, Connection, Network};
 use common::ram::TestBus;
 use common::random::{for_each_seed, Generator, Random};
@@ -13,11 +13,12 @@ use softhca_model::completion::{Completion, WcError};
 use softhca_model::cq::{Arming, CqBuffer, MAX_MOVED, SWEEP_BATCH};
 use softhca_model::limits::{Limits, MAX_CQS, MAX_MCAST_ATTACHMENTS, MAX_QPS};
 use softhca_model::memory::{Access, Pd};
+use softhca_model::path::Address;
 use softhca_model::qp::attributes::{Changes, InitAttributes, QpState};
 use softhca_model::qp::{Qp, FLUSH_BATCH};
 use softhca_model::sge::{Payload, SgeList};
 use softhca_model::srq::SrqBuffer;
-use softhca_model::work::{ReceiveRequest, SendOp, SendRequest};
+use softhca_model::work::{Destination, ReceiveRequest, SendOp, SendRequest};
 use softhca_model::{error::Error, owner::Owner, profile::Profile};
 use softhca_wire::{Lid, Packet, PacketBuffer, SendExtension, MAX_PACKET};
 use std::{collections::VecDeque, iter, time::Instant};
@@ -294,6 +295,59 @@ fn when_many_full_qps_time_out_at_once_each_call_flushes_only_a_few_requests() {
     assert!(flushed
         .iter()
         .all(|&count| count <= QPS_PER_CALL * (2 * FLUSH_BATCH + 1)));
+}
+
+#[test]
+fn the_datagrams_behind_a_failed_one_are_flushed_although_the_qp_has_recovered() {
+    const DEPTH: u32 = (4 * QPS_PER_CALL * FLUSH_BATCH) as u32;
+    let mut network = connected();
+    let address = network.path(0, 0, false).address;
+    let host = &mut network.hosts[0];
+    let cq = host.create_cq(Owner::Program, DEPTH).unwrap();
+    let init = InitAttributes {
+        send_cq: cq,
+        max_send_wr: DEPTH,
+        ..host.adapter.qp(host.qps[UD].id).unwrap().init
+    };
+    let (adapter, ready) = (&mut host.adapter, to_state(QpState::ReadyToSend));
+    let qp = Qp::new(UD, init, &Limits::NORMAL, &Profile::NONE).unwrap();
+    let qp = adapter.add_qp(Box::new(qp)).ok().unwrap();
+    let datagram = |port| SendRequest {
+        op: SendOp::Datagram(
+            Destination {
+                address: Address { port, ..address },
+                qp: 0xdead,
+                qkey: 0,
+                pkey_index: 0,
+            },
+            None,
+        ),
+        ..empty_send(0)
+    };
+    adapter.modify_qp(qp, &ready).unwrap();
+    let wrong_port = adapter.shared.ports.id(2).unwrap();
+    adapter.post_send(qp, datagram(wrong_port)).unwrap();
+    for _ in 2..DEPTH {
+        adapter.post_send(qp, datagram(address.port)).unwrap();
+    }
+    while adapter.qp(qp).unwrap().attributes.state != QpState::SendError {
+        adapter.transmit(&mut PacketBuffer::new(&mut [0; MAX_PACKET]), 0);
+    }
+    adapter.modify_qp(qp, &ready).unwrap();
+    adapter.post_send(qp, datagram(address.port)).unwrap();
+    let mut results: Vec<_> = iter::from_fn(|| adapter.poll(cq))
+        .map(|(it, _)| it.result.err())
+        .collect();
+    assert!(results.len() < DEPTH as usize / 2);
+    while adapter.has_work() {
+        adapter.transmit(&mut PacketBuffer::new(&mut [0; MAX_PACKET]), 0);
+    }
+    results.extend(iter::from_fn(|| adapter.poll(cq)).map(|(it, _)| it.result.err()));
+    let flushed = [Some(WcError::Flushed); DEPTH as usize - 2];
+    assert_eq!(
+        results,
+        [&[Some(WcError::LocalOperation)][..], &flushed, &[None]].concat()
+    );
 }
 
 fn add_failed_qp(network: &mut Network, cq: u32, depth: u32) -> u32 {
