@@ -48,6 +48,9 @@ def nvme(lab, node1, node2, ipoib, use_srq):
     """A RAM disk of node 2 is DISK on node 1."""
     ipoib("datagram")
     loading = node1.start("modprobe nvme-rdma")
+    # use_srq is set only by loading, and an earlier test may have left the module.
+    if "nvmet_rdma" in node2.loaded_modules():
+        node2.rmmod("nvmet_rdma")
     node2.run(f"""set -e; modprobe brd rd_nr=1 rd_size=32768; modprobe nvmet-rdma use_srq={use_srq}; cd {NVMET}
         mkdir subsystems/ram subsystems/ram/namespaces/1 ports/1
         echo 1 >subsystems/ram/attr_allow_any_host
